@@ -1,0 +1,66 @@
+cmake_minimum_required(VERSION 3.25)
+project(normd VERSION 0.1.0 LANGUAGES C CXX)
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  set(has_nvcc ON)
+else()
+  set(has_nvcc OFF)
+endif()
+
+option(NORMD_CUDA "Build the CUDA back end" ${has_nvcc})
+option(NORMD_SERVICE "Build the server and clients, which need gRPC" ON)
+option(NORMD_TESTS "Build tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(NORMD_WERROR "Treat the C++ compiler's warnings as errors" OFF)
+set(NORMD_CUDA_ARCHS "" CACHE STRING
+  "CUDA architectures; 'release' is 7.5 and up. Default: this machine's GPU, else 9.0")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+  # GCC 12 raises these falsely inside Abseil's and its own containers.
+  "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized;-Wno-restrict>"
+  "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wthread-safety>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${NORMD_WERROR}>>:-Werror>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-lineinfo>")
+
+if(NORMD_CUDA)
+  if(NORMD_CUDA_ARCHS STREQUAL "release")
+    # 8.0 code also runs on 8.6 and 8.9; later GPUs compile the PTX of 9.0.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+  elseif(NORMD_CUDA_ARCHS)
+    set(CMAKE_CUDA_ARCHITECTURES ${NORMD_CUDA_ARCHS})
+  elseif(EXISTS /dev/nvidiactl)
+    set(CMAKE_CUDA_ARCHITECTURES native)
+  else()
+    set(CMAKE_CUDA_ARCHITECTURES 90)
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
+  enable_language(CUDA)
+  # CMake learned this flag in 3.25.2; Debian 12 has 3.25.1.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  find_package(CUDAToolkit 12 REQUIRED)
+else()
+  message(STATUS "Building for the CPU only")
+endif()
+
+find_package(absl REQUIRED)
+find_package(Threads REQUIRED)
+
+add_subdirectory(kernels)
+if(NORMD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

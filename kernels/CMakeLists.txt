@@ -1,0 +1,35 @@
+add_library(normd_kernels
+  cpu/cpu.cc cpu/spans.cc cpu/walks.cc
+  general/program.cc
+  plan/candidates.cc plan/cost.cc plan/dense.cc plan/schedule.cc
+  problem/binder.cc problem/checks.cc problem/names.cc problem/problem.cc
+  problem/shards.cc problem/tensor_spec.cc)
+add_library(normd::kernels ALIAS normd_kernels)
+target_include_directories(normd_kernels PUBLIC include PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_features(normd_kernels PUBLIC cxx_std_20)
+target_link_libraries(normd_kernels
+  PUBLIC absl::inlined_vector absl::span absl::status absl::statusor absl::strings
+  PRIVATE absl::function_ref)
+
+# Only the source may fuse a multiply and an add. Left to the compilers, two
+# copies of one loop could round differently, and break the same-bits promise.
+target_compile_options(normd_kernels PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fopenmp-simd>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
+set_source_files_properties(cpu/spans.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(normd_kernels PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "No OpenMP: each problem on the CPU will use one thread")
+  target_compile_options(normd_kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-unknown-pragmas>)
+endif()
+
+if(NORMD_CUDA)
+  target_sources(normd_kernels PRIVATE
+    cuda/launch.cc cuda/make_args.cc cuda/plan.cc
+    cuda/general.cu cuda/parameter_sum.cu cuda/rows.cu cuda/tile_backward.cu cuda/tile_forward.cu)
+  target_link_libraries(normd_kernels PUBLIC CUDA::cudart_static)
+  target_compile_definitions(normd_kernels PUBLIC NORMD_CUDA_ENABLED)
+endif()

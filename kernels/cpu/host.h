@@ -1,0 +1,44 @@
+// How the CPU runs items: across threads, each item on one.
+
+#ifndef KERNELS_CPU_HOST_H_
+#define KERNELS_CPU_HOST_H_
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/general/steps.h"
+#include "normd/kernels/elements.h"
+
+namespace normd::internal {
+
+// The Team of general/steps.h, with a single lane.
+struct OneLane {
+  static constexpr int lane = 0;
+  static constexpr int lanes = 1;
+  static double Sum(double value) { return value; }
+  static double Load(const void* data, DType dtype, int64_t offset) { return LoadElement(data, dtype, offset); }
+  static void Store(void* data, DType dtype, int64_t offset, double value) {
+    StoreElement(data, dtype, offset, value);
+  }
+};
+
+template <typename Body>
+void ParallelFor(int threads, int64_t items, const Body& body) {
+  if (threads <= 1 || items <= 1) {
+    for (int64_t i = 0; i < items; ++i) body(i);
+    return;
+  }
+  // Several shares for each thread, in case some cores are busy elsewhere.
+  [[maybe_unused]] const int64_t share = std::max<int64_t>(1, items / (int64_t{threads} * 8));
+#pragma omp parallel for num_threads(threads) schedule(dynamic, share)
+  for (int64_t i = 0; i < items; ++i) body(i);
+}
+
+inline void RunStep(const Program& program, Step step, int threads) {
+  const Stepper<OneLane> stepper(program, {});
+  ParallelFor(threads, program.items(step), [&](int64_t item) { stepper.Run(step, item); });
+}
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_CPU_HOST_H_

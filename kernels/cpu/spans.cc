@@ -1,0 +1,244 @@
+#include "kernels/cpu/spans.h"
+
+#include <bit>
+#include <type_traits>
+
+#include "normd/kernels/elements.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+// Plain loops that the compiler vectorizes once for each target. The sanitizers
+// cannot run the resolvers, which are called before they start.
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
+#define NORMD_VECTORIZED [[gnu::flatten, gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
+#else
+#define NORMD_VECTORIZED
+#endif
+
+namespace normd::internal::spans {
+namespace {
+
+#ifdef __x86_64__
+bool HasF16c() {
+  static const bool has = __builtin_cpu_supports("avx2");  // Which came later.
+  return has;
+}
+
+// Both return how many elements they converted.
+
+[[gnu::target("avx2,f16c")]] int WidenHalves(const uint16_t* from, int n, float* to) {
+  int i = 0;
+  for (; i + 8 <= n; i += 8) {
+    _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
+  }
+  return i;
+}
+
+[[gnu::target("avx2,f16c")]] int NarrowHalves(const float* from, int n, uint16_t* to) {
+  int i = 0;
+  for (; i + 8 <= n; i += 8) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i),
+                     _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));
+  }
+  return i;
+}
+#else
+bool HasF16c() { return false; }
+int WidenHalves(const uint16_t*, int, float*) { return 0; }
+int NarrowHalves(const float*, int, uint16_t*) { return 0; }
+#endif
+
+// One value that indexes like an array.
+struct Uniform {
+  float value;
+  explicit Uniform(const float* from) : value(*from) {}
+  float operator[](int /*index*/) const { return value; }
+};
+
+template <typename Statistic, typename Parameter>
+struct View {
+  static constexpr bool kParametersVary = std::is_pointer_v<Parameter>;
+  Statistic mean, inv_variance, offset, slope;
+  Parameter scale, bias;
+
+  explicit View(const Coefficients& c)
+      : mean(c.mean), inv_variance(c.inv_variance), offset(c.offset), slope(c.slope), scale(c.scale), bias(c.bias) {}
+  float Normalized(const float* x, int i) const { return (x[i] - mean[i]) * inv_variance[i]; }
+};
+
+template <typename Body>
+void WithView(const Coefficients& c, const Body& body) {
+  if (c.statistics_vary) return body(View<const float*, const float*>(c));
+  if (c.parameters_vary) return body(View<Uniform, const float*>(c));
+  body(View<Uniform, Uniform>(c));
+}
+
+// Adds up term(i), a pair, in fixed lanes: the order is the same whatever the
+// vectors' width.
+template <typename Term>
+void SumPairs(int n, double& first, double& second, const Term& term) {
+  constexpr int kLanes = 16;
+  double firsts[kLanes] = {};
+  double seconds[kLanes] = {};
+  int i = 0;
+  for (; i + kLanes <= n; i += kLanes) {
+#pragma omp simd
+    for (int j = 0; j < kLanes; ++j) term(i + j, firsts[j], seconds[j]);
+  }
+  for (int j = 0; i + j < n; ++j) term(i + j, firsts[j], seconds[j]);
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int j = 0; j < half; ++j) {
+      firsts[j] += firsts[j + half];
+      seconds[j] += seconds[j + half];
+    }
+  }
+  first += firsts[0];
+  second += seconds[0];
+}
+
+// Adding this rounds a small float to a whole number, left in the low bits.
+constexpr float kRounder = 0x1.8p23F;
+
+float Sigmoid(float z) {
+  float power = z * -1.4426950408889634F;
+  power = power > -126 ? power : -126;
+  power = power < 128 ? power : 128;
+  const float shifted = power + kRounder;
+  // exp(t) by its series, for |t| up to ln(2) / 2.
+  const float t = (power - (shifted - kRounder)) * 0.6931471805599453F;
+  const float series =
+      1 + t * (1 + t * (1.0F / 2 + t * (1.0F / 6 + t * (1.0F / 24 + t * (1.0F / 120 + t * (1.0F / 720))))));
+  const auto whole = std::bit_cast<float>((std::bit_cast<uint32_t>(shifted) + 127U) << 23);
+  return 1 / (1 + series * whole);
+}
+
+}  // namespace
+
+NORMD_VECTORIZED const float* Widen(const void* tensor, DType dtype, int64_t offset, int n, float* buffer) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(tensor) + offset;
+  if (dtype == DType::kInt8) {
+    const int8_t* from = static_cast<const int8_t*>(tensor) + offset;
+    for (int i = 0; i < n; ++i) buffer[i] = from[i];
+    return buffer;
+  }
+  const uint16_t* from = static_cast<const uint16_t*>(tensor) + offset;
+  if (dtype == DType::kBFloat16) {
+    for (int i = 0; i < n; ++i) buffer[i] = BFloat16ToFloat(from[i]);
+  } else {
+    for (int i = HasF16c() ? WidenHalves(from, n, buffer) : 0; i < n; ++i) buffer[i] = Float16ToFloat(from[i]);
+  }
+  return buffer;
+}
+
+NORMD_VECTORIZED void Narrow(const float* values, int n, float multiplier, void* tensor, DType dtype, int64_t offset) {
+  if (dtype == DType::kFloat32) {
+    float* to = static_cast<float*>(tensor) + offset;
+    for (int i = 0; i < n && to != values; ++i) to[i] = values[i];
+  } else if (dtype == DType::kInt8) {
+    int8_t* to = static_cast<int8_t*>(tensor) + offset;
+    for (int i = 0; i < n; ++i) {
+      float value = values[i] * multiplier;
+      value = std::isnan(value) ? 0 : value;
+      value = value > -127 ? value : -127;
+      value = value < 127 ? value : 127;
+      to[i] = static_cast<int8_t>(std::bit_cast<uint32_t>(value + kRounder));
+    }
+  } else if (uint16_t* to = static_cast<uint16_t*>(tensor) + offset; dtype == DType::kBFloat16) {
+    for (int i = 0; i < n; ++i) to[i] = FloatToBFloat16(values[i]);
+  } else {
+    for (int i = HasF16c() ? NarrowHalves(values, n, to) : 0; i < n; ++i) to[i] = FloatToFloat16(values[i]);
+  }
+}
+
+NORMD_VECTORIZED void SumMoments(const float* x, int n, double pivot, double& sum, double& squares) {
+  SumPairs(n, sum, squares, [=](int i, double& first, double& second) {
+    const double gap = x[i] - pivot;
+    first += gap;
+    second += gap * gap;
+  });
+}
+
+NORMD_VECTORIZED void AddMoments(const float* x, int n, const double* pivot, double* sum, double* squares) {
+#pragma omp simd
+  for (int i = 0; i < n; ++i) {
+    const double gap = x[i] - pivot[i];
+    sum[i] += gap;
+    squares[i] += gap * gap;
+  }
+}
+
+NORMD_VECTORIZED void Normalize(const Coefficients& c, const float* x, const float* residual, int n, float* z) {
+  WithView(c, [=](const auto view) {
+#pragma omp simd
+    for (int i = 0; i < n; ++i) z[i] = view.Normalized(x, i) * view.scale[i] + view.bias[i];
+  });
+  if (residual == nullptr) return;
+  for (int i = 0; i < n; ++i) z[i] += residual[i];
+}
+
+NORMD_VECTORIZED void Activate(Activation activation, float alpha, int n, float* z) {
+  if (activation == Activation::kRelu) {
+    for (int i = 0; i < n; ++i) z[i] = z[i] < 0 ? 0 : z[i];
+  } else if (activation == Activation::kLeakyRelu) {
+    for (int i = 0; i < n; ++i) z[i] *= z[i] < 0 ? alpha : 1;
+  } else if (activation == Activation::kSilu) {
+    for (int i = 0; i < n; ++i) z[i] *= Sigmoid(z[i]);
+  }
+}
+
+NORMD_VECTORIZED void Deactivate(Activation activation, float alpha, const float* dy, int n, float* z) {
+  if (activation == Activation::kSilu) {
+    for (int i = 0; i < n; ++i) {
+      const float sigmoid = Sigmoid(z[i]);
+      z[i] = dy[i] * sigmoid * (1 + z[i] * (1 - sigmoid));
+    }
+    return;
+  }
+  const bool leaks = activation == Activation::kLeakyRelu;
+  for (int i = 0; i < n; ++i) {
+    const float above = dy[i];
+    const float below = leaks ? above * alpha : 0;
+    z[i] = z[i] <= 0 ? below : above;
+  }
+}
+
+NORMD_VECTORIZED void SumGradients(const Coefficients& c, const float* x, const float* gradient, int n, double& sum,
+                                   double& moment) {
+  WithView(c, [&](const auto view) {
+    SumPairs(n, sum, moment, [=](int i, double& first, double& second) {
+      const float weighted = view.kParametersVary ? gradient[i] * view.scale[i] : gradient[i];
+      first += weighted;
+      second += weighted * view.Normalized(x, i);
+    });
+  });
+}
+
+NORMD_VECTORIZED void AddGradients(const Coefficients& c, const float* x, const float* gradient, int n, double* sum,
+                                   double* moment) {
+  WithView(c, [=](const auto view) {
+#pragma omp simd
+    for (int i = 0; i < n; ++i) {
+      sum[i] += gradient[i];
+      moment[i] += gradient[i] * view.Normalized(x, i);
+    }
+  });
+}
+
+NORMD_VECTORIZED void InputGradient(const Coefficients& c, bool frozen, const float* x, const float* gradient, int n,
+                                    float* dx) {
+  WithView(c, [=](const auto view) {
+    if (frozen) {
+      for (int i = 0; i < n; ++i) dx[i] = gradient[i] * view.scale[i] * view.inv_variance[i];
+      return;
+    }
+#pragma omp simd
+    for (int i = 0; i < n; ++i) {
+      dx[i] = (gradient[i] * view.scale[i] - view.offset[i] - view.Normalized(x, i) * view.slope[i]) *
+              view.inv_variance[i];
+    }
+  });
+}
+
+}  // namespace normd::internal::spans

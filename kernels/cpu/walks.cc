@@ -1,0 +1,229 @@
+#include "kernels/cpu/walks.h"
+
+#include <algorithm>
+
+#include "kernels/cpu/operands.h"
+
+namespace normd::internal {
+namespace {
+
+using spans::kMaxSpan;
+
+template <typename Body>
+void ForEachSpan(int64_t offset, int64_t length, const Body& body) {
+  for (int64_t done = 0; done < length; done += kMaxSpan) {
+    body(offset + done, static_cast<int>(std::min<int64_t>(kMaxSpan, length - done)));
+  }
+}
+
+// A piece is part of one channel.
+void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t statistic, int64_t piece) {
+  const Dense& d = cuts.dense;
+  Operands operands(program, d);
+  const int64_t depth = piece / cuts.splits;
+  const int64_t begin = piece % cuts.splits * cuts.span;
+  const int64_t end = std::min(begin + cuts.span, d.rows * d.length);
+  const int64_t pitch = d.channels() * d.length;
+  const int64_t base = statistic / d.groups * d.rows * pitch + (statistic % d.groups * d.depth + depth) * d.length;
+  const auto walk = [&](const auto& body) {
+    for (int64_t row = begin / d.length; row * d.length < end; ++row) {
+      const int64_t from = std::max<int64_t>(begin - row * d.length, 0);
+      ForEachSpan(base + row * pitch + from, std::min(end - row * d.length, d.length) - from, body);
+    }
+  };
+  Partial sums{.count = static_cast<double>(end - begin)};
+  if (phase == Phase::kMoments) {
+    const double pivot = operands.First(base + begin / d.length * pitch + begin % d.length);
+    walk([&](int64_t offset, int n) { spans::SumMoments(operands.X(offset, n), n, pivot, sums.first, sums.second); });
+    sums = operands.Moments(sums.count, pivot, sums.first, sums.second);
+  } else {
+    const ChannelValues values = operands.Channel(statistic, depth, phase == Phase::kApply);
+    const spans::Coefficients c = values.AsUniform();
+    if (phase == Phase::kApply) return walk([&](int64_t offset, int n) { operands.Apply(c, offset, n); });
+    walk([&](int64_t offset, int n) {
+      const float* x = operands.X(offset, n);
+      spans::SumGradients(c, x, operands.Gradient(c, x, offset, n), n, sums.first, sums.second);
+    });
+  }
+  program.partials[statistic * cuts.pieces() + piece] = sums;
+}
+
+// A piece is some rows of a block of channels.
+class Columns {
+ public:
+  Columns(const Program& program, const Cuts& cuts, int64_t unit, int64_t piece)
+      : program_(program), cuts_(cuts), operands_(program, cuts.dense), split_(piece % cuts.splits) {
+    const Dense& d = cuts.dense;
+    const int64_t outer = unit / cuts.units_per_outer();
+    const int64_t unit_begin = unit % cuts.units_per_outer() * cuts.groups_per_unit * d.depth;
+    const int64_t unit_end = std::min(unit_begin + cuts.groups_per_unit * d.depth, d.channels());
+    const int64_t begin = unit_begin + piece / cuts.splits * cuts.block_width;
+    first_channel_ = outer * d.channels() + begin;
+    width_ = static_cast<int>(std::min(cuts.block_width, unit_end - begin));
+    rows_ = std::min(cuts.span, d.rows - split_ * cuts.span);
+    start_ = (outer * d.rows + split_ * cuts.span) * d.channels() + begin;
+    // Whole rows lie end to end, so short ones are taken several at a time.
+    fold_ = width_ == d.channels() ? static_cast<int>(std::clamp<int64_t>(kMaxSpan / 2 / width_, 1, rows_)) : 1;
+  }
+
+  void Run(Phase phase) {
+    if (phase == Phase::kMoments) return ReduceMoments();
+    float mean[kMaxSpan], inv_variance[kMaxSpan], offset[kMaxSpan], slope[kMaxSpan], scale[kMaxSpan], bias[kMaxSpan];
+    for (int i = 0; i < width_; ++i) {
+      const int64_t channel = first_channel_ + i;
+      const ChannelValues values =
+          operands_.Channel(channel / cuts_.dense.depth, channel % cuts_.dense.depth, phase == Phase::kApply);
+      for (int j = i; j < width_ * fold_; j += width_) {
+        mean[j] = values.mean;
+        inv_variance[j] = values.inv_variance;
+        offset[j] = values.offset;
+        slope[j] = values.slope;
+        scale[j] = values.scale;
+        bias[j] = values.bias;
+      }
+    }
+    const spans::Coefficients c{true, true, mean, inv_variance, offset, slope, scale, bias};
+    if (phase == Phase::kApply) return Walk([&](int64_t at, int n) { operands_.Apply(c, at, n); });
+    Sum([&](int64_t at, int n, double* first, double* second) {
+          const float* x = operands_.X(at, n);
+          spans::AddGradients(c, x, operands_.Gradient(c, x, at, n), n, first, second);
+        },
+        [](int, const Partial& sums) { return sums; });
+  }
+
+ private:
+  template <typename Body>
+  void Walk(const Body& body) const {
+    for (int64_t row = 0; row < rows_; row += fold_) {
+      body(start_ + row * cuts_.dense.channels(), static_cast<int>(std::min<int64_t>(fold_, rows_ - row)) * width_);
+    }
+  }
+
+  template <typename Add, typename Finish>
+  void Sum(const Add& add, const Finish& finish) const {
+    double first[kMaxSpan], second[kMaxSpan];
+    std::fill_n(first, width_ * fold_, 0);
+    std::fill_n(second, width_ * fold_, 0);
+    Walk([&](int64_t at, int n) { add(at, n, first, second); });
+    for (int i = 0; i < width_; ++i) {
+      Partial sums{.count = static_cast<double>(rows_)};
+      for (int j = i; j < width_ * fold_; j += width_) sums = MergeSums(sums, {0, first[j], second[j]});
+      program_.partials[(first_channel_ + i) * cuts_.splits + split_] = finish(i, sums);
+    }
+  }
+
+  void ReduceMoments() {
+    double pivot[kMaxSpan];
+    const float* first_row = operands_.X(start_, width_);
+    for (int row = 0; row < fold_; ++row) std::copy_n(first_row, width_, pivot + int64_t{row} * width_);
+    Sum([&](int64_t at, int n, double* sum,
+            double* squares) { spans::AddMoments(operands_.X(at, n), n, pivot, sum, squares); },
+        [&](int i, const Partial& sums) { return operands_.Moments(sums.count, pivot[i], sums.first, sums.second); });
+  }
+
+  const Program& program_;
+  const Cuts& cuts_;
+  Operands operands_;
+  int64_t split_;
+  int64_t first_channel_;
+  int64_t rows_;
+  int64_t start_;
+  int width_;
+  int fold_;
+};
+
+}  // namespace
+
+std::optional<Cuts> CutUp(const Form& form) {
+  const std::optional<Dense> found = FindDense(form);
+  if (!found) return std::nullopt;
+  for (const Operand operand : {kDy, kResidual, kY, kDx, kDresidual}) {
+    if (form.has(operand) && form.dtype[operand] == DType::kFloat64) return std::nullopt;
+  }
+  Cuts cuts{.dense = *found, .groups_per_unit = 1, .blocks = 1, .splits = 1};
+  Dense& d = cuts.dense;
+  // Enough pieces for many threads, each long enough to hide its set-up.
+  const int64_t piece = std::clamp<int64_t>(form.elements() / 128, 1 << 13, 1 << 18);
+  if (d.length < 256 && d.depth == 1 && d.rows >= 16) std::swap(d.depth, d.length);
+
+  if (d.length > 1) {
+    cuts.walk = Walk::kRuns;
+    cuts.units = form.statistics;
+    cuts.blocks = d.depth;
+    cuts.span = CeilDiv(d.rows * d.length, CeilDiv(d.rows * d.length, piece));
+    cuts.splits = CeilDiv(d.rows * d.length, cuts.span);
+  } else if (const int64_t set = StatisticsPerParameterSet(form, d);
+             d.rows == 1 && d.depth_axis >= 0 && (set >= 4 || d.depth > kMaxSpan)) {
+    cuts.walk = Walk::kRows;
+    d.outer = form.statistics / set;
+    d.groups = set;
+    cuts.groups_per_unit = std::min(set, std::max({int64_t{16}, piece / d.depth, form.statistics / 128}));
+    cuts.units = d.outer * CeilDiv(set, cuts.groups_per_unit);
+  } else {
+    cuts.walk = Walk::kInterleaved;
+    // Wide blocks read memory in order; with few rows, narrow ones share better.
+    const int64_t width = d.rows >= 1024 ? kMaxSpan : kMaxSpan / 2;
+    cuts.groups_per_unit = CeilDiv(d.groups, CeilDiv(d.groups, std::max<int64_t>(width / d.depth, 1)));
+    cuts.units = d.outer * CeilDiv(d.groups, cuts.groups_per_unit);
+    cuts.block_width = std::min(width, cuts.groups_per_unit * d.depth);
+    cuts.blocks = CeilDiv(cuts.groups_per_unit * d.depth, cuts.block_width);
+    cuts.span = CeilDiv(d.rows, CeilDiv(d.rows, std::max<int64_t>(piece / cuts.block_width, 256)));
+    cuts.splits = CeilDiv(d.rows, cuts.span);
+  }
+  return cuts;
+}
+
+void RunPiece(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece) {
+  if (cuts.walk == Walk::kRuns) return RunRuns(program, cuts, phase, unit, piece);
+  Columns(program, cuts, unit, piece).Run(phase);
+}
+
+void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* parameters, double* sums) {
+  const Form& form = program.form;
+  const Dense& d = cuts.dense;
+  Operands operands(program, d);
+  const int64_t set = unit / cuts.units_per_outer() * d.groups;
+  const int64_t begin = set + unit % cuts.units_per_outer() * cuts.groups_per_unit;
+  const int64_t end = std::min(begin + cuts.groups_per_unit, set + d.groups);
+  for (int64_t i = 0; i < d.depth; ++i) {
+    parameters[i] = operands.Parameter(kScale, set, i);
+    parameters[d.depth + i] = operands.Parameter(kBias, set, i);
+  }
+  if (form.backward()) std::fill_n(sums, 2 * d.depth, 0);
+
+  for (int64_t row = begin; row < end; ++row) {
+    const int64_t start = row * d.depth;
+    const auto count = static_cast<double>(d.depth);
+    if (form.settings.source == Source::kData) {
+      const double pivot = operands.First(start);
+      Partial own{};
+      ForEachSpan(start, d.depth,
+                  [&](int64_t at, int n) { spans::SumMoments(operands.X(at, n), n, pivot, own.first, own.second); });
+      program.partials[row] = operands.Moments(count, pivot, own.first, own.second);
+    }
+    Stepper<OneLane>(program, {}).Run(Step::kCombineMoments, row);
+    ChannelValues values = operands.Channel(row, 0, false);
+    const auto coefficients = [&](int64_t at) {
+      spans::Coefficients c = values.AsUniform();
+      c.parameters_vary = true;
+      c.scale = parameters + (at - start);
+      c.bias = c.scale + d.depth;
+      return c;
+    };
+    if (form.backward()) {
+      Partial own{};
+      ForEachSpan(start, d.depth, [&](int64_t at, int n) {
+        const spans::Coefficients c = coefficients(at);
+        const float* x = operands.X(at, n);
+        const float* gradient = operands.Gradient(c, x, at, n);
+        spans::SumGradients(c, x, gradient, n, own.first, own.second);
+        spans::AddGradients(c, x, gradient, n, sums + (at - start), sums + d.depth + (at - start));
+      });
+      values.offset = form.settings.centered ? static_cast<float>(own.first / count) : 0;
+      values.slope = static_cast<float>(own.second / count);
+    }
+    if (form.applies()) ForEachSpan(start, d.depth, [&](int64_t at, int n) { operands.Apply(coefficients(at), at, n); });
+  }
+}
+
+}  // namespace normd::internal

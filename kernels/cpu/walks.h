@@ -1,0 +1,45 @@
+// The CPU's dense walks. Work is cut into units, which hold whole statistics,
+// and those into pieces. The cuts depend on the problem alone, so the sums are
+// the same however many threads take the pieces.
+
+#ifndef KERNELS_CPU_WALKS_H_
+#define KERNELS_CPU_WALKS_H_
+
+#include <cstdint>
+#include <optional>
+
+#include "kernels/general/program.h"
+#include "kernels/plan/tiling.h"
+
+namespace normd::internal {
+
+struct Cuts {
+  Walk walk;
+  Dense dense;
+  int64_t units;
+  int64_t groups_per_unit;  // Statistics, that is.
+  int64_t blocks;           // Of channels, in a unit.
+  int64_t block_width;
+  int64_t splits;  // Of each block's rows.
+  int64_t span;    // Rows in a split; for runs, elements.
+
+  int64_t pieces() const { return blocks * splits; }
+  int64_t units_per_outer() const { return units / dense.outer; }
+};
+
+std::optional<Cuts> CutUp(const Form& form);
+
+enum class Phase : uint8_t { kMoments, kGradients, kApply };
+
+// Runs and interleaved walks. The two reductions leave a Partial for each
+// channel and split in program.partials.
+void RunPiece(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece);
+
+// The rows walk does everything for a unit's rows, one row at a time.
+// `parameters` is room for 2 * depth floats. Backward, `sums` gets depth sums
+// for dbias and then depth for dscale.
+void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* parameters, double* sums);
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_CPU_WALKS_H_

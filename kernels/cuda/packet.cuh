@@ -1,0 +1,150 @@
+// The unit in which the tuned kernels move tensors.
+//
+// Packets are aligned to the start of the tensor, not to its rows. Where a row
+// has an odd length, the packets at its edges also hold neighbours' elements,
+// and a mask says which ones are ours. So any shape gets full-width accesses,
+// and which thread sums which element never depends on an address.
+
+#ifndef KERNELS_CUDA_PACKET_CUH_
+#define KERNELS_CUDA_PACKET_CUH_
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/cuda/arch.cuh"
+#include "kernels/cuda/args.h"
+
+namespace normd::internal {
+
+template <typename T>
+inline constexpr int kPacketElements = PacketElements(sizeof(T));
+
+template <int kElements>
+inline constexpr uint32_t kFullMask = (1U << kElements) - 1;
+
+// Whether squares of T can leave float32's range.
+template <typename T>
+inline constexpr bool kIsWide = std::is_same_v<T, float> || std::is_same_v<T, __nv_bfloat16>;
+
+// The elements j of a packet for which 0 <= first + j < length.
+template <int kElements>
+NORMD_DEVICE uint32_t MaskOf(int first, int length) {
+  const int begin = min(max(-first, 0), kElements);
+  const int end = min(max(length - first, 0), kElements);
+  return ((1U << end) - 1) & ~((1U << begin) - 1);
+}
+
+template <typename T, int kElements = kPacketElements<T>>
+struct alignas(sizeof(T) * kElements < 16 ? 8 : 16) Packet {
+  static constexpr int kWords = sizeof(T) * kElements / 4;
+  uint32_t word[kWords];
+
+  NORMD_DEVICE void Unpack(float (&values)[kElements]) const {
+    const Packet copy = *this;  // One wide load.
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const uint32_t bits = copy.word[i];
+      if constexpr (std::is_same_v<T, float>) {
+        values[i] = __uint_as_float(bits);
+      } else if constexpr (std::is_same_v<T, __half>) {
+        const float2 pair = __half22float2(reinterpret_cast<const __half2&>(bits));
+        values[2 * i] = pair.x;
+        values[2 * i + 1] = pair.y;
+      } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+        values[2 * i] = __uint_as_float(bits << 16);
+        values[2 * i + 1] = __uint_as_float(bits & 0xffff0000U);
+      } else {
+        // Places q + 128 in the mantissa of 2^23: faster than a conversion.
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const uint32_t placed = __byte_perm(bits ^ 0x80808080U, 0x4b000000U, 0x7650 + j);
+          values[4 * i + j] = __uint_as_float(placed) - (0x1p23F + 128);
+        }
+      }
+    }
+  }
+
+  NORMD_DEVICE static Packet Pack(const float (&values)[kElements]) {
+    Packet packet;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (std::is_same_v<T, float>) {
+        packet.word[i] = __float_as_uint(values[i]);
+      } else if constexpr (std::is_same_v<T, __half>) {
+        const __half2 pair = __floats2half2_rn(values[2 * i], values[2 * i + 1]);
+        packet.word[i] = reinterpret_cast<const uint32_t&>(pair);
+      } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+        const __nv_bfloat162 pair = __floats2bfloat162_rn(values[2 * i], values[2 * i + 1]);
+        packet.word[i] = reinterpret_cast<const uint32_t&>(pair);
+      } else {
+        // The conversion takes NaN to 0, and the packing clamps at 127.
+        int q[4];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) q[j] = max(__float2int_rn(values[4 * i + j]), -127);
+        uint32_t high;
+        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(q[3]), "r"(q[2]));
+        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;" : "=r"(packet.word[i]) : "r"(q[1]), "r"(q[0]), "r"(high));
+      }
+    }
+    return packet;
+  }
+};
+
+// An unsigned integer of the size of T.
+template <typename T>
+using BitsOf = std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
+
+// Starts to copy the packet at `offset` of a tensor into shared memory.
+template <typename T>
+NORMD_DEVICE void Fetch(const WalkArgs& args, const void* tensor, int64_t offset, Packet<T>* to, bool last_use) {
+  const BitsOf<T>* from = static_cast<const BitsOf<T>*>(tensor) + offset;
+  if (offset <= args.last_whole_packet) {
+    CopyAsync(to, from, last_use && (args.tiling.hints & 1));
+    return;
+  }
+#pragma unroll 1
+  for (int j = 0; j < kPacketElements<T> && offset + j < args.elements; ++j) {
+    reinterpret_cast<BitsOf<T>*>(to)[j] = from[j];
+  }
+  // The stores above are read back as another type.
+  asm volatile("" ::: "memory");
+}
+
+template <typename T>
+NORMD_DEVICE void Store(const WalkArgs& args, void* tensor, int64_t offset, uint32_t mask,
+                        const float (&values)[kPacketElements<T>]) {
+  const auto packet = Packet<T>::Pack(values);
+  BitsOf<T>* to = static_cast<BitsOf<T>*>(tensor) + offset;
+  if (mask == kFullMask<kPacketElements<T>> && args.last_whole_packet >= 0) {
+    if constexpr (sizeof(T) > 1) {
+      const uint4 words = make_uint4(packet.word[0], packet.word[1], packet.word[2], packet.word[3]);
+      if (args.tiling.hints & 2) {
+        __stcs(reinterpret_cast<uint4*>(to), words);
+      } else {
+        __stwb(reinterpret_cast<uint4*>(to), words);
+      }
+    } else {
+      __stwb(reinterpret_cast<uint2*>(to), make_uint2(packet.word[0], packet.word[1]));
+    }
+    return;
+  }
+  constexpr int kPerWord = 4 / sizeof(T);
+#pragma unroll
+  for (int j = 0; j < kPacketElements<T>; ++j) {
+    if (mask >> j & 1) to[j] = static_cast<BitsOf<T>>(packet.word[j / kPerWord] >> (j % kPerWord * 8 * sizeof(T)));
+  }
+}
+
+// Replaces the elements that are not ours, which may be anything, even NaN.
+template <int kElements>
+NORMD_DEVICE void Blank(uint32_t mask, float blank, float (&values)[kElements]) {
+#pragma unroll
+  for (int j = 0; j < kElements; ++j) values[j] = mask >> j & 1 ? values[j] : blank;
+}
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_CUDA_PACKET_CUH_

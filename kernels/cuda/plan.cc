@@ -1,0 +1,119 @@
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "kernels/cuda/args.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/problem/checks.h"
+#include "normd/kernels/cuda.h"
+#include "normd/kernels/status.h"
+
+namespace normd::cuda {
+namespace {
+
+using internal::CheckWorkspace;
+using internal::Walk;
+
+std::vector<const void*> TunedKernels() {
+  std::vector<const void*> kernels;
+  for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt8}) {
+    for (const Walk walk : {Walk::kRuns, Walk::kInterleaved}) {
+      kernels.push_back(internal::TileForwardKernel(walk, dtype, dtype));
+      kernels.push_back(internal::TileForwardKernel(walk, dtype, DType::kInt8));
+      kernels.push_back(internal::TileBackwardKernel(walk, dtype));
+    }
+    for (const int elements : {16, 32}) {
+      kernels.push_back(internal::RowsKernel(false, dtype, elements));
+      kernels.push_back(internal::RowsKernel(true, dtype, elements));
+    }
+  }
+  std::erase(kernels, nullptr);
+  return kernels;
+}
+
+}  // namespace
+
+absl::StatusOr<DeviceInfo> Initialize() {
+  int device = 0;
+  NORMD_CUDA(cudaGetDevice(&device));
+  cudaDeviceProp properties{};
+  NORMD_CUDA(cudaGetDeviceProperties(&properties, device));
+  DeviceInfo info{
+      .multiprocessors = properties.multiProcessorCount,
+      .shared_bytes_per_multiprocessor = static_cast<int>(properties.sharedMemPerMultiprocessor),
+      .shared_bytes_per_block = static_cast<int>(properties.sharedMemPerBlockOptin),
+      .threads_per_multiprocessor = properties.maxThreadsPerMultiProcessor,
+      .l2_bytes = properties.l2CacheSize,
+      .cooperative_launch = properties.cooperativeLaunch != 0,
+  };
+  // Asking about a kernel loads it, so no launch has to.
+  cudaFuncAttributes attributes{};
+  for (const void* kernel : {internal::ParameterSumKernel(), internal::StepKernel(), internal::SmallKernel(),
+                             internal::SmallTableKernel()}) {
+    NORMD_CUDA(cudaFuncGetAttributes(&attributes, kernel));
+  }
+  // What counts is the architecture that the code was built for.
+  info.dependent_launch = attributes.ptxVersion >= 90;
+  const bool clusters = attributes.ptxVersion >= 90 && properties.clusterLaunch != 0;
+  if (clusters) info.max_cluster_blocks = 16;
+  for (const void* kernel : TunedKernels()) {
+    NORMD_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, info.shared_bytes_per_block));
+    if (!clusters) continue;
+    NORMD_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+    const cudaLaunchConfig_t largest{dim3(info.max_cluster_blocks), dim3(internal::kMaxThreads),
+                                     static_cast<size_t>(info.shared_bytes_per_block)};
+    int blocks = 0;
+    NORMD_CUDA(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &largest));
+    info.max_cluster_blocks = std::max(1, std::min(info.max_cluster_blocks, blocks));
+  }
+  return info;
+}
+
+struct Plan::State {
+  Problem problem;
+  internal::Schedule schedule;
+};
+
+absl::StatusOr<Plan> Plan::Create(const Problem& problem, const DeviceInfo& device, std::optional<Tier> tier) {
+  if (device.multiprocessors < 1) return Invalid("the device has no multiprocessors; expected the result of Initialize");
+  const auto schedule = internal::MakeSchedule(problem.form(), device, tier);
+  if (!schedule) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the ", Name(tier.value_or(Tier::kGeneral)), " tier cannot run this problem on this device"));
+  }
+  return Plan(std::make_shared<const State>(State{problem, *schedule}));
+}
+
+Tier Plan::tier() const { return state_->schedule.tier; }
+
+size_t Plan::workspace_bytes() const { return state_->schedule.workspace_bytes; }
+
+std::string Plan::Describe() const { return internal::Describe(state_->schedule); }
+
+absl::Status Plan::Launch(const Buffers& buffers, void* workspace, Stream stream) const {
+  NORMD_RETURN_IF_ERROR(state_->problem.CheckBuffers(buffers));
+  NORMD_RETURN_IF_ERROR(CheckWorkspace(workspace, workspace_bytes()));
+  return internal::Launch(state_->schedule, buffers, workspace, stream);
+}
+
+size_t Plan::table_entry_bytes() { return sizeof(internal::Program); }
+
+absl::Status Plan::WriteTableEntry(const Buffers& buffers, void* workspace, void* entry) const {
+  if (tier() != Tier::kSmall) return Invalid("the plan's tier is ", Name(tier()), "; a table takes only small plans");
+  NORMD_RETURN_IF_ERROR(state_->problem.CheckBuffers(buffers));
+  NORMD_RETURN_IF_ERROR(CheckWorkspace(workspace, workspace_bytes()));
+  internal::Program program = state_->schedule.program;
+  internal::Bind(buffers, workspace, program);
+  std::memcpy(entry, &program, sizeof(program));
+  return absl::OkStatus();
+}
+
+absl::Status Plan::LaunchTable(const void* device_table, int entries, Stream stream) {
+  if (entries == 0) return absl::OkStatus();
+  void* argument = static_cast<void*>(&device_table);
+  return internal::ToStatus(
+      cudaLaunchKernel(internal::SmallTableKernel(), dim3(entries), dim3(internal::kSmallThreads), &argument, 0, stream),
+      "kernel launch");
+}
+
+}  // namespace normd::cuda

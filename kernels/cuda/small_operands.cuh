@@ -1,0 +1,71 @@
+// Parameters and statistics, whose types and strides are run-time values.
+
+#ifndef KERNELS_CUDA_SMALL_OPERANDS_CUH_
+#define KERNELS_CUDA_SMALL_OPERANDS_CUH_
+
+#include <cuda_fp16.h>
+
+#include "kernels/cuda/arch.cuh"
+#include "kernels/cuda/args.h"
+
+namespace normd::internal {
+
+// A position on the kept axes and on depth.
+class Position {
+ public:
+  NORMD_DEVICE Position(const WalkArgs& args, int statistic, int depth) : depth_(depth) {
+    inner_ = args.kept_inner.Peel(statistic);
+    middle_ = args.kept_middle.Peel(statistic);
+    outer_ = statistic;
+  }
+
+  NORMD_DEVICE int In(const SmallOperand& operand) const {
+    return outer_ * operand.kept_stride[0] + middle_ * operand.kept_stride[1] + inner_ * operand.kept_stride[2] +
+           depth_ * operand.depth_stride;
+  }
+
+ private:
+  int outer_, middle_, inner_, depth_;
+};
+
+// A load that has been started. Conversion is a separate step, and the load
+// has no branch, so that several can be in flight before any is waited for.
+class Pending {
+ public:
+  Pending() = default;
+
+  NORMD_DEVICE Pending(const SmallOperand& operand, int offset) {
+    const int size = operand.data == nullptr ? 0 : SizeOf(operand.dtype);
+    asm volatile(
+        "{ .reg .pred is2, is4, is8;\n"
+        "  setp.eq.s32 is2, %4, 2; setp.eq.s32 is4, %4, 4; setp.eq.s32 is8, %4, 8;\n"
+        "  @is2 ld.global.b16 %0, [%3];\n"
+        "  @is4 ld.global.f32 %1, [%3];\n"
+        "  @is8 ld.global.f64 %2, [%3]; }"
+        : "+h"(half_), "+f"(single_), "+d"(double_)
+        : "l"(static_cast<const char*>(operand.data) + int64_t{offset} * size), "r"(size));
+  }
+
+  template <typename Real = float>
+  NORMD_DEVICE Real Get(const SmallOperand& operand, Real absent = 0) const {
+    if (operand.data == nullptr) return absent;
+    if (operand.dtype == DType::kFloat32) return single_;
+    if (operand.dtype == DType::kFloat64) return static_cast<Real>(double_);
+    return operand.dtype == DType::kFloat16 ? __half2float(__ushort_as_half(half_))
+                                            : __uint_as_float(uint32_t{half_} << 16);
+  }
+
+ private:
+  uint16_t half_ = 0;
+  float single_ = 0;
+  double double_ = 0;
+};
+
+// On the tuned path, every small output is float32.
+NORMD_DEVICE void Put(const SmallOperand& operand, const Position& position, float value) {
+  if (operand.data != nullptr) static_cast<float*>(operand.data)[position.In(operand)] = value;
+}
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_CUDA_SMALL_OPERANDS_CUH_

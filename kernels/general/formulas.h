@@ -1,0 +1,88 @@
+// The scalar mathematics that every back end and every tier shares.
+
+#ifndef KERNELS_GENERAL_FORMULAS_H_
+#define KERNELS_GENERAL_FORMULAS_H_
+
+#include <cmath>
+
+#include "normd/kernels/types.h"
+
+namespace normd::internal {
+
+template <typename Int>
+NORMD_HOST_DEVICE constexpr Int CeilDiv(Int a, Int b) {
+  return (a + b - 1) / b;
+}
+
+template <typename Int>
+NORMD_HOST_DEVICE constexpr Int RoundUp(Int a, Int multiple) {
+  return CeilDiv(a, multiple) * multiple;
+}
+
+NORMD_HOST_DEVICE Partial MergeMoments(const Partial& a, const Partial& b) {
+  if (b.count == 0) return a;
+  if (a.count == 0) return b;
+  const double count = a.count + b.count;
+  const double gap = b.first - a.first;
+  const double step = gap * (b.count / count);
+  return {count, a.first + step, a.second + b.second + gap * step * a.count};
+}
+
+NORMD_HOST_DEVICE Partial MergeSums(const Partial& a, const Partial& b) {
+  return {a.count + b.count, a.first + b.first, a.second + b.second};
+}
+
+// An overflowed variance must give NaN: its inverse of 0 would turn into
+// outputs that look right.
+template <typename Real>
+NORMD_HOST_DEVICE Real InverseDeviation(Real variance, Real epsilon) {
+  const Real sum = variance + epsilon;
+  return sum > 0 && sum < static_cast<Real>(INFINITY) ? 1 / std::sqrt(sum) : static_cast<Real>(NAN);
+}
+
+// The variance that the running one moves toward.
+template <typename Real>
+NORMD_HOST_DEVICE Real RunningTarget(Real variance, Real count, bool biased) {
+  return biased || count < 2 ? variance : variance * (count / (count - 1));
+}
+
+// `keep` is 1 - momentum, which loses digits if it is worked out in float32.
+template <typename Real>
+NORMD_HOST_DEVICE Real Blend(Real old, Real target, Real keep, Real momentum) {
+  return keep * old + momentum * target;
+}
+
+// The comparisons below are written so that NaN passes through.
+
+NORMD_HOST_DEVICE double Activate(Activation activation, double alpha, double z) {
+  switch (activation) {
+    case Activation::kRelu:
+      return z < 0 ? 0 : z;
+    case Activation::kLeakyRelu:
+      return z < 0 ? z * alpha : z;
+    case Activation::kSilu:
+      return z / (1 + std::exp(-z));
+    default:
+      return z;
+  }
+}
+
+// The gradient at the activation's input z.
+NORMD_HOST_DEVICE double Deactivate(Activation activation, double alpha, double z, double dy) {
+  switch (activation) {
+    case Activation::kRelu:
+      return z <= 0 ? 0 : dy;
+    case Activation::kLeakyRelu:
+      return z <= 0 ? dy * alpha : dy;
+    case Activation::kSilu: {
+      const double sigmoid = 1 / (1 + std::exp(-z));
+      return dy * sigmoid * (1 + z * (1 - sigmoid));
+    }
+    default:
+      return dy;
+  }
+}
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_GENERAL_FORMULAS_H_

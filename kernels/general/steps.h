@@ -1,0 +1,290 @@
+// The steps of a Program, for host and device alike.
+
+#ifndef KERNELS_GENERAL_STEPS_H_
+#define KERNELS_GENERAL_STEPS_H_
+
+#include <cstdint>
+
+#include "kernels/general/formulas.h"
+#include "kernels/general/program.h"
+
+namespace normd::internal {
+
+// Runs one item of a step. `Team` is the threads that share the item:
+//   int lane, lanes;
+//   double Sum(double);  // Over the lanes; every lane gets the same result.
+//   static double Load(const void*, DType, int64_t offset);
+//   static void Store(void*, DType, int64_t offset, double);
+template <typename Team>
+class Stepper {
+ public:
+  NORMD_HOST_DEVICE Stepper(const Program& program, Team team)
+      : program_(program), form_(program.form), settings_(program.form.settings), team_(team) {}
+
+  NORMD_HOST_DEVICE void Run(Step step, int64_t item) const {
+    switch (step) {
+      case Step::kReduceMoments:
+        return ReduceMoments(item);
+      case Step::kCombineMoments:
+        return CombineMoments(item);
+      case Step::kAverageRunning:
+        return AverageRunning(item);
+      case Step::kApply:
+        return Apply(item);
+      case Step::kReduceGradients:
+      case Step::kReduceParameters:
+      case Step::kReduceBias:
+        return ReduceGradients(step, item);
+      default:
+        return CombineGradients(step, item);
+    }
+  }
+
+ private:
+  // Indexed by constants only, so the compiler keeps just the ones in use.
+  struct Place {
+    int64_t offset[kNumOperands + 1];
+  };
+
+  struct Chunk {
+    int64_t output;
+    int64_t begin;
+    int64_t end;
+    Partial* result;
+  };
+
+  struct Element {
+    double x_hat;
+    double inv_variance;
+    double scale;
+    double z;  // The activation's input.
+  };
+
+  NORMD_HOST_DEVICE static int64_t Divide(int64_t a, int64_t b) {
+    if (a < b) return 0;
+    // 64-bit division is several times slower, on either processor.
+    return (a >> 32) == 0 ? static_cast<uint32_t>(a) / static_cast<uint32_t>(b) : a / b;
+  }
+
+  // Moves the listed operands to the index-th position on `axes`.
+  template <int... kOperands>
+  NORMD_HOST_DEVICE Place Move(Place place, uint32_t axes, int64_t index) const {
+    for (int i = form_.rank - 1; index != 0; --i) {
+      if (((axes >> i) & 1U) == 0) continue;
+      const Axis& axis = form_.axes[i];
+      const int64_t rest = Divide(index, axis.extent);
+      const int64_t position = index - rest * axis.extent;
+      ((place.offset[kOperands] += position * axis.stride[kOperands]), ...);
+      index = rest;
+    }
+    return place;
+  }
+
+  NORMD_HOST_DEVICE Place MoveInputs(Place place, uint32_t axes, int64_t index) const {
+    return Move<kX, kDy, kResidual, kScale, kBias, kStatisticId>(place, axes, index);
+  }
+
+  NORMD_HOST_DEVICE Place MoveRunning(uint32_t axes, int64_t index) const {
+    return Move<kRunningMean, kRunningVariance, kRunningMeanOut, kRunningVarianceOut, kStatisticId>({}, axes, index);
+  }
+
+  NORMD_HOST_DEVICE double Load(Operand operand, const Place& place, double absent = 0) const {
+    if (!form_.has(operand)) return absent;
+    return Team::Load(program_.data[operand], form_.dtype[operand], place.offset[operand]);
+  }
+
+  NORMD_HOST_DEVICE void Store(Operand operand, const Place& place, double value) const {
+    if (!form_.has(operand)) return;
+    Team::Store(program_.data[operand], form_.dtype[operand], place.offset[operand], value);
+  }
+
+  NORMD_HOST_DEVICE double LoadX(const Place& place) const { return Load(kX, place) * settings_.x_quant_scale; }
+
+  NORMD_HOST_DEVICE Partial* Shard(Operand operand) const { return static_cast<Partial*>(program_.data[operand]); }
+
+  NORMD_HOST_DEVICE Chunk FindChunk(const Reduction& r, int64_t item) const {
+    const int64_t chunk = Divide(item, r.outputs);
+    const int64_t output = item - chunk * r.outputs;
+    const int64_t length = r.chunks == 1 ? r.terms : Divide(r.terms + r.chunks - 1, r.chunks);
+    const int64_t begin = chunk * length < r.terms ? chunk * length : r.terms;
+    return {output, begin, begin + length < r.terms ? begin + length : r.terms,
+            program_.partials + output * r.chunks + chunk};
+  }
+
+  // Two passes, about a value of the data, so that constants come out exact.
+  NORMD_HOST_DEVICE void ReduceMoments(int64_t item) const {
+    const Reduction& r = program_.statistics;
+    const Chunk chunk = FindChunk(r, item);
+    Partial result{static_cast<double>(chunk.end - chunk.begin), 0, 0};
+    if (result.count > 0) {
+      const Place base = Move<kX>({}, r.kept_axes, chunk.output);
+      const double pivot = LoadX(Move<kX>(base, r.summed_axes, chunk.begin));
+      double sum = 0;
+      for (int64_t i = chunk.begin + team_.lane; i < chunk.end; i += team_.lanes) {
+        sum += LoadX(Move<kX>(base, r.summed_axes, i)) - pivot;
+      }
+      result.first = pivot + team_.Sum(sum) / result.count;
+      double squares = 0;
+      for (int64_t i = chunk.begin + team_.lane; i < chunk.end; i += team_.lanes) {
+        const double gap = LoadX(Move<kX>(base, r.summed_axes, i)) - result.first;
+        squares += gap * gap;
+      }
+      result.second = team_.Sum(squares);
+    }
+    if (team_.lane == 0) *chunk.result = result;
+  }
+
+  // Only the last chunks of a statistic can be empty.
+  NORMD_HOST_DEVICE Partial MergeChunks(int64_t id) const {
+    const int64_t chunks = program_.statistics.chunks;
+    const Partial* partials = program_.partials + id * chunks;
+    if (chunks == 1 || partials[0].count == 0) return partials[0];
+    const double pivot = partials[0].first;
+    double count = 0;
+    double sum = 0;
+    for (int64_t i = team_.lane; i < chunks; i += team_.lanes) {
+      count += partials[i].count;
+      sum += partials[i].count * (partials[i].first - pivot);
+    }
+    count = team_.Sum(count);
+    const double mean = pivot + team_.Sum(sum) / count;
+    double squares = 0;
+    for (int64_t i = team_.lane; i < chunks; i += team_.lanes) {
+      const double gap = partials[i].first - mean;
+      squares += partials[i].second + partials[i].count * gap * gap;
+    }
+    return {count, mean, team_.Sum(squares)};
+  }
+
+  NORMD_HOST_DEVICE void CombineMoments(int64_t id) const {
+    const uint32_t axes = program_.statistics.kept_axes;
+    Partial moments{};
+    if (settings_.source == Source::kData) moments = MergeChunks(id);
+    if (team_.lane != 0) return;
+    if (settings_.source == Source::kGlobal) moments = Shard(kGlobalMoments)[id];
+
+    const Place place = Move<kSavedMean, kSavedInvVariance, kSavedMeanOut, kSavedInvVarianceOut>(
+        MoveRunning(axes, id), axes, id);
+    double mean = moments.first;
+    double variance = moments.count > 0 ? moments.second / moments.count : 0;
+    const double target = RunningTarget(variance, moments.count, settings_.biased_running_variance);
+    if (settings_.averages_running) {
+      program_.totals[id] = {moments.count, mean, target};
+    } else {
+      UpdateRunning(place, moments.count > 0, mean, target);
+    }
+    if (settings_.source == Source::kRunning) {
+      mean = Load(kRunningMean, place);
+      variance = Load(kRunningVariance, place);
+    } else if (!settings_.centered) {
+      variance += mean * mean;
+      mean = 0;
+    }
+    const Statistic statistic = settings_.source == Source::kSaved
+                                    ? Statistic{Load(kSavedMean, place), Load(kSavedInvVariance, place)}
+                                    : Statistic{mean, InverseDeviation(variance, settings_.epsilon)};
+    program_.statistic[id] = statistic;
+    Store(kSavedMeanOut, place, statistic.mean);
+    Store(kSavedInvVarianceOut, place, statistic.inv_variance);
+    if (settings_.pass == Pass::kMoments) Shard(kShardOut)[id] = moments;
+  }
+
+  NORMD_HOST_DEVICE void UpdateRunning(const Place& place, bool seen, double mean, double variance) const {
+    if (!form_.has(kRunningMeanOut) && !form_.has(kRunningVarianceOut)) return;
+    const double weight = settings_.momentum;
+    const double old_mean = Load(kRunningMean, place);
+    const double old_variance = Load(kRunningVariance, place);
+    Store(kRunningMeanOut, place, seen ? Blend(old_mean, mean, 1 - weight, weight) : old_mean);
+    Store(kRunningVarianceOut, place, seen ? Blend(old_variance, variance, 1 - weight, weight) : old_variance);
+  }
+
+  NORMD_HOST_DEVICE void AverageRunning(int64_t channel) const {
+    const Reduction& r = program_.parameters;
+    const Place place = MoveRunning(r.kept_axes, channel);
+    const int64_t samples = form_.statistics / r.outputs;
+    Partial sum{};
+    for (int64_t n = 0; n < samples; ++n) {
+      const Place sample = Move<kStatisticId>(place, r.summed_axes & program_.statistics.kept_axes, n);
+      sum = MergeSums(sum, program_.totals[sample.offset[kStatisticId]]);
+    }
+    const auto divisor = static_cast<double>(samples);
+    UpdateRunning(place, sum.count > 0, sum.first / divisor, sum.second / divisor);
+  }
+
+  NORMD_HOST_DEVICE Element Normalize(const Place& place) const {
+    const Statistic statistic = program_.statistic[place.offset[kStatisticId]];
+    const double x_hat = (LoadX(place) - statistic.mean) * statistic.inv_variance;
+    const double scale = Load(kScale, place, 1);
+    return {x_hat, statistic.inv_variance, scale, x_hat * scale + Load(kBias, place) + Load(kResidual, place)};
+  }
+
+  NORMD_HOST_DEVICE double Gradient(const Place& place, const Element& element) const {
+    return Deactivate(settings_.activation, settings_.alpha, element.z, Load(kDy, place));
+  }
+
+  NORMD_HOST_DEVICE void ReduceGradients(Step step, int64_t item) const {
+    const Reduction& r = program_.reduction(step);
+    const Chunk chunk = FindChunk(r, item);
+    const bool weighted = step == Step::kReduceGradients && !settings_.uniform_scale;
+    const Place base = MoveInputs({}, r.kept_axes, chunk.output);
+    double sum = 0;
+    double moment = 0;
+    for (int64_t i = chunk.begin + team_.lane; i < chunk.end; i += team_.lanes) {
+      const Place place = MoveInputs(base, r.summed_axes, i);
+      const Element element = Normalize(place);
+      const double gradient = Gradient(place, element) * (weighted ? element.scale : 1);
+      sum += gradient;
+      moment += gradient * element.x_hat;
+    }
+    const Partial result{static_cast<double>(chunk.end - chunk.begin), team_.Sum(sum), team_.Sum(moment)};
+    if (team_.lane == 0) *chunk.result = result;
+  }
+
+  NORMD_HOST_DEVICE void CombineGradients(Step step, int64_t output) const {
+    const Reduction& r = program_.reduction(step);
+    Partial sums{};
+    for (int64_t i = team_.lane; i < r.chunks; i += team_.lanes) {
+      sums = MergeSums(sums, program_.partials[output * r.chunks + i]);
+    }
+    sums = {static_cast<double>(r.terms), team_.Sum(sums.first), team_.Sum(sums.second)};
+    if (team_.lane != 0) return;
+    if (step == Step::kCombineGradients) {
+      (form_.has(kShardOut) ? Shard(kShardOut) : program_.totals)[output] = sums;
+      return;
+    }
+    const Place place = Move<kDscale, kDbias>({}, r.kept_axes, output);
+    if (step == Step::kCombineParameters) Store(kDscale, place, sums.second);
+    if (step == Step::kCombineBias || !program_.runs(Step::kCombineBias)) Store(kDbias, place, sums.first);
+  }
+
+  NORMD_HOST_DEVICE void Apply(int64_t index) const {
+    const Place place =
+        Move<kX, kDy, kResidual, kScale, kBias, kStatisticId, kY, kDx, kDresidual>({}, ~0U, index);
+    const Element element = Normalize(place);
+    if (!form_.backward()) {
+      const double y = Activate(settings_.activation, settings_.alpha, element.z);
+      Store(kY, place, settings_.out_quant_scale == 1 ? y : y / settings_.out_quant_scale);
+      return;
+    }
+    const double gradient = Gradient(place, element);
+    Store(kDresidual, place, gradient);
+    if (!form_.has(kDx)) return;
+    double dx = gradient * element.scale;
+    if (!settings_.frozen) {
+      const Partial sums =
+          (form_.has(kGlobalSums) ? Shard(kGlobalSums) : program_.totals)[place.offset[kStatisticId]];
+      const double pull = (settings_.centered ? sums.first : 0) + element.x_hat * sums.second;
+      dx -= pull / sums.count * (settings_.uniform_scale ? element.scale : 1);
+    }
+    Store(kDx, place, dx * element.inv_variance);
+  }
+
+  const Program& program_;
+  const Form& form_;
+  const Settings& settings_;
+  Team team_;
+};
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_GENERAL_STEPS_H_

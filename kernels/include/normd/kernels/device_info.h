@@ -1,0 +1,38 @@
+// What the GPU planner works from. Plain data, so that plans can be made and
+// tested on a machine with no GPU.
+
+#ifndef NORMD_KERNELS_DEVICE_INFO_H_
+#define NORMD_KERNELS_DEVICE_INFO_H_
+
+#include <cstdint>
+
+namespace normd::cuda {
+
+struct DeviceInfo {
+  int multiprocessors = 0;
+  int shared_bytes_per_multiprocessor = 0;
+  int shared_bytes_per_block = 0;
+  int threads_per_multiprocessor = 0;
+  int64_t l2_bytes = 0;
+  // 1 where the device, or the code built for it, has no clusters.
+  int max_cluster_blocks = 1;
+  bool cooperative_launch = false;
+  // Whether a kernel may start while the one before it drains.
+  bool dependent_launch = false;
+};
+
+// How the threads that share a statistic pool their sums.
+enum class Tier : uint8_t {
+  kBlock,    // Within one block.
+  kCluster,  // Through distributed shared memory.
+  kGrid,     // Through a grid-wide wait in a cooperative launch.
+  kSplit,    // Between launches.
+  kGeneral,  // Between launches, in float64, for any strides and types.
+  kSmall,    // The general steps in one block, which a batch launches as one.
+};
+
+const char* Name(Tier tier);
+
+}  // namespace normd::cuda
+
+#endif  // NORMD_KERNELS_DEVICE_INFO_H_

@@ -1,0 +1,82 @@
+// The form that every kind reduces to. Problem holds one, which is why this
+// header is installed; it is not part of the stable API.
+
+#ifndef NORMD_KERNELS_FORM_H_
+#define NORMD_KERNELS_FORM_H_
+
+#include <cstdint>
+
+#include "normd/kernels/types.h"
+
+namespace normd::internal {
+
+// Group norm splits the channel axis in two.
+inline constexpr int kMaxAxes = kMaxRank + 1;
+
+// A pseudo-operand whose "offset" numbers the statistics in memory order.
+inline constexpr int kStatisticId = kNumOperands;
+
+struct Axis {
+  int64_t extent;
+  // In elements. 0 where an operand is absent or does not vary on this axis.
+  int64_t stride[kNumOperands + 1];
+  // Whether one statistic spans this axis.
+  bool reduced;
+};
+
+// Where the mean and variance that normalize x come from.
+enum class Source : uint8_t { kData, kRunning, kSaved, kGlobal };
+
+// The arithmetic of a problem, apart from its shape.
+struct Settings {
+  double epsilon;
+  double momentum;
+  double alpha;
+  double x_quant_scale;    // 1 unless x is int8.
+  double out_quant_scale;  // 1 unless y is int8.
+  Pass pass;
+  Source source;
+  Activation activation;
+  bool centered;  // False for RMS.
+  bool frozen;    // Backward: the statistics are constants.
+  bool biased_running_variance;
+  // One running statistic follows the average of several saved ones.
+  bool averages_running;
+  // One scale serves a whole statistic, so gradient sums leave it out.
+  bool uniform_scale;
+};
+
+// Axes are in the memory order of x, outermost first, with those of extent 1
+// dropped and neighbours merged where every operand allows it.
+struct Form {
+  Settings settings;
+  uint32_t present;  // One bit per Operand.
+  DType dtype[kNumOperands];
+  int rank;
+  int64_t statistics;  // How many there are,
+  int64_t count;       // and how many elements each covers.
+  Axis axes[kMaxAxes];
+
+  NORMD_HOST_DEVICE bool has(Operand operand) const {
+    return ((present >> operand) & 1U) != 0;
+  }
+  NORMD_HOST_DEVICE int64_t elements() const { return statistics * count; }
+  NORMD_HOST_DEVICE bool backward() const {
+    return settings.pass == Pass::kBackward ||
+           settings.pass == Pass::kGradientSums;
+  }
+  // The output that has the shape of x.
+  NORMD_HOST_DEVICE Operand out() const { return backward() ? kDx : kY; }
+  NORMD_HOST_DEVICE bool applies() const {
+    return has(kY) || has(kDx) || has(kDresidual);
+  }
+  // Whether dx or the shard needs this call's own sums over dy.
+  NORMD_HOST_DEVICE bool sums_gradients() const {
+    return settings.pass == Pass::kGradientSums ||
+           (has(kDx) && !settings.frozen && !has(kGlobalSums));
+  }
+};
+
+}  // namespace normd::internal
+
+#endif  // NORMD_KERNELS_FORM_H_

@@ -1,0 +1,76 @@
+// Describes and validates one normalization call. docs/semantics.md defines
+// what each field means.
+
+#ifndef NORMD_KERNELS_PROBLEM_H_
+#define NORMD_KERNELS_PROBLEM_H_
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "normd/kernels/form.h"
+#include "normd/kernels/tensor_spec.h"
+#include "normd/kernels/types.h"
+
+namespace normd {
+
+struct Descriptor {
+  Kind kind = Kind::kBatch;
+  Layout layout = Layout::kChannelsFirst;
+  int64_t groups = 0;  // kGroup only.
+  Dims axes;           // kLayer and kRms only; empty means the last.
+  double epsilon = 1e-5;
+  // Unset means training, and is an error beside running statistics.
+  std::optional<Mode> mode;
+  double momentum = 0.1;
+  bool biased_running_variance = false;
+  Activation activation = Activation::kNone;
+  std::optional<double> activation_alpha;  // kLeakyRelu only; default 0.01.
+  std::optional<DType> output_dtype;       // Default: that of x.
+  std::optional<double> output_quant_scale;
+};
+
+struct ProblemSpec {
+  Pass pass = Pass::kForward;
+  Descriptor norm;
+  // Indexed by Operand.
+  std::array<std::optional<TensorSpec>, kNumInputs> inputs;
+  // Empty asks for the pass's usual outputs.
+  std::vector<Operand> outputs;
+  // Of y, dx and dresidual. Empty means dense, in the stride order of x.
+  Dims output_strides;
+};
+
+// A call that is known to be valid. Immutable, and so safe to share.
+class Problem {
+ public:
+  // Fails with kInvalidArgument, naming the field at fault.
+  static absl::StatusOr<Problem> Create(const ProblemSpec& spec);
+
+  Pass pass() const { return form_.settings.pass; }
+  Kind kind() const { return kind_; }
+  // Whether the call reads or writes this operand.
+  bool has(Operand operand) const { return form_.has(operand); }
+  // Requires has(operand). For an output, this says what to allocate.
+  const TensorSpec& spec(Operand operand) const { return specs_[operand]; }
+  int64_t elements() const { return form_.elements(); }
+
+  // Checks that every operand with any bytes has an aligned address.
+  absl::Status CheckBuffers(const Buffers& buffers) const;
+
+  const internal::Form& form() const { return form_; }
+
+ private:
+  Problem() = default;
+
+  Kind kind_ = Kind::kBatch;
+  std::array<TensorSpec, kNumOperands> specs_;
+  internal::Form form_{};
+};
+
+}  // namespace normd
+
+#endif  // NORMD_KERNELS_PROBLEM_H_

@@ -1,0 +1,301 @@
+#include "kernels/plan/candidates.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <numeric>
+#include <utility>
+
+#include "kernels/general/formulas.h"
+
+namespace normd::internal {
+namespace {
+
+using cuda::Tier;
+
+constexpr int kThreadCounts[] = {128, 256, kMaxThreads};
+constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max() / 2;
+constexpr int kMaxWidth = 1024;
+
+// A float32 sum of n like terms drifts by up to n / 3 * 2^-24, which must stay
+// below the error bound's 1e-5.
+constexpr int kMaxSteps = 320;
+
+// What CUDA keeps of each block's shared memory, and its unit of allocation.
+constexpr int kReservedShared = 1024;
+constexpr int kSharedUnit = 256;
+
+class Enumerator {
+ public:
+  Enumerator(const Task& task, const cuda::DeviceInfo& device, absl::FunctionRef<void(const Tiling&)> visit)
+      : task_(task),
+        device_(device),
+        visit_(visit),
+        packet_(task.packet()),
+        depth_(task.backward ? kBackwardDepth : kForwardDepth) {}
+
+  void Run() {
+    Dense dense = task_.dense;
+    if (dense.length == 1) {
+      if (!TryRows(dense)) TryInterleaved(dense);
+      return;
+    }
+    TryRuns(dense);
+    // Short runs side by side are also the columns of a wide row.
+    if (dense.depth == 1 && dense.rows > 1 && dense.length <= kMaxWidth &&
+        dense.outer * dense.groups * dense.length <= kMaxIndex) {
+      std::swap(dense.depth, dense.length);
+      TryInterleaved(dense);
+    }
+  }
+
+ private:
+  Tiling Start(const Dense& dense, Walk walk, int64_t width) const {
+    Tiling t{.dense = dense, .walk = walk, .width = static_cast<int>(width), .fold = 1};
+    t.parts = static_cast<int>(CeilDiv(dense.depth, width));
+    t.units = static_cast<int>(t.parts > 1 ? dense.groups : CeilDiv(dense.channels(), width));
+    t.elements_per_thread = packet_;
+    t.streams = task_.streams();
+    return t;
+  }
+
+  // Packets are aligned to the tensor, so a span that starts at a multiple of
+  // `start` may need one more to cover it.
+  int64_t PacketsToCover(int64_t span, int64_t start) const {
+    return CeilDiv<int64_t>(span + packet_ - std::gcd<int64_t>(start, packet_), packet_);
+  }
+
+  void TryRuns(const Dense& dense) {
+    const int64_t per_run = PacketsToCover(dense.length, dense.length);
+    const int64_t packets = dense.rows * per_run;
+    if (packets > kMaxIndex) return;
+    const auto try_width = [&](int64_t width) {
+      Tiling t = Start(dense, Walk::kRuns, width);
+      t.packets_per_run = static_cast<int>(per_run);
+      t.aligned = dense.length % packet_ == 0;
+      for (const int threads : kThreadCounts) {
+        int64_t lanes = std::min(threads / width, packets);
+        // Keep a channel's threads on whole cache lines, or at least sectors.
+        if (lanes < packets && lanes > 1) lanes -= lanes % (lanes >= 24 ? 8 : 2);
+        if (lanes == t.lanes || lanes == 0) continue;
+        t.lanes = static_cast<int>(lanes);
+        t.threads = RoundUp(t.lanes * t.width, kWarp);
+        if (lanes >= 4 || lanes * 8 >= packets) TryTiers(t, packets, lanes);
+      }
+    };
+    for (int64_t width = dense.depth; width <= std::min<int64_t>(dense.channels(), kMaxThreads); width *= 2) {
+      try_width(width);
+    }
+    for (int64_t width = dense.depth; width > 1;) {
+      width = CeilDiv<int64_t>(width, 2);
+      if (width <= kMaxThreads / 2) try_width(width);
+    }
+  }
+
+  void TryInterleaved(const Dense& dense) {
+    if (dense.rows > kMaxIndex) return;
+    const int64_t channels = dense.channels();
+    // The narrowest tile of whole groups that keeps packets aligned.
+    int64_t unit = std::lcm<int64_t>(dense.depth, packet_);
+    if (unit > kMaxWidth || (channels % packet_ != 0 && dense.depth > 1)) unit = dense.depth;
+    for (int64_t most = unit; most <= kMaxWidth && most < channels; most *= 2) {
+      // Below a 32-byte sector, part of every read is wasted.
+      if (most * task_.element_bytes() < 32) continue;
+      TryColumns(dense, RoundUp(CeilDiv(channels, CeilDiv(channels, most)), unit), 1);
+    }
+    if (channels <= kMaxWidth) {
+      TryColumns(dense, channels, 1);
+      if (const int fold = ChooseFold(dense); fold > 1) TryColumns(dense, channels, fold);
+    }
+    for (int64_t most = 64; most <= kMaxWidth && most < dense.depth; most *= 2) {
+      TryColumns(dense, RoundUp<int64_t>(CeilDiv(dense.depth, CeilDiv(dense.depth, most)), packet_), 1);
+    }
+  }
+
+  int ChooseFold(const Dense& dense) const {
+    const int64_t channels = dense.channels();
+    const auto exact = static_cast<int>(packet_ / std::gcd<int64_t>(channels, packet_));
+    if (dense.rows % exact == 0) return exact;
+    // No fold removes the edges, but a longer row makes them rarer.
+    for (auto fold = static_cast<int>(256 / channels); fold > 1; --fold) {
+      if (dense.rows % fold == 0) return fold;
+    }
+    return 1;
+  }
+
+  void TryColumns(const Dense& dense, int64_t width, int fold) {
+    Tiling t = Start(dense, Walk::kInterleaved, width);
+    const int64_t pitch = dense.channels() * fold;
+    const int64_t rows = dense.rows / fold;
+    int64_t start = std::gcd(pitch, width * fold);
+    if (t.parts > 1) start = std::gcd(start, dense.depth);
+    t.fold = fold;
+    t.aligned = start % packet_ == 0;
+    t.lanes = static_cast<int>(PacketsToCover(width * fold, start));
+    for (const int threads : kThreadCounts) {
+      int64_t per_step = threads / t.lanes;
+      per_step = per_step >= rows ? rows : per_step - per_step % Period(pitch);
+      if (per_step == t.rows_per_step || per_step == 0) continue;
+      t.rows_per_step = static_cast<int>(per_step);
+      t.threads = RoundUp(t.lanes * t.rows_per_step, kWarp);
+      TryTiers(t, rows, per_step);
+    }
+  }
+
+  // Rows this far apart start at the same place in a packet, so a thread that
+  // steps by a multiple of it always sees the same channels.
+  int Period(int64_t pitch) const { return static_cast<int>(packet_ / std::gcd<int64_t>(pitch, packet_)); }
+
+  // `total` rows or packets, of which a block takes `per_step` at a time.
+  void TryTiers(Tiling t, int64_t total, int64_t per_step) {
+    const int64_t all_steps = CeilDiv(total, per_step);
+    const int64_t tiles = t.dense.outer * t.units * t.parts;
+    const auto cut = [&](Tier tier, int64_t splits) {
+      const int64_t steps = CeilDiv(all_steps, splits);
+      if (steps > kMaxSteps) return false;
+      t.tier = tier;
+      t.steps = static_cast<int>(steps);
+      t.span = static_cast<int>(steps * per_step);
+      t.splits = static_cast<int>(CeilDiv(all_steps, steps));
+      return tiles * t.splits <= kMaxIndex;
+    };
+    if (task_.reduces && task_.applies) {
+      if (t.parts == 1 && cut(Tier::kBlock, 1)) TryResidencies(t);
+      for (int splits = 1; splits * t.parts <= device_.max_cluster_blocks && splits <= all_steps; splits *= 2) {
+        if (cut(Tier::kCluster, splits) && t.team() > 1) TryResidencies(t);
+      }
+      for (int resident = 1; resident <= 2 && device_.cooperative_launch; ++resident) {
+        const int64_t splits = int64_t{device_.multiprocessors} * resident / tiles;
+        if (splits > 0 && cut(Tier::kGrid, splits) && t.team() > 1) Offer(t, resident);
+      }
+    }
+    int last = 0;
+    for (const int steps : {4, 8, 32, 128}) {
+      if (cut(Tier::kSplit, CeilDiv<int64_t>(all_steps, steps)) && t.steps != last) Offer(t, 0);
+      last = t.steps;
+    }
+  }
+
+  // Keeps everything on chip if it fits; if not, trades what is kept against
+  // the number of blocks that overlap their reads and writes.
+  void TryResidencies(const Tiling& t) {
+    if (Offer(t, 1) > 1) return;
+    Offer(t, 2);
+  }
+
+  // Gives each of `resident` blocks on a multiprocessor as many slots as fit;
+  // 0 asks for no more than the pipeline needs. Returns how many really fit.
+  int Offer(Tiling t, int resident) {
+    const int slot_bytes = t.threads * packet_ * task_.element_bytes() * t.streams;
+    const int least = std::min(t.steps, depth_);
+    const int budget = resident == 0 ? device_.shared_bytes_per_block : SharedBudget(resident);
+    const int room = (budget - LayOut(t, 0).bytes) / slot_bytes;
+    if (room < least) return 0;
+    t.slots = resident == 0 ? least : std::min(t.steps, room);
+    t.shared = LayOut(t, t.slots * slot_bytes);
+    t.resident = Resident(t);
+    if (t.resident < std::max(resident, 1)) return 0;
+    visit_(t);
+    return t.resident;
+  }
+
+  int SharedBudget(int resident) const {
+    const int share = device_.shared_bytes_per_multiprocessor / resident - kReservedShared;
+    return std::min(device_.shared_bytes_per_block, share - share % kSharedUnit);
+  }
+
+  int Resident(const Tiling& t) const {
+    const int threads = std::min(device_.threads_per_multiprocessor,
+                                 ResidentThreads(t.walk, task_.backward, t.elements_per_thread));
+    // Registers come in four banks, and a block's warps are spread over them.
+    return std::min({threads / RoundUp(t.threads, t.threads > 2 * kWarp ? 4 * kWarp : kWarp), 16,
+                     device_.shared_bytes_per_multiprocessor /
+                         (RoundUp(t.shared.bytes, kSharedUnit) + kReservedShared)});
+  }
+
+  SharedLayout LayOut(const Tiling& t, int packet_bytes) const {
+    constexpr int kPartialBytes = 3 * sizeof(float);
+    SharedLayout layout{.bytes = packet_bytes};
+    const auto take = [&](int bytes) { return std::exchange(layout.bytes, layout.bytes + RoundUp(bytes, 16)); };
+    // One spare place for each packet of channels spreads them over the banks.
+    const int skew = t.width / packet_ + 1;
+    layout.table_pitch = t.width + skew;
+    layout.table = take(kTableColumns * layout.table_pitch * 4);
+    if (!task_.reduces) return layout;
+    const int groups = t.parts > 1 ? 1 : t.width / static_cast<int>(t.dense.depth);
+    layout.scratch_pitch = t.rows_per_step * t.fold;
+    layout.scratch = take(t.walk == Walk::kRuns ? t.threads * kPartialBytes
+                                                : (t.width * layout.scratch_pitch + skew) * 8);
+    layout.channels = take(t.width * kPartialBytes);
+    layout.groups = t.dense.depth == 1 ? layout.channels : take(groups * kPartialBytes);
+    layout.totals = t.team() == 1 ? layout.groups : take(groups * kPartialBytes);
+    return layout;
+  }
+
+  // Returns whether the walk suits the problem.
+  bool TryRows(Dense dense) {
+    if (dense.rows > 1 || dense.depth_axis < 0 || task_.form.dtype[kX] == DType::kInt8 ||
+        (task_.form.has(kY) && task_.form.dtype[kY] == DType::kInt8)) {
+      return false;
+    }
+    dense.rows = StatisticsPerParameterSet(task_.form, dense);
+    dense.outer = dense.groups / dense.rows;
+    dense.groups = 1;
+    // A block loads its parameters once, and needs rows to spread that over.
+    if (dense.rows < 4 && dense.outer > 1) return false;
+    const int64_t packets = PacketsToCover(dense.depth, dense.depth);
+    bool found = false;
+    for (const int elements : {16, 32}) {
+      const int64_t lanes = CeilDiv<int64_t>(packets, elements / packet_);
+      if (lanes > kMaxThreads) continue;
+      Tiling t = Start(dense, Walk::kRows, dense.depth);
+      t.tier = Tier::kBlock;
+      t.aligned = dense.depth % packet_ == 0;
+      t.elements_per_thread = elements;
+      t.packets_per_run = static_cast<int>(packets);
+      t.lanes = static_cast<int>(lanes < kWarp ? std::bit_ceil<uint64_t>(lanes) : RoundUp<int64_t>(lanes, kWarp));
+      for (const int threads : kThreadCounts) {
+        if (threads < t.lanes || threads / t.lanes == t.rows_per_step) continue;
+        t.rows_per_step = threads / t.lanes;
+        t.threads = t.rows_per_step * t.lanes;
+        for (t.slots = 1; t.slots <= kMaxRowStages; ++t.slots) found |= OfferRows(t);
+      }
+    }
+    return found;
+  }
+
+  bool OfferRows(Tiling t) {
+    const int stage = t.threads * static_cast<int>(CeilDiv(t.packets_per_run, t.lanes)) * 16 * t.streams;
+    // Backward, the packets' memory is reused to add up the parameter sums.
+    t.shared.scratch = RoundUp(std::max(stage * t.slots, task_.backward ? t.rows_per_step * t.width * 8 : 0), 16);
+    t.shared.bytes = t.shared.scratch + 2 * (kMaxThreads / kWarp) * 3 * 4;
+    t.resident = Resident(t);
+    if (t.shared.bytes > device_.shared_bytes_per_block || t.resident == 0) return false;
+    const int64_t all_steps = CeilDiv<int64_t>(t.dense.rows, t.rows_per_step);
+    const int64_t period = Period(t.dense.depth) / std::gcd(Period(t.dense.depth), t.rows_per_step);
+    for (const int waves : {1, 4}) {
+      int64_t splits = int64_t{device_.multiprocessors} * t.resident * waves / t.dense.outer;
+      splits = std::max(splits - splits % period, RoundUp(CeilDiv<int64_t>(all_steps, kMaxSteps), period));
+      splits = std::min(splits, all_steps);
+      if (splits == t.splits) break;
+      t.splits = static_cast<int>(splits);
+      t.steps = static_cast<int>(CeilDiv(all_steps, splits));
+      visit_(t);
+    }
+    return true;
+  }
+
+  const Task& task_;
+  const cuda::DeviceInfo& device_;
+  absl::FunctionRef<void(const Tiling&)> visit_;
+  const int packet_;
+  const int depth_;
+};
+
+}  // namespace
+
+void ForEachTiling(const Task& task, const cuda::DeviceInfo& device, absl::FunctionRef<void(const Tiling&)> visit) {
+  Enumerator(task, device, visit).Run();
+}
+
+}  // namespace normd::internal

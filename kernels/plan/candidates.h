@@ -1,0 +1,33 @@
+#ifndef KERNELS_PLAN_CANDIDATES_H_
+#define KERNELS_PLAN_CANDIDATES_H_
+
+#include "absl/functional/function_ref.h"
+#include "kernels/plan/tiling.h"
+
+namespace normd::internal {
+
+// What one launch has to do.
+struct Task {
+  const Form& form;
+  Dense dense;
+  bool backward;
+  bool reduces;
+  bool applies;
+
+  int element_bytes() const { return SizeOf(form.dtype[kX]); }
+  int packet() const { return PacketElements(element_bytes()); }
+  // Backward, the residual matters only to undo an activation.
+  bool reads_residual() const {
+    return form.has(kResidual) && (backward ? form.settings.activation != Activation::kNone : applies);
+  }
+  int streams() const { return (backward ? 2 : 1) + (reads_residual() ? 1 : 0); }
+};
+
+// Visits every tiling that is worth considering. All of them are correct and
+// fit the device; they differ in speed. For a task that reduces and applies, a
+// tiling of the split tier serves both launches.
+void ForEachTiling(const Task& task, const cuda::DeviceInfo& device, absl::FunctionRef<void(const Tiling&)> visit);
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_PLAN_CANDIDATES_H_

@@ -1,0 +1,82 @@
+#include "kernels/plan/dense.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace normd::internal {
+namespace {
+
+constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
+
+bool VariesParameters(const Axis& axis) {
+  return (axis.stride[kScale] | axis.stride[kBias] | axis.stride[kDscale] | axis.stride[kDbias]) != 0;
+}
+
+bool IsFullSize(int operand) {
+  return operand == kX || operand == kDy || operand == kResidual || operand == kY || operand == kDx ||
+         operand == kDresidual;
+}
+
+// Full-size operands must be packed alike; the rest get 32-bit offsets.
+bool StridesFit(const Form& form) {
+  for (int operand = 0; operand < kNumOperands; ++operand) {
+    if (!form.has(static_cast<Operand>(operand))) continue;
+    int64_t packed = 1;
+    int64_t furthest = 0;
+    for (int i = form.rank; i-- > 0;) {
+      const Axis& axis = form.axes[i];
+      if (IsFullSize(operand) && axis.stride[operand] != packed) return false;
+      packed *= axis.extent;
+      furthest += (axis.extent - 1) * axis.stride[operand];
+    }
+    if (!IsFullSize(operand) && furthest > kMaxIndex) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::optional<Dense> FindDense(const Form& form) {
+  // The tuned paths work in float32, where the squares that a smaller epsilon
+  // leaves visible would underflow.
+  constexpr double kLeastEpsilon = 1e-20;
+  // Frozen statistics may lie any distance from the data, and float32's error
+  // in dscale grows with that distance.
+  const bool needs_float64 = form.dtype[kX] == DType::kFloat64 || form.settings.epsilon < kLeastEpsilon ||
+                             (form.settings.frozen && form.has(kDscale));
+  if (form.elements() == 0 || needs_float64 || !StridesFit(form)) {
+    return std::nullopt;
+  }
+  Dense dense;
+  int next = form.rank - 1;
+  int kept = kMaxKeptAxes;
+  const auto take_reduced = [&](bool with_parameters, int64_t& extent) {
+    if (next < 0 || !form.axes[next].reduced || VariesParameters(form.axes[next]) != with_parameters) return false;
+    extent = form.axes[next--].extent;
+    return true;
+  };
+  const auto take_kept = [&](int64_t& extent) {
+    for (; next >= 0 && !form.axes[next].reduced && kept > 0; --next) {
+      extent *= form.axes[next].extent;
+      dense.kept_axes[--kept] = next;
+    }
+  };
+  take_reduced(false, dense.length);
+  if (take_reduced(true, dense.depth)) dense.depth_axis = next + 1;
+  take_kept(dense.groups);
+  if (take_reduced(false, dense.rows)) take_kept(dense.outer);
+  if (next >= 0 || dense.outer * dense.channels() > kMaxIndex / 2) return std::nullopt;
+  return dense;
+}
+
+int64_t StatisticsPerParameterSet(const Form& form, const Dense& dense) {
+  int64_t count = 1;
+  for (int i = kMaxKeptAxes; i-- > 0 && dense.kept_axes[i] >= 0;) {
+    const Axis& axis = form.axes[dense.kept_axes[i]];
+    if (VariesParameters(axis)) break;
+    count *= axis.extent;
+  }
+  return count;
+}
+
+}  // namespace normd::internal

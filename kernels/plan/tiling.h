@@ -1,0 +1,88 @@
+// How one launch of a tuned kernel shares out a dense problem.
+
+#ifndef KERNELS_PLAN_TILING_H_
+#define KERNELS_PLAN_TILING_H_
+
+#include <cstdint>
+
+#include "kernels/plan/dense.h"
+#include "normd/kernels/device_info.h"
+
+namespace normd::internal {
+
+enum class Walk : uint8_t {
+  kRuns,         // A thread stays in one channel and moves along its runs.
+  kInterleaved,  // A thread holds a packet of channels and moves down the rows.
+  kRows,         // As interleaved, but every row is a statistic of its own.
+};
+
+inline constexpr int kWarp = 32;
+inline constexpr int kMaxThreads = 512;
+
+// Packets that a thread keeps in flight, for each tensor that it reads.
+inline constexpr int kForwardDepth = 8;
+inline constexpr int kBackwardDepth = 4;
+inline constexpr int kMaxRowStages = 4;
+
+// Per-channel arrays that a block keeps in shared memory.
+inline constexpr int kTableColumns = 5;
+
+// Elements in a packet, the unit in which threads read and write.
+NORMD_HOST_DEVICE constexpr int PacketElements(int element_bytes) { return element_bytes == 4 ? 4 : 8; }
+
+// How many threads of a kernel fit a multiprocessor's registers. The kernels'
+// launch bounds enforce this, so the planner can count on it.
+NORMD_HOST_DEVICE constexpr int ResidentThreads(Walk walk, bool backward, int elements_per_thread) {
+  const bool lean = walk == Walk::kRuns || elements_per_thread <= 4 ||
+                    (!backward && elements_per_thread <= 16);
+  return lean ? 2 * kMaxThreads : kMaxThreads;
+}
+
+// Byte offsets into a block's shared memory, which starts with its packets.
+struct SharedLayout {
+  int scratch;
+  int channels;  // A partial for each channel,
+  int groups;    // for each group within this block,
+  int totals;    // and for each group over the whole team.
+  int table;
+  int table_pitch;    // In floats.
+  int scratch_pitch;  // In pairs of floats.
+  int bytes;
+};
+
+// A tile is `width` channels: whole groups, or one of a group's `parts`. Its
+// rows (for runs, its packets) are cut into `splits` pieces of `span` each,
+// and a block takes one piece. The parts * splits blocks that share statistics
+// are a team.
+struct Tiling {
+  Dense dense;
+  Walk walk;
+  cuda::Tier tier;
+  int threads;
+  int width;
+  int parts;
+  int splits;
+  int span;
+  int units;  // Teams for each outer index.
+  // Runs: threads for each channel. Otherwise: threads across a row.
+  int lanes;
+  int rows_per_step;
+  // Rows that are taken as one, to fill whole packets.
+  int fold;
+  int packets_per_run;
+  int elements_per_thread;  // In each step.
+  int steps;                // Of the busiest thread.
+  int slots;                // Steps that stay in shared memory.
+  int streams;              // Tensors that are read.
+  bool aligned;             // No packet straddles an edge.
+  int resident;             // Blocks on one multiprocessor.
+  int hints;
+  SharedLayout shared;
+
+  int team() const { return parts * splits; }
+  int64_t blocks() const { return dense.outer * units * team(); }
+};
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_PLAN_TILING_H_

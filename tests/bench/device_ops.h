@@ -1,0 +1,36 @@
+// The benchmark's own kernels. All run on the given stream.
+
+#ifndef TESTS_BENCH_DEVICE_OPS_H_
+#define TESTS_BENCH_DEVICE_OPS_H_
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "normd/kernels/types.h"
+
+namespace normd::bench {
+
+struct DeviceArray {
+  void* data;
+  DType dtype;
+  int64_t size;
+};
+
+// Uniform in [low, high).
+void Fill(DeviceArray array, uint64_t seed, float low, float high, cudaStream_t stream);
+
+// The plain pass that kernels are compared with: reads `a`, and `b` unless it
+// is null, and writes `out`, 16 bytes a thread.
+void Copy(const void* a, const void* b, void* out, int64_t bytes, cudaStream_t stream);
+
+// Zeroes dy where z is near 0, and either branch of a ReLU would be right.
+void ZeroNearKink(DeviceArray z, DeviceArray dy, cudaStream_t stream);
+
+// How many elements differ by more than an ulp plus `tolerance` times the
+// largest expected magnitude. NaN always counts. Waits for the stream.
+int64_t CountWrong(DeviceArray actual, DeviceArray expected, float tolerance, cudaStream_t stream);
+
+}  // namespace normd::bench
+
+#endif  // TESTS_BENCH_DEVICE_OPS_H_

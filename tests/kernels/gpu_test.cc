@@ -1,0 +1,167 @@
+// What only the GPU has: tilings, shared launches, graphs and streams.
+
+#include "tests/support/gpu.h"
+
+#include <deque>
+#include <set>
+
+#include "tests/support/backends.h"
+#include "tests/support/random_example.h"
+
+namespace normd::test {
+namespace {
+
+using cuda::Plan;
+using cuda::Tier;
+
+class GpuTest : public testing::Test {
+ protected:
+  void SetUp() override { REQUIRE_GPU(); }
+};
+
+// An example that is ready to launch.
+struct Loaded {
+  explicit Loaded(Example from, std::optional<Tier> tier = std::nullopt)
+      : example(std::move(from)),
+        problem(*Problem::Create(example.spec)),
+        plan(*Plan::Create(problem, *Gpu(), tier)),
+        device(example, problem),
+        workspace(Allocate(plan.workspace_bytes())) {}
+
+  absl::Status Launch(cudaStream_t stream) const { return plan.Launch(device.buffers(), workspace.get(), stream); }
+
+  Example example;
+  Problem problem;
+  Plan plan;
+  DeviceExample device;
+  DeviceMemory workspace;
+};
+
+// The planner's choice depends on sizes that tests cannot afford, so this runs
+// the tilings that it passes over. With little shared memory, small problems
+// also wrap their rings.
+TEST_F(GpuTest, EveryKindOfTilingMeetsTheBound) {
+  std::set<std::tuple<internal::Walk, Tier, bool>> seen;
+  std::mt19937 random(1);
+  for (int seed = 0; seed < Thinned(500); ++seed) {
+    const Example example = RandomExample(10000 + seed, seed % 5 == 0 ? 400000 : 40000, true);
+    const Problem problem = *Problem::Create(example.spec);
+    const auto task = internal::FindTask(problem.form());
+    if (!task) continue;
+    cuda::DeviceInfo device = *Gpu();
+    if (seed % 2 == 0) {
+      device.multiprocessors = 6;
+      device.shared_bytes_per_block = 40 << 10;
+    }
+    std::vector<internal::Tiling> tilings;
+    internal::ForEachTiling(*task, device, [&](const internal::Tiling& tiling) { tilings.push_back(tiling); });
+    std::shuffle(tilings.begin(), tilings.end(), random);
+    const reference::Result expected = example.Expected();
+    const DeviceExample loaded(example, problem);
+    std::set<std::tuple<internal::Walk, Tier, bool, bool, bool>> tried;
+    for (const internal::Tiling& t : tilings) {
+      if (!tried.emplace(t.walk, t.tier, t.slots < t.steps, t.parts > 1, t.fold > 1).second) continue;
+      const auto schedule = internal::MakeSchedule(*task, t, device);
+      if (!schedule) continue;
+      SCOPED_TRACE(absl::StrCat(seed, " ", internal::Describe(*schedule), ": ", example.Describe()));
+      const DeviceMemory workspace = Allocate(schedule->workspace_bytes);
+      ASSERT_OK(internal::Launch(*schedule, loaded.buffers(), workspace.get(), nullptr));
+      const auto outputs = loaded.TakeOutputs();
+      ASSERT_OK(outputs.status());
+      ASSERT_OK(Check(expected, *outputs));
+      seen.emplace(t.walk, t.tier, task->backward);
+    }
+  }
+  // Two walks in every tier and the rows walk, for each pass.
+  if (Thinned(10) == 10) {
+    EXPECT_EQ(seen.size(), Gpu()->max_cluster_blocks > 1 ? 18 : 14);
+  }
+}
+
+TEST_F(GpuTest, ATableGivesTheBitsOfLoneLaunches) {
+  std::deque<Loaded> all;
+  const int count = Thinned(200);
+  std::vector<char> table(count * Plan::table_entry_bytes());
+  for (int i = 0; i < count; ++i) {
+    const Loaded& one = all.emplace_back(RandomExample(20000 + i, 1500, false), Tier::kSmall);
+    ASSERT_OK(one.plan.WriteTableEntry(one.device.buffers(), one.workspace.get(), &table[i * Plan::table_entry_bytes()]));
+  }
+  const DeviceMemory device_table = Allocate(table.size());
+  Must(cudaMemcpy(device_table.get(), table.data(), table.size(), cudaMemcpyDefault));
+  ASSERT_OK(Plan::LaunchTable(device_table.get(), count, nullptr));
+  for (const Loaded& one : all) {
+    const Tensors together = *one.device.TakeOutputs();
+    ASSERT_OK(one.Launch(nullptr));
+    EXPECT_OK(CheckSameBits(together, *one.device.TakeOutputs())) << one.example.Describe();
+  }
+}
+
+Example MediumBatchNorm(int seed) {
+  Example example = MakeExample(Kind::kBatch, seed % 2 == 0 ? Layout::kChannelsLast : Layout::kChannelsFirst,
+                                DType::kFloat16, {16, 24, 40, 40}, Noise(seed));
+  example.Affine({24});
+  if (seed % 4 >= 2) example.Backward(seed + 100);
+  return example;
+}
+
+TEST_F(GpuTest, EveryTierCanBeCapturedInAGraph) {
+  cudaStream_t stream = nullptr;
+  Must(cudaStreamCreate(&stream));
+  for (const Tier tier : {Tier::kBlock, Tier::kCluster, Tier::kGrid, Tier::kSplit, Tier::kGeneral}) {
+    if (tier == Tier::kCluster && Gpu()->max_cluster_blocks == 1) continue;
+    SCOPED_TRACE(Name(tier));
+    const Loaded one(MediumBatchNorm(3), tier);
+    cudaGraph_t graph = nullptr;
+    Must(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    EXPECT_OK(one.Launch(stream));
+    Must(cudaStreamEndCapture(stream, &graph));
+    cudaGraphExec_t replay = nullptr;
+    Must(cudaGraphInstantiate(&replay, graph));
+    const reference::Result expected = one.example.Expected();
+    for (int i = 0; i < 2; ++i) {
+      Must(cudaGraphLaunch(replay, stream));
+      EXPECT_OK(Check(expected, *one.device.TakeOutputs()));
+    }
+    Must(cudaGraphExecDestroy(replay));
+    Must(cudaGraphDestroy(graph));
+  }
+  Must(cudaStreamDestroy(stream));
+}
+
+TEST_F(GpuTest, EightStreamsRunGridTiersAtOnce) {
+  std::deque<Loaded> all;
+  std::vector<Tensors> alone;
+  std::array<cudaStream_t, 8> streams{};
+  for (cudaStream_t& stream : streams) {
+    Must(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    const Loaded& one = all.emplace_back(MediumBatchNorm(static_cast<int>(all.size())), Tier::kGrid);
+    ASSERT_OK(one.Launch(nullptr));
+    alone.push_back(*one.device.TakeOutputs());
+  }
+  for (int round = 0; round < Thinned(50); ++round) {
+    for (size_t i = 0; i < streams.size(); ++i) ASSERT_OK(all[i].Launch(streams[i]));
+  }
+  for (size_t i = 0; i < streams.size(); ++i) {
+    EXPECT_OK(CheckSameBits(alone[i], *all[i].device.TakeOutputs()));
+    EXPECT_OK(Check(all[i].example.Expected(), alone[i]));
+    Must(cudaStreamDestroy(streams[i]));
+  }
+}
+
+// A kernel may start before its predecessor ends, and must not read early.
+TEST_F(GpuTest, BackToBackLaunchesSeeEachOthersOutputs) {
+  for (const Tier tier : {Tier::kBlock, Tier::kGrid, Tier::kSplit}) {
+    const Loaded first(MediumBatchNorm(0), tier);
+    const Loaded second(MediumBatchNorm(4), tier);
+    Buffers chained = second.device.buffers();
+    chained.Set(kX, first.device.buffers()[kY]);
+    ASSERT_OK(first.Launch(nullptr));
+    ASSERT_OK(second.plan.Launch(chained, second.workspace.get(), nullptr));
+    Example expected = second.example;
+    expected.Set(kX, first.device.TakeOutputs()->at(kY));
+    EXPECT_OK(Check(expected.Expected(), *second.device.TakeOutputs())) << Name(tier);
+  }
+}
+
+}  // namespace
+}  // namespace normd::test
