@@ -83,9 +83,14 @@ ParameterSumArgs MakeParameterSumArgs(const Form& form, const Tiling& t, Operand
   int64_t stride = 1;
   const auto add = [&](int64_t extent, int32_t out_stride) {
     if (extent == 1) return;
-    (out_stride != 0 ? args.kept[args.kept_rank++] : args.summed[args.summed_rank++]) = {Divisor::Of(extent), stride,
-                                                                                         out_stride};
-    (out_stride != 0 ? args.outputs : args.terms) *= static_cast<int>(extent);
+    const ParameterSumArgs::Axis axis{Divisor::Of(extent), stride, out_stride};
+    if (out_stride != 0) {
+      args.kept[args.kept_rank++] = axis;
+      args.outputs *= static_cast<int>(extent);
+    } else {
+      args.summed[args.summed_rank++] = axis;
+      args.terms *= static_cast<int>(extent);
+    }
     stride *= extent;
   };
   add(t.dense.depth, StrideOn(form, t.dense.depth_axis, like));

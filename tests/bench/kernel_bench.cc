@@ -5,6 +5,7 @@
 #include <cmath>
 #include <iostream>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "kernels/plan/cost.h"
 #include "tests/bench/cases.h"
@@ -29,7 +30,7 @@ absl::StatusOr<double> Measure(const Case& c, const std::string& pass, const Rig
 }
 
 // Times every tiling that the planner could choose. Returns the best.
-absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& rig, double prune) {
+absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& rig, double prune, const std::string& only) {
   NORMD_ASSIGN_OR_RETURN(const double copy, rig.TimeCopy(3));
   const auto task = internal::FindTask(rig.problem().form());
   if (!task) return Invalid("no tuned path takes this case");
@@ -59,6 +60,7 @@ absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& 
   internal::Tiling winner{};
   for (const auto& [cost, t] : tilings) {
     if (cost > tilings[0].first * prune) break;
+    if (!absl::StrContains(internal::Describe(*internal::MakeSchedule(*task, t, device)), only)) continue;
     const auto time = run(t);
     if (time.ok() && *time < best) {
       best = *time;
@@ -73,7 +75,7 @@ absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& 
   return best / copy;
 }
 
-absl::Status Run(const std::vector<Case>& cases, const std::vector<std::string>& passes, double sweep) {
+absl::Status Run(const std::vector<Case>& cases, const std::vector<std::string>& passes, double sweep, const std::string& only) {
   NORMD_RETURN_IF_ERROR(test::Gpu().status());
   std::cout << "name,kind,dtype,layout,shape,groups,activation,pass,bytes,copy_us,normd_us,workspace_bytes,plan\n";
   absl::Status failure;
@@ -85,7 +87,7 @@ absl::Status Run(const std::vector<Case>& cases, const std::vector<std::string>&
       if (pass == "inference" && !spec.inputs[kRunningMean]) continue;
       if (pass == "int8" && c.norm.kind != Kind::kInstance) continue;
       const Rig rig(spec);
-      const auto ratio = sweep > 0 ? Sweep(c, pass, rig, sweep) : Measure(c, pass, rig);
+      const auto ratio = sweep > 0 ? Sweep(c, pass, rig, sweep, only) : Measure(c, pass, rig);
       if (ratio.ok()) {
         ratios.push_back(*ratio);
       } else {
@@ -111,6 +113,7 @@ int main(int argc, char** argv) try {
   int random = 0;
   uint64_t seed = 1;
   double sweep = 0;
+  std::string only;
   std::vector<std::string> passes = {"forward", "backward"};
   auto* source = app.add_option_group("cases")->require_option(1);
   source->add_option("--cases", path, "A case list, such as tests/bench/cases.csv");
@@ -118,9 +121,10 @@ int main(int argc, char** argv) try {
   app.add_option("--seed", seed, "Of the random shapes");
   app.add_option("--passes", passes, "Any of forward, backward, inference, int8")->delimiter(',');
   app.add_option("--sweep", sweep, "Time every tiling predicted to be within this factor of the best");
+  app.add_option("--only", only, "Sweep only the plans that contain this text, as for a profiler");
   CLI11_PARSE(app, argc, argv);
   const auto cases = path.empty() ? normd::bench::RandomCases(random, seed) : normd::bench::ReadCases(path);
-  const absl::Status status = cases.ok() ? normd::bench::Run(*cases, passes, sweep) : cases.status();
+  const absl::Status status = cases.ok() ? normd::bench::Run(*cases, passes, sweep, only) : cases.status();
   if (!status.ok()) std::cerr << status.message() << '\n';
   return status.ok() ? 0 : 1;
 } catch (const std::exception& error) {
