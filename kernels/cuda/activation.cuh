@@ -13,9 +13,9 @@ NORMD_DEVICE float Sigmoid(float z) {
 }
 
 template <typename T, int kElements>
-NORMD_DEVICE void AddResidual(const Packet<T>& packet, float (&z)[kElements]) {
+NORMD_DEVICE void AddResidual(SharedAddress slot, float (&z)[kElements]) {
   float residual[kElements];
-  packet.Unpack(residual);
+  Read<T>(slot, residual);
 #pragma unroll
   for (int j = 0; j < kElements; ++j) z[j] += residual[j];
 }

@@ -4,14 +4,16 @@
 #define KERNELS_CUDA_ARCH_CUH_
 
 #include <cstdint>
+#include <type_traits>
 
 #define NORMD_DEVICE __device__ __forceinline__
 
 namespace normd::internal {
 
-NORMD_DEVICE char* SharedMemory() {
+template <typename T>
+NORMD_DEVICE T* SharedAt(int offset) {
   extern __shared__ __align__(16) char memory[];
-  return memory;
+  return reinterpret_cast<T*>(memory + offset);
 }
 
 // Must come before a kernel touches global memory: it may have been started
@@ -28,25 +30,49 @@ NORMD_DEVICE void AdmitSuccessor() {
 #endif
 }
 
+// An address in shared memory. As plain numbers, these cost one register and
+// no conversion in the inner loops.
+using SharedAddress = uint32_t;
+
+NORMD_DEVICE SharedAddress AddressOf(const void* shared) {
+  auto address = static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
+  asm volatile("" : "+r"(address));  // Or it is worked out again at every use.
+  return address;
+}
+
+template <int kWords>
+NORMD_DEVICE void LoadShared(SharedAddress from, uint32_t (&words)[kWords]) {
+  if constexpr (kWords == 4) {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(from)
+                 : "memory");
+  } else {
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(from) : "memory");
+  }
+}
+
 // Starts a copy from global to shared memory. `last_use` lets L2 drop the line
 // first, which leaves room for data that will be read again.
-template <typename Packet>
-NORMD_DEVICE void CopyAsync(Packet* to, const void* from, bool last_use) {
+template <int kBytes>
+NORMD_DEVICE void CopyAsync(SharedAddress to, const void* from, [[maybe_unused]] bool last_use) {
 #if __CUDA_ARCH__ >= 800
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
-  if constexpr (sizeof(Packet) == 8) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(address), "l"(from) : "memory");
+  if constexpr (kBytes == 8) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(from) : "memory");
   } else if (last_use) {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
-                 "l"(policy)
+    // The mask changes nothing. It keeps ptxas 13.0 from folding a uniform
+    // offset into this instruction, which it then encodes illegally.
+    to &= 0x7fffffffU;
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy)
                  : "memory");
   } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
   }
 #else
-  *to = *static_cast<const Packet*>(from);
+  using Words = std::conditional_t<kBytes == 8, uint2, uint4>;
+  *static_cast<Words*>(__cvta_shared_to_generic(to)) = *static_cast<const Words*>(from);
 #endif
 }
 
@@ -69,6 +95,14 @@ NORMD_DEVICE float FastReciprocal(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
+}
+
+// As InverseDeviation of general/formulas.h, to within 2 ulp.
+NORMD_DEVICE float FastInverseDeviation(float variance, float epsilon) {
+  const float sum = variance + epsilon;
+  float result;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(sum));
+  return sum > 0 && sum < INFINITY ? result : NAN;
 }
 
 NORMD_DEVICE float FastExp2(float x) {

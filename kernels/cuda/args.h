@@ -40,6 +40,7 @@ struct SmallOperand {
   void* data;
   int32_t kept_stride[kMaxKeptAxes];
   int32_t depth_stride;
+  int32_t element_bytes;  // 0 if absent.
   DType dtype;
 };
 
@@ -48,14 +49,19 @@ enum class Exchange : uint8_t { kNone, kCluster, kGrid, kDeferred };
 
 struct WalkArgs {
   Tiling tiling;
-  Divisor team, splits, units, lanes, rows_per_step, depth, width, packets_per_run, kept_middle, kept_inner;
+  Divisor team, splits, units, lanes, rows_per_step, depth, width, slices, packets_per_run, kept_middle, kept_inner;
   int64_t pitch;  // Elements from one row to the next, after folding.
-  int64_t step_pitch;
+  int64_t step_pitch;  // And from one step to the next, in whole rows;
+  int32_t step_packets;  // for runs, this many packets on top. Rows: those of a thread.
   int32_t total;  // Rows, or for runs packets, that a team shares out.
   int64_t elements;
   // Packets that start past here are moved element by element: the tensor's
   // last, or all of them if an address is misaligned.
   int64_t last_whole_packet;
+
+  // How many lanes share each merge: of a channel's partials, a group's, and a
+  // team's. The rows walk uses the last two within a warp and across warps.
+  int32_t channel_shift, group_shift, team_shift;
 
   bool reduces;
   bool applies;
@@ -64,13 +70,13 @@ struct WalkArgs {
   bool centered;
   bool frozen;
   bool uniform_scale;
-  bool biased_running_variance;
   bool spread_is_variance;
   float alpha;
   float epsilon;
   float keep;
   float momentum;
-  float count;
+  float share;   // Of one element in its statistic.
+  float unbias;  // Turns a variance into the running one's target.
   float out_multiplier;
   double x_quant_scale;
 
@@ -80,13 +86,14 @@ struct WalkArgs {
   void* out;
   void* dresidual;
   SmallOperand scale, bias;
-  SmallOperand mean, spread;  // Given statistics.
-  SmallOperand running_mean, running_variance;
+  // The statistics to use or, in a forward launch that reduces, to update.
+  SmallOperand mean, spread;
   SmallOperand mean_out, inv_variance_out, running_mean_out, running_variance_out;
   SmallOperand dscale, dbias;  // Only if no second kernel adds them up.
   const Partial* given_sums;
   Partial* partials;     // [statistic][member], or [statistic] once pooled.
-  void* exchange_area;   // [statistic][member]
+  void* exchange_pairs;    // [statistic][member]
+  float* exchange_counts;  // Likewise.
   void* parameter_sums;  // [split][outer][channel] of (dbias, dscale)
 };
 
@@ -112,10 +119,13 @@ struct ParameterSumArgs {
   float* dbias;
 };
 
-// Entry points for cudaLaunchKernel; null for types that are not built.
-const void* TileForwardKernel(Walk walk, DType in, DType out);
-const void* TileBackwardKernel(Walk walk, DType dtype);
-const void* RowsKernel(bool backward, DType dtype, int elements_per_thread);
+// Entry points for cudaLaunchKernel; null for types that are not built. A plain
+// kernel leaves out the code for edges and misaligned addresses, and gives the
+// same bits as the other.
+const void* TileForwardKernel(Walk walk, DType in, DType out, bool plain);
+const void* TileBackwardKernel(Walk walk, DType dtype, bool plain);
+const void* RowsForwardKernel(DType dtype, int elements_per_thread, bool plain);
+const void* RowsBackwardKernel(DType dtype, int elements_per_thread, bool plain);
 const void* ParameterSumKernel();  // (ParameterSumArgs)
 const void* StepKernel();          // (Program, Step)
 const void* SmallKernel();         // (Program)

@@ -13,6 +13,15 @@ namespace {
 
 using cuda::Tier;
 
+// Whether every row's parameters can be read in whole packets.
+bool IsPacked(const SmallOperand& operand) {
+  if (operand.data == nullptr) return true;
+  const auto aligned = [&](int64_t stride) { return stride * operand.element_bytes % 16 == 0; };
+  return operand.depth_stride == 1 && operand.dtype != DType::kFloat64 &&
+         reinterpret_cast<uintptr_t>(operand.data) % 16 == 0 &&
+         std::all_of(std::begin(operand.kept_stride), std::end(operand.kept_stride), aligned);
+}
+
 class Launcher {
  public:
   Launcher(const Schedule& schedule, const Buffers& buffers, void* workspace, cudaStream_t stream)
@@ -60,8 +69,8 @@ class Launcher {
     if (fused && averages) {
       args.partials = program_.partials;
     } else if (fused) {
-      args.running_mean = Small(kRunningMean);
-      args.running_variance = Small(kRunningVariance);
+      args.mean = Small(kRunningMean);
+      args.spread = Small(kRunningVariance);
       args.running_mean_out = Small(kRunningMeanOut);
       args.running_variance_out = Small(kRunningVarianceOut);
     }
@@ -110,7 +119,10 @@ class Launcher {
     args.spread = Small(args.spread_is_variance ? kRunningVariance : kSavedInvVariance);
     if (tiling.tier == Tier::kCluster) args.exchange = Exchange::kCluster;
     if (tiling.tier == Tier::kGrid) args.exchange = Exchange::kGrid;
-    args.exchange_area = workspace_ + schedule_.exchange;
+    if (tiling.tier == Tier::kGrid) {
+      args.exchange_pairs = workspace_ + schedule_.exchange;
+      args.exchange_counts = static_cast<float*>(args.exchange_pairs) + 2 * form_.statistics * tiling.team();
+    }
     return args;
   }
 
@@ -152,13 +164,15 @@ class Launcher {
   absl::Status RunWalk(WalkArgs& args, bool backward) const {
     const Tiling& t = args.tiling;
     const DType in = form_.dtype[kX];
+    const bool plain = t.aligned && t.fold == 1 && args.last_whole_packet >= 0;
     const void* kernel = nullptr;
     if (t.walk == Walk::kRows) {
-      kernel = RowsKernel(backward, in, t.elements_per_thread);
+      const bool simple = plain && args.activation == Activation::kNone && IsPacked(args.scale) && IsPacked(args.bias);
+      kernel = (backward ? RowsBackwardKernel : RowsForwardKernel)(in, t.elements_per_thread, simple);
     } else if (backward) {
-      kernel = TileBackwardKernel(t.walk, in);
+      kernel = TileBackwardKernel(t.walk, in, plain);
     } else {
-      kernel = TileForwardKernel(t.walk, in, form_.has(kY) ? form_.dtype[kY] : in);
+      kernel = TileForwardKernel(t.walk, in, form_.has(kY) ? form_.dtype[kY] : in, plain);
     }
     const int cluster = args.exchange == Exchange::kCluster ? t.team() : 1;
     return Enqueue(kernel, {t.blocks(), t.threads, t.shared.bytes, cluster, args.exchange == Exchange::kGrid}, &args);
@@ -182,7 +196,7 @@ class Launcher {
       attributes[count].id = cudaLaunchAttributeCooperative;
       attributes[count++].val.cooperative = 1;
     }
-    if (schedule_.dependent_launch && (tiling_.hints & 4)) {
+    if (schedule_.dependent_launch) {
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }

@@ -1,6 +1,9 @@
 #include "kernels/cuda/make_args.h"
 
 #include <algorithm>
+#include <bit>
+
+#include "kernels/general/formulas.h"
 
 namespace normd::internal {
 namespace {
@@ -18,6 +21,12 @@ bool PacketsAreAligned(const Program& program, int packet) {
     if (form.has(operand) && address % (static_cast<uintptr_t>(packet) * SizeOf(form.dtype[operand])) != 0) return false;
   }
   return true;
+}
+
+// The logarithm of the most lanes that each output can have and use.
+int MergeShift(const Tiling& t, int outputs, int inputs) {
+  const unsigned most = std::min({std::bit_ceil<unsigned>(inputs), static_cast<unsigned>(t.threads / outputs), unsigned{kWarp}});
+  return std::max(0, static_cast<int>(std::bit_width(most)) - 1);
 }
 
 }  // namespace
@@ -40,6 +49,19 @@ WalkArgs MakeWalkArgs(const Program& program, const Tiling& t) {
   args.kept_inner = Divisor::Of(ExtentOf(form, dense.kept_axes[2]));
   args.pitch = dense.channels() * dense.length * t.fold;
   args.step_pitch = args.pitch * t.rows_per_step * (t.walk == Walk::kRows ? t.splits : 1);
+  if (t.walk == Walk::kRuns) {
+    args.step_pitch = args.pitch * (t.lanes / t.packets_per_run);
+    args.step_packets = t.lanes % t.packets_per_run;
+  }
+  args.slices = Divisor::Of(std::max(t.slices, 1));
+  args.channel_shift = MergeShift(t, t.width, t.slices);
+  args.group_shift = MergeShift(t, t.groups(), t.slices * (t.width / t.groups()));
+  args.team_shift = MergeShift(t, t.groups(), t.team());
+  if (t.walk == Walk::kRows) {
+    args.step_packets = CeilDiv(t.packets_per_run, t.lanes);
+    args.group_shift = MergeShift(t, 1, t.lanes);
+    args.team_shift = MergeShift(t, 1, CeilDiv(t.lanes, kWarp));
+  }
   args.total = static_cast<int32_t>(t.walk == Walk::kRuns ? dense.rows * t.packets_per_run : dense.rows / t.fold);
   args.elements = form.elements();
   args.last_whole_packet = PacketsAreAligned(program, packet) ? args.elements - packet : -1;
@@ -48,12 +70,13 @@ WalkArgs MakeWalkArgs(const Program& program, const Tiling& t) {
   args.centered = settings.centered;
   args.frozen = settings.frozen;
   args.uniform_scale = settings.uniform_scale;
-  args.biased_running_variance = settings.biased_running_variance;
   args.alpha = static_cast<float>(settings.alpha);
   args.epsilon = static_cast<float>(settings.epsilon);
   args.keep = static_cast<float>(1 - settings.momentum);
   args.momentum = static_cast<float>(settings.momentum);
-  args.count = static_cast<float>(form.count);
+  const auto count = static_cast<double>(form.count);
+  args.share = static_cast<float>(1 / count);
+  args.unbias = static_cast<float>(RunningTarget(1.0, count, settings.biased_running_variance));
   args.out_multiplier = static_cast<float>(1 / settings.out_quant_scale);
   args.x_quant_scale = settings.x_quant_scale;
   args.x = program.data[kX];
@@ -63,14 +86,14 @@ WalkArgs MakeWalkArgs(const Program& program, const Tiling& t) {
 SmallOperand MakeSmall(const Program& program, const Tiling& tiling, Operand operand) {
   const Form& form = program.form;
   if (!form.has(operand)) return {};
-  SmallOperand small{.data = program.data[operand], .dtype = form.dtype[operand]};
+  SmallOperand small{.data = program.data[operand], .element_bytes = SizeOf(form.dtype[operand]), .dtype = form.dtype[operand]};
   for (int i = 0; i < kMaxKeptAxes; ++i) small.kept_stride[i] = StrideOn(form, tiling.dense.kept_axes[i], operand);
   small.depth_stride = StrideOn(form, tiling.dense.depth_axis, operand);
   return small;
 }
 
 void UseCombinedStatistics(const Program& program, WalkArgs& args) {
-  args.mean = {.data = &program.statistic->mean, .dtype = DType::kFloat64};
+  args.mean = {.data = &program.statistic->mean, .element_bytes = sizeof(double), .dtype = DType::kFloat64};
   for (int i = 0; i < kMaxKeptAxes; ++i) {
     args.mean.kept_stride[i] = 2 * StrideOn(program.form, args.tiling.dense.kept_axes[i], kStatisticId);
   }
@@ -83,14 +106,18 @@ ParameterSumArgs MakeParameterSumArgs(const Form& form, const Tiling& t, Operand
   int64_t stride = 1;
   const auto add = [&](int64_t extent, int32_t out_stride) {
     if (extent == 1) return;
-    const ParameterSumArgs::Axis axis{Divisor::Of(extent), stride, out_stride};
-    if (out_stride != 0) {
-      args.kept[args.kept_rank++] = axis;
-      args.outputs *= static_cast<int>(extent);
+    const bool kept = out_stride != 0;
+    ParameterSumArgs::Axis* axes = kept ? args.kept : args.summed;
+    int& rank = kept ? args.kept_rank : args.summed_rank;
+    ParameterSumArgs::Axis& last = axes[std::max(rank - 1, 0)];
+    const int64_t inner = last.extent.value;
+    if (rank > 0 && last.stride * inner == stride && last.out_stride * inner == out_stride) {
+      last.extent = Divisor::Of(inner * extent);
     } else {
-      args.summed[args.summed_rank++] = axis;
-      args.terms *= static_cast<int>(extent);
+      axes[rank++] = {Divisor::Of(extent), stride, out_stride};
     }
+    int& size = kept ? args.outputs : args.terms;
+    size *= static_cast<int>(extent);
     stride *= extent;
   };
   add(t.dense.depth, StrideOn(form, t.dense.depth_axis, like));

@@ -43,10 +43,9 @@ struct alignas(sizeof(T) * kElements < 16 ? 8 : 16) Packet {
   uint32_t word[kWords];
 
   NORMD_DEVICE void Unpack(float (&values)[kElements]) const {
-    const Packet copy = *this;  // One wide load.
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      const uint32_t bits = copy.word[i];
+      const uint32_t bits = word[i];
       if constexpr (std::is_same_v<T, float>) {
         values[i] = __uint_as_float(bits);
       } else if constexpr (std::is_same_v<T, __half>) {
@@ -98,43 +97,44 @@ template <typename T>
 using BitsOf = std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
 
 // Starts to copy the packet at `offset` of a tensor into shared memory.
-template <typename T>
-NORMD_DEVICE void Fetch(const WalkArgs& args, const void* tensor, int64_t offset, Packet<T>* to, bool last_use) {
+template <typename T, bool kPlain>
+NORMD_DEVICE void Fetch(const WalkArgs& args, const void* tensor, int64_t offset, SharedAddress to, bool last_use) {
   const BitsOf<T>* from = static_cast<const BitsOf<T>*>(tensor) + offset;
-  if (offset <= args.last_whole_packet) {
-    CopyAsync(to, from, last_use && (args.tiling.hints & 1));
-    return;
-  }
+  if (kPlain || offset <= args.last_whole_packet) {
+    CopyAsync<sizeof(Packet<T>)>(to, from, last_use);
+  } else {
 #pragma unroll 1
-  for (int j = 0; j < kPacketElements<T> && offset + j < args.elements; ++j) {
-    reinterpret_cast<BitsOf<T>*>(to)[j] = from[j];
+    for (int j = 0; j < kPacketElements<T> && offset + j < args.elements; ++j) {
+      static_cast<BitsOf<T>*>(__cvta_shared_to_generic(to))[j] = from[j];
+    }
   }
-  // The stores above are read back as another type.
-  asm volatile("" ::: "memory");
 }
 
 template <typename T>
+NORMD_DEVICE void Read(SharedAddress from, float (&values)[kPacketElements<T>]) {
+  Packet<T> packet;
+  LoadShared(from, packet.word);
+  packet.Unpack(values);
+}
+
+// Streaming stores leave L2 to the inputs that will be read again.
+template <typename T, bool kPlain>
 NORMD_DEVICE void Store(const WalkArgs& args, void* tensor, int64_t offset, uint32_t mask,
                         const float (&values)[kPacketElements<T>]) {
   const auto packet = Packet<T>::Pack(values);
   BitsOf<T>* to = static_cast<BitsOf<T>*>(tensor) + offset;
-  if (mask == kFullMask<kPacketElements<T>> && args.last_whole_packet >= 0) {
+  if (kPlain || (mask == kFullMask<kPacketElements<T>> && args.last_whole_packet >= 0)) {
     if constexpr (sizeof(T) > 1) {
-      const uint4 words = make_uint4(packet.word[0], packet.word[1], packet.word[2], packet.word[3]);
-      if (args.tiling.hints & 2) {
-        __stcs(reinterpret_cast<uint4*>(to), words);
-      } else {
-        __stwb(reinterpret_cast<uint4*>(to), words);
-      }
+      __stcs(reinterpret_cast<uint4*>(to), make_uint4(packet.word[0], packet.word[1], packet.word[2], packet.word[3]));
     } else {
-      __stwb(reinterpret_cast<uint2*>(to), make_uint2(packet.word[0], packet.word[1]));
+      __stcs(reinterpret_cast<uint2*>(to), make_uint2(packet.word[0], packet.word[1]));
     }
-    return;
-  }
+  } else {
   constexpr int kPerWord = 4 / sizeof(T);
 #pragma unroll
   for (int j = 0; j < kPacketElements<T>; ++j) {
     if (mask >> j & 1) to[j] = static_cast<BitsOf<T>>(packet.word[j / kPerWord] >> (j % kPerWord * 8 * sizeof(T)));
+  }
   }
 }
 

@@ -15,25 +15,29 @@ __global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ Par
   const int output = static_cast<int>(blockIdx.x) * kOutputs + thread % kOutputs;
   const float2* terms = static_cast<const float2*>(args.sums);
   int out_offset = 0;
+#pragma unroll 1
   for (int i = 0, rest = output; i < args.kept_rank; ++i) {
     const int position = args.kept[i].extent.Peel(rest);
     terms += position * args.kept[i].stride;
     out_offset += position * args.kept[i].out_stride;
   }
+  const int count = output < args.outputs ? args.terms : 0;
+  const int last = max(args.summed_rank - 1, 0);
+  const int64_t last_stride = args.summed[last].stride;
   const auto term = [&](int index) {
-    if (index >= args.terms || output >= args.outputs) return float2{};
-    int64_t offset = 0;
-#pragma unroll
-    for (int i = 0; i < ParameterSumArgs::kMaxAxes; ++i) {
-      if (i < args.summed_rank) offset += args.summed[i].extent.Peel(index) * args.summed[i].stride;
-    }
-    return terms[offset];
+    const bool exists = index < count;
+    const float2* at = terms;
+#pragma unroll 1
+    for (int i = 0; i < last; ++i) at += args.summed[i].extent.Peel(index) * args.summed[i].stride;
+    return exists ? at[index * last_stride] : float2{};
   };
+  AdmitSuccessor();
   AwaitPredecessor();
 
   double2 sum{};
   const int sharers = static_cast<int>(blockDim.x) / kOutputs;
-  for (int i = thread / kOutputs; i < args.terms; i += 4 * sharers) {
+#pragma unroll 1
+  for (int i = thread / kOutputs; i < count; i += 4 * sharers) {
     const float2 a = term(i), b = term(i + sharers), c = term(i + 2 * sharers), d = term(i + 3 * sharers);
     sum.x += (a.x + b.x) + (c.x + d.x);
     sum.y += (a.y + b.y) + (c.y + d.y);
@@ -50,6 +54,7 @@ __global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ Par
     __syncthreads();
     if (thread >= kWarp) return;
     sum = {};
+#pragma unroll 1
     for (int warp = thread / kOutputs; warp < static_cast<int>(blockDim.x) / kWarp; warp += kWarp / kOutputs) {
       sum.x += warps[warp][thread % kOutputs].x;
       sum.y += warps[warp][thread % kOutputs].y;

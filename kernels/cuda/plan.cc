@@ -17,14 +17,16 @@ using internal::Walk;
 std::vector<const void*> TunedKernels() {
   std::vector<const void*> kernels;
   for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt8}) {
-    for (const Walk walk : {Walk::kRuns, Walk::kInterleaved}) {
-      kernels.push_back(internal::TileForwardKernel(walk, dtype, dtype));
-      kernels.push_back(internal::TileForwardKernel(walk, dtype, DType::kInt8));
-      kernels.push_back(internal::TileBackwardKernel(walk, dtype));
-    }
-    for (const int elements : {16, 32}) {
-      kernels.push_back(internal::RowsKernel(false, dtype, elements));
-      kernels.push_back(internal::RowsKernel(true, dtype, elements));
+    for (const bool plain : {false, true}) {
+      for (const Walk walk : {Walk::kRuns, Walk::kInterleaved}) {
+        kernels.push_back(internal::TileForwardKernel(walk, dtype, dtype, plain));
+        kernels.push_back(internal::TileForwardKernel(walk, dtype, DType::kInt8, plain));
+        kernels.push_back(internal::TileBackwardKernel(walk, dtype, plain));
+      }
+      for (const int elements : {16, 32}) {
+        kernels.push_back(internal::RowsForwardKernel(dtype, elements, plain));
+        kernels.push_back(internal::RowsBackwardKernel(dtype, elements, plain));
+      }
     }
   }
   std::erase(kernels, nullptr);

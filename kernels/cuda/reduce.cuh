@@ -13,56 +13,106 @@ inline constexpr uint32_t kAllLanes = 0xffffffffU;
 // variance itself does.
 inline constexpr float kSquareScale = 0x1p-40F;
 
-// Forward's partial result.
-struct Moments {
+// Adds `values` over aligned sets of 2^shift lanes; every lane gets the same
+// bits. The whole warp must call it.
+template <typename... Values>
+NORMD_DEVICE void AddLanes(int shift, Values&... values) {
+#pragma unroll
+  for (int level = 0; level < 5; ++level) {
+    if (level >= shift) return;
+    ((values += __shfl_xor_sync(kAllLanes, values, 1 << level)), ...);
+  }
+}
+
+// Forward's partial result. It may be empty.
+struct alignas(16) Moments {
   float count;
   float mean;
   float squares;  // About the mean, times kSquareScale.
+  float unused;
+
+  // Merges a few partials, by sums about the first one's mean.
+  struct Merger {
+    float count = 0, origin = 0, sum = 0, squares = 0;
+
+    NORMD_DEVICE void Add(const Moments& part) {
+      origin = count == 0 ? part.mean : origin;
+      AddAfterStart(part);
+    }
+    // A shorter way, if the first partial is empty only when all are.
+    NORMD_DEVICE void Start(const Moments& part) { *this = {part.count, part.mean, 0, part.squares}; }
+    NORMD_DEVICE void AddAfterStart(const Moments& part) {
+      const float gap = part.mean - origin;
+      const float weighted = gap * part.count;
+      count += part.count;
+      sum += weighted;
+      squares = fmaf(weighted * kSquareScale, gap, squares + part.squares);
+    }
+    NORMD_DEVICE Moments Result() const { return About(count, origin, sum, squares); }
+  };
+
+  // From the sums of distances to `origin`, and of their scaled squares.
+  NORMD_DEVICE static Moments About(float count, float origin, float sum, float squares) {
+    const float shift = sum * FastReciprocal(fmaxf(count, 1));
+    return {count, origin + shift, fmaf(shift * -kSquareScale, sum, squares)};
+  }
 
   NORMD_DEVICE static Moments FromPair(float count, float2 pair) { return {count, pair.x, pair.y}; }
   NORMD_DEVICE float2 Pair() const { return {mean, squares}; }
-  NORMD_DEVICE float Origin() const { return mean; }
-  NORMD_DEVICE Moments Shifted(float by) const { return {count, mean + by, squares}; }
-  NORMD_DEVICE float Variance() const { return squares / count * (1 / kSquareScale); }
+  NORMD_DEVICE float Count() const { return count; }
 
   NORMD_DEVICE Partial Widen(double unit) const {
-    return {count, mean * unit, squares * (unit * unit / kSquareScale)};
+    return {count, mean * unit, PositivePart(squares) * (unit * unit / kSquareScale)};
   }
 
-  // Chan's formula. Either side may be empty.
-  NORMD_DEVICE void Merge(const Moments& other) {
-    const float total = count + other.count;
-    const float gap = other.mean - mean;
-    const float step = gap * (other.count * FastReciprocal(fmaxf(total, 1)));
-    squares = fmaf(step * (count * kSquareScale), gap, squares + other.squares);
-    mean = count == 0 ? other.mean : mean + step;
-    count = total;
+  // What goes under the root: the variance, or for RMS the mean square.
+  NORMD_DEVICE float Spread(const WalkArgs& args) const {
+    const float variance = PositivePart(squares) * (args.share * (1 / kSquareScale));
+    return args.centered ? variance : fmaf(mean, mean, variance);
   }
 
-  NORMD_DEVICE Moments OfLane(int lane) const {
-    return {__shfl_sync(kAllLanes, count, lane), __shfl_sync(kAllLanes, mean, lane),
-            __shfl_sync(kAllLanes, squares, lane)};
+  // In two passes, the mean and then the squares about it. As AddLanes.
+  NORMD_DEVICE Moments MergeLanes(int shift) const {
+    if (shift == 0) return *this;
+    const int first = static_cast<int>(threadIdx.x) & (kWarp - 1) & (~0U << shift);
+    const int filled = __ffs(static_cast<int>(__ballot_sync(kAllLanes, count > 0) >> first)) - 1;
+    const float origin = __shfl_sync(kAllLanes, mean, first + (filled & ((1 << shift) - 1)));
+    Moments total{count, (mean - origin) * count};
+    AddLanes(shift, total.count, total.mean);
+    total.mean = fmaf(total.mean, FastReciprocal(fmaxf(total.count, 1)), origin);
+    const float gap = mean - total.mean;
+    total.squares = fmaf(gap * (count * kSquareScale), gap, squares);
+    AddLanes(shift, total.squares);
+    return total;
   }
 };
 
 // Backward's partial result.
-struct Sums {
+struct alignas(8) Sums {
   float gradient;
   float moment;  // Of the gradient about the mean of x.
 
+  struct Merger {
+    float gradient = 0, moment = 0;
+
+    NORMD_DEVICE void Add(const Sums& part) {
+      gradient += part.gradient;
+      moment += part.moment;
+    }
+    NORMD_DEVICE void Start(const Sums& part) { *this = {part.gradient, part.moment}; }
+    NORMD_DEVICE void AddAfterStart(const Sums& part) { Add(part); }
+    NORMD_DEVICE Sums Result() const { return {gradient, moment}; }
+  };
+
   NORMD_DEVICE static Sums FromPair(float, float2 pair) { return {pair.x, pair.y}; }
   NORMD_DEVICE float2 Pair() const { return {gradient, moment}; }
-  NORMD_DEVICE float Origin() const { return 0; }
-  NORMD_DEVICE Sums Shifted(float) const { return *this; }
+  NORMD_DEVICE float Count() const { return 0; }
   NORMD_DEVICE Partial Widen(double) const { return {0, gradient, moment}; }
 
-  NORMD_DEVICE void Merge(const Sums& other) {
-    gradient += other.gradient;
-    moment += other.moment;
-  }
-
-  NORMD_DEVICE Sums OfLane(int lane) const {
-    return {__shfl_sync(kAllLanes, gradient, lane), __shfl_sync(kAllLanes, moment, lane)};
+  NORMD_DEVICE Sums MergeLanes(int shift) const {
+    Sums total = *this;
+    AddLanes(shift, total.gradient, total.moment);
+    return total;
   }
 };
 
@@ -107,9 +157,7 @@ class MomentSum {
   }
 
   NORMD_DEVICE Moments Result(int c) const {
-    const float shift = sum_[c] * FastReciprocal(fmaxf(count_, 1));
-    const float squares = PositivePart(fmaf(-Scaled(shift), sum_[c], squares_[c]));
-    return {count_, pivot_[c] + shift, kIsWide<T> ? squares : squares * kSquareScale};
+    return Moments::About(count_, pivot_[c], sum_[c], kIsWide<T> ? squares_[c] : squares_[c] * kSquareScale);
   }
 
  private:
@@ -145,46 +193,35 @@ class MomentSum {
   float squares_[kChannels] = {};
 };
 
-// Merges aligned sets of `lanes` lanes, a power of two, into the first of each.
-// The whole warp must call it.
-template <typename P>
-NORMD_DEVICE void MergeLanes(int lanes, P& partial) {
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    partial.Merge(partial.OfLane(static_cast<int>(threadIdx.x) + distance));
-  }
-}
-
-// For each of `outputs`, merges load(output, 0 .. inputs - 1) and hands the
-// result to store(output, result). The whole block must call it. The order of
-// the merges depends only on the three sizes.
+// For each of `outputs`, 2^shift lanes merge load(output, 0 .. inputs - 1), and
+// each calls store(output, lane, result). The whole block must call it.
 template <typename P, typename Load, typename Store>
-NORMD_DEVICE void MergeMany(int outputs, int inputs, Load load, Store store) {
-  const auto ceil_log2 = [](int n) { return 32 - __clz(n - 1); };
-  const int threads = static_cast<int>(blockDim.x);
+NORMD_DEVICE void MergeMany(int shift, int outputs, int inputs, Load load, Store store) {
   const int thread = static_cast<int>(threadIdx.x);
-  const int shift = max(0, min(min(5, ceil_log2(inputs)), 31 - __clz(threads) - ceil_log2(outputs)));
   const int lanes = 1 << shift;
   const int lane = thread & (lanes - 1);
-  for (int base = 0; base + ((thread & -kWarp) >> shift) < outputs; base += threads >> shift) {
-    const int output = base + (thread >> shift);
-    P total{};
-    float origin = 0;
-    if (output < outputs) {
-      // Means are merged relative to the first, where small steps still count.
-      origin = load(output, 0).Origin();
+#pragma unroll 1
+  for (int warp = (thread & -kWarp) >> shift; warp < outputs; warp += static_cast<int>(blockDim.x) >> shift) {
+    const int output = warp + ((thread & (kWarp - 1)) >> shift);
+    const int end = output < outputs ? inputs : 0;
+    P own{};
+    if (inputs <= lanes) {
+      if (lane < end) own = load(output, lane);
+    } else {
+      typename P::Merger merger;
       constexpr int kInFlight = 4;
-      for (int i = lane; i < inputs; i += kInFlight * lanes) {
+#pragma unroll 1
+      for (int i = lane; i < end; i += kInFlight * lanes) {
         P parts[kInFlight];
 #pragma unroll
-        for (int k = 0; k < kInFlight; ++k) parts[k] = i + k * lanes < inputs ? load(output, i + k * lanes) : P{};
+        for (int k = 0; k < kInFlight; ++k) parts[k] = k == 0 || i + k * lanes < end ? load(output, i + k * lanes) : P{};
 #pragma unroll
-        for (int k = 0; k < kInFlight; ++k) {
-          if (i + k * lanes < inputs) total.Merge(parts[k].Shifted(-origin));
-        }
+        for (const P& part : parts) merger.Add(part);
       }
+      own = merger.Result();
     }
-    MergeLanes(lanes, total);
-    if (output < outputs && lane == 0) store(output, total.Shifted(origin));
+    const P total = own.MergeLanes(shift);
+    if (output < outputs) store(output, lane, total);
   }
 }
 

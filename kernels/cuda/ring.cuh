@@ -10,70 +10,99 @@ namespace normd::internal {
 // `slots` steps on chip. The way back starts with those, and refills each slot
 // with an earlier step, which is the order in which L2 still has them.
 //
-// fetch(step, slot, stays) starts a step's copies; `stays` says that it will
-// not be fetched again. use(step, slot) is called once they have landed.
-// slot[stream * blockDim.x] is the packet of each tensor that is read.
-template <typename T, int kDepth, typename FetchStep>
+// fetch(offset, slot, stays) starts a step's copies; `stays` says that it will
+// not be fetched again. use(cursor, slot) is called once they have landed. A
+// slot's packets, one for each tensor, lie kStreamBytes apart.
+template <typename T, int kDepth, typename WalkT>
 class Ring {
  public:
+  static constexpr int kStreamBytes = kWarp * sizeof(Packet<T>);
+
+  NORMD_DEVICE Ring(const WalkArgs& args, const WalkT& walk)
+      : args_(args),
+        walk_(walk),
+        stride_(args.tiling.streams * args.tiling.threads * static_cast<int>(sizeof(Packet<T>))),
+        first_(AddressOf(SharedAt<Packet<T>>(0) + threadIdx.x / kWarp * kWarp * args.tiling.streams + threadIdx.x % kWarp)),
+        last_(first_ + (args.tiling.slots - 1) * stride_),
+        top_(last_),
+        first_kept_(args.applies ? walk.steps - args.tiling.slots : walk.steps),
+        ahead_(walk.At(args.reduces ? 0 : max(walk.steps - 1, 0))) {}
+
   // Starts the first copies: of the way down, or if there is none, of the way
   // back.
-  NORMD_DEVICE Ring(const WalkArgs& args, int steps, FetchStep fetch)
-      : fetch_(fetch),
-        steps_(steps),
-        slots_(args.tiling.slots),
-        stride_(args.tiling.streams * args.tiling.threads),
-        first_(reinterpret_cast<Packet<T>*>(SharedMemory()) + threadIdx.x),
-        last_((slots_ - 1) * stride_),
-        top_(last_),
-        first_kept_(args.applies ? steps - slots_ : steps) {
+  template <typename Fetch>
+  NORMD_DEVICE void Start(Fetch fetch) {
+    const int count = min(walk_.steps, kDepth);
+    if (args_.reduces) {
 #pragma unroll 1
-    for (int i = 0; i < kDepth; ++i) {
-      if (i < steps_) {
-        fetch_(args.reduces ? i : steps_ - 1 - i, first_ + (args.reduces ? i * stride_ : last_ - i * stride_),
-               !args.reduces || i >= first_kept_);
+      for (int i = 0; i < count; ++i) {
+        fetch(walk_.Offset(ahead_), first_ + i * stride_, i >= first_kept_);
+        CommitCopies();
+        walk_.Advance(ahead_);
+      }
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) {
+        fetch(walk_.Offset(ahead_), last_ - i * stride_, true);
+        CommitCopies();
+        walk_.Retreat(ahead_);
+      }
+    }
+#pragma unroll
+    for (int i = 1; i < kDepth; ++i) {
+      if (i >= count) CommitCopies();
+    }
+  }
+
+  template <typename Fetch, typename Use>
+  NORMD_DEVICE void Down(Fetch fetch, Use use) {
+    SharedAddress vacant = kDepth < args_.tiling.slots ? first_ + kDepth * stride_ : first_;
+    auto here = walk_.At(0);
+#pragma unroll 1
+    for (int next = kDepth; next < walk_.steps + kDepth; ++next) {
+      top_ = After(top_);
+      AwaitCopies<kDepth - 1>();
+      use(here, top_);
+      walk_.Advance(here);
+      if (next < walk_.steps) {
+        fetch(walk_.Offset(ahead_), vacant, next >= first_kept_);
+        walk_.Advance(ahead_);
+        vacant = After(vacant);
       }
       CommitCopies();
     }
   }
 
-  template <typename Use>
-  NORMD_DEVICE void Down(Use use) {
-    int ahead = kDepth < slots_ ? kDepth * stride_ : 0;
+  template <typename Fetch, typename Use>
+  NORMD_DEVICE void Back(Fetch fetch, Use use) {
+    const int slots = args_.tiling.slots;
+    auto here = walk_.At(max(walk_.steps - 1, 0));
+    if (walk_.steps > slots) ahead_ = walk_.At(walk_.steps - 1 - slots);
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
-      top_ = Next(top_);
+    for (int left = walk_.steps; left > 0; --left) {
       AwaitCopies<kDepth - 1>();
-      use(step, first_ + top_);
-      if (step + kDepth < steps_) fetch_(step + kDepth, first_ + ahead, step + kDepth >= first_kept_);
+      use(here, top_);
+      walk_.Retreat(here);
+      if (left > slots) {
+        fetch(walk_.Offset(ahead_), top_, true);
+        walk_.Retreat(ahead_);
+      }
       CommitCopies();
-      ahead = Next(ahead);
-    }
-  }
-
-  template <typename Use>
-  NORMD_DEVICE void Back(Use use) {
-#pragma unroll 1
-    for (int step = steps_ - 1; step >= 0; --step) {
-      AwaitCopies<kDepth - 1>();
-      use(step, first_ + top_);
-      if (step >= slots_) fetch_(step - slots_, first_ + top_, true);
-      CommitCopies();
-      top_ = top_ == 0 ? last_ : top_ - stride_;
+      top_ = top_ == first_ ? last_ : top_ - stride_;
     }
   }
 
  private:
-  NORMD_DEVICE int Next(int slot) const { return slot == last_ ? 0 : slot + stride_; }
+  NORMD_DEVICE SharedAddress After(SharedAddress slot) const { return slot == last_ ? first_ : slot + stride_; }
 
-  FetchStep fetch_;
-  const int steps_;
-  const int slots_;
+  const WalkArgs& args_;
+  const WalkT& walk_;
   const int stride_;
-  Packet<T>* const first_;
-  const int last_;
-  int top_;  // The slot of the latest step.
+  const SharedAddress first_;
+  const SharedAddress last_;
+  SharedAddress top_;  // The slot of the latest step.
   const int first_kept_;
+  typename WalkT::Cursor ahead_;  // The next step to fetch.
 };
 
 }  // namespace normd::internal

@@ -35,7 +35,7 @@ class Pending {
   Pending() = default;
 
   NORMD_DEVICE Pending(const SmallOperand& operand, int offset) {
-    const int size = operand.data == nullptr ? 0 : SizeOf(operand.dtype);
+    const int size = operand.element_bytes;
     asm volatile(
         "{ .reg .pred is2, is4, is8;\n"
         "  setp.eq.s32 is2, %4, 2; setp.eq.s32 is4, %4, 4; setp.eq.s32 is8, %4, 8;\n"
@@ -48,9 +48,9 @@ class Pending {
 
   template <typename Real = float>
   NORMD_DEVICE Real Get(const SmallOperand& operand, Real absent = 0) const {
-    if (operand.data == nullptr) return absent;
-    if (operand.dtype == DType::kFloat32) return single_;
-    if (operand.dtype == DType::kFloat64) return static_cast<Real>(double_);
+    if (operand.element_bytes == 4) return single_;
+    if (operand.element_bytes == 0) return absent;
+    if (operand.element_bytes == 8) return static_cast<Real>(double_);
     return operand.dtype == DType::kFloat16 ? __half2float(__ushort_as_half(half_))
                                             : __uint_as_float(uint32_t{half_} << 16);
   }

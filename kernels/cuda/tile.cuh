@@ -6,32 +6,17 @@
 
 #include <cooperative_groups.h>
 
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/small_operands.cuh"
 
 namespace normd::internal {
 
-template <typename T>
-NORMD_DEVICE T* SharedAt(int offset) {
-  return reinterpret_cast<T*>(SharedMemory() + offset);
-}
-
-// Per-channel values in shared memory: one thread works each out, and all the
-// threads on that channel read it.
-template <int kElements>
-NORMD_DEVICE float& Table(const WalkArgs& args, int column, int channel) {
-  const SharedLayout& layout = args.tiling.shared;
-  return SharedAt<float>(layout.table)[column * layout.table_pitch + channel +
-                                       static_cast<uint32_t>(channel) / kElements];
-}
-
 struct Tile {
   struct Channel {
     int index;  // Within the tile,
     int group;  // likewise.
-    int statistic;
-    bool leads;  // Whether it is the one that reports for its statistic.
-    Position position;
+    int depth;
   };
 
   const WalkArgs& args;
@@ -44,15 +29,14 @@ struct Tile {
   int width;
   int groups;
 
-  NORMD_DEVICE explicit Tile(const WalkArgs& walk_args) : args(walk_args) {
+  NORMD_DEVICE Tile(const WalkArgs& walk_args, Walk walk) : args(walk_args) {
     const Tiling& t = args.tiling;
     int block = static_cast<int>(blockIdx.x);
     int unit;
-    if (t.tier == cuda::Tier::kSplit) {
+    if (walk == Walk::kInterleaved && t.tier == cuda::Tier::kSplit) {
       // Blocks that run together should share DRAM pages.
-      unit = t.walk == Walk::kRuns ? 0 : args.units.Peel(block);
+      unit = args.units.Peel(block);
       member = args.team.Peel(block);
-      if (t.walk == Walk::kRuns) unit = args.units.Peel(block);
     } else {
       member = args.team.Peel(block);
       unit = args.units.Peel(block);
@@ -69,80 +53,97 @@ struct Tile {
     first_statistic = outer * all_groups + args.depth.Divide(first_channel);
   }
 
+  // Comes before any access to global memory.
+  NORMD_DEVICE void Enter() const {
+    if (args.exchange == Exchange::kCluster) inbox().Open(groups * team());
+    AwaitPredecessor();
+    if (args.tiling.admits_early) AdmitSuccessor();
+  }
+
   template <typename Visit>
   NORMD_DEVICE void ForEachChannel(Visit visit) const {
 #pragma unroll 1
     for (int index = static_cast<int>(threadIdx.x); index < width; index += args.tiling.threads) {
       int group = first_depth + index;
       const int depth = args.depth.Peel(group);
-      const int statistic = first_statistic + group;
-      visit(Channel{index, group, statistic, depth == 0 && split == 0, Position(args, statistic, depth)});
+      visit(Channel{index, group, depth});
     }
   }
 
-  template <typename P>
-  NORMD_DEVICE P* channel_partials() const {
-    return SharedAt<P>(args.tiling.shared.channels);
+  NORMD_DEVICE Position PositionOf(const Channel& channel) const {
+    return {args, first_statistic + channel.group, channel.depth};
   }
 
-  // Merges channel_partials() into groups, then across the team. Returns the
-  // totals by group, or null if they are left for a later launch to merge.
-  template <typename P>
-  NORMD_DEVICE const P* Combine() const {
-    const SharedLayout& layout = args.tiling.shared;
-    P* own = SharedAt<P>(layout.groups);
-    P* totals = SharedAt<P>(layout.totals);
-    const int team = static_cast<int>(args.team.value);
+  // Calls visit(first channel) for each statistic that this block reports. The
+  // last threads do it, since they have the fewest steps.
+  template <typename Visit>
+  NORMD_DEVICE void ForEachOwnStatistic(Visit visit) const {
+    if (member != 0) return;
+#pragma unroll 1
+    for (int group = args.tiling.threads - 1 - static_cast<int>(threadIdx.x); group < groups; group += args.tiling.threads) {
+      visit(Channel{group * static_cast<int>(args.depth.value), group, 0});
+    }
+  }
+
+  // Merges load(channel * slices + slice) into groups, then across the team.
+  // Returns the totals by group, or null if a later launch is to merge them.
+  // `counts_vary` says whether a tile's groups can differ in their counts.
+  template <typename P, typename Load>
+  NORMD_DEVICE const P* Combine(bool counts_vary, Load load) const {
+    P* totals = SharedAt<P>(args.tiling.shared.totals);
+    const auto keep = [&](int group, int lane, const P& total) {
+      if (lane == 0) totals[group] = total;
+    };
+    const int64_t first = int64_t{first_statistic} * team();
+    float2* pairs = static_cast<float2*>(args.exchange_pairs) + first;
+    float* counts = args.exchange_counts + first;
+    const int count_stride = counts_vary ? team() : 0;
+    const int inputs = min(width, static_cast<int>(args.depth.value)) * args.tiling.slices;
+
+    if (args.exchange == Exchange::kCluster) inbox().AwaitOpen();
     __syncthreads();
-    if (args.depth.value > 1) {
-      const int depth = min(width, static_cast<int>(args.depth.value));
-      const P* channels = channel_partials<P>();
-      MergeMany<P>(
-          groups, depth, [&](int group, int i) { return channels[group * depth + i]; },
-          [&](int group, const P& total) { own[group] = total; });
-      __syncthreads();
-    }
-    if (args.exchange == Exchange::kNone) return own;
-
-    P* area = static_cast<P*>(args.exchange_area) + int64_t{first_statistic} * team;
-    if (args.exchange != Exchange::kCluster) {
-      for (int group = static_cast<int>(threadIdx.x); group < groups; group += args.tiling.threads) {
-        if (args.exchange == Exchange::kGrid) {
-          area[group * team + member] = own[group];
-        } else {
-          args.partials[int64_t{first_statistic + group} * team + member] = own[group].Widen(args.x_quant_scale);
-        }
-      }
-      if (args.exchange == Exchange::kDeferred) return nullptr;
-      cooperative_groups::this_grid().sync();
-    }
-#if __CUDA_ARCH__ >= 900
-    const auto cluster = cooperative_groups::this_cluster();
-    if (args.exchange == Exchange::kCluster) cluster.sync();
-#endif
     MergeMany<P>(
-        groups, team,
-        [&](int group, int i) {
-          const P* from = area + group * team + i;
-#if __CUDA_ARCH__ >= 900
-          if (args.exchange == Exchange::kCluster) from = cluster.map_shared_rank(own + group, i);
-#endif
-          return *from;
-        },
-        [&](int group, const P& total) { totals[group] = total; });
+        args.group_shift, groups, inputs, [&](int group, int i) { return load(group * inputs + i); },
+        [&](int group, int lane, const P& own) {
+          const int index = group * team() + member;
+          if (args.exchange == Exchange::kNone) {
+            keep(group, lane, own);
+          } else if (args.exchange == Exchange::kCluster) {
+#pragma unroll 1
+            for (int to = lane; to < team(); to += 1 << args.group_shift) {
+              inbox().Send(to, index, {own.Pair().x, own.Pair().y, own.Count(), 0});
+            }
+          } else if (lane == 0 && args.exchange == Exchange::kGrid) {
+            pairs[index] = own.Pair();
+            if (counts_vary || group == 0) counts[index] = own.Count();
+          } else if (lane == 0) {
+            args.partials[first + index] = own.Widen(args.x_quant_scale);
+          }
+        });
+    if (args.exchange == Exchange::kDeferred) return nullptr;
+    if (args.exchange == Exchange::kCluster) {
+      const float4* letters = inbox().Receive();
+      MergeMany<P>(
+          args.team_shift, groups, team(),
+          [&](int group, int i) {
+            const float4 letter = letters[group * team() + i];
+            return P::FromPair(letter.z, {letter.x, letter.y});
+          },
+          keep);
+    } else if (args.exchange == Exchange::kGrid) {
+      cooperative_groups::this_grid().sync();
+      MergeMany<P>(
+          args.team_shift, groups, team(),
+          [&](int group, int i) { return P::FromPair(counts[group * count_stride + i], pairs[group * team() + i]); },
+          keep);
+    }
     __syncthreads();
-#if __CUDA_ARCH__ >= 900
-    if (args.exchange == Exchange::kCluster) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-#endif
     return totals;
   }
 
-  // A block's shared memory must outlive its team's reads of it.
-  NORMD_DEVICE void Leave() const {
-#if __CUDA_ARCH__ >= 900
-    if (args.exchange == Exchange::kCluster) asm volatile("barrier.cluster.wait;" ::: "memory");
-#endif
-  }
+ private:
+  NORMD_DEVICE int team() const { return static_cast<int>(args.team.value); }
+  NORMD_DEVICE Inbox inbox() const { return {args.tiling.shared.inbox, args.tiling.shared.arrivals}; }
 };
 
 }  // namespace normd::internal

@@ -4,7 +4,6 @@
 #include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/ring.cuh"
 #include "kernels/cuda/walks.cuh"
-#include "kernels/general/formulas.h"
 
 namespace normd::internal {
 namespace {
@@ -22,46 +21,63 @@ enum Column {
   kSlopeColumn = kInvVarianceColumn,
 };
 
+// A slice of a channel, as dscale and dbias need it and as dx does.
+struct alignas(16) SlicePartial {
+  Sums own;
+  Sums weighted;
+};
+
 // The slope holds inv_variance squared, which for wide types could underflow.
 template <typename T>
 constexpr float kSlopeScale = kIsWide<T> ? 0x1p30F : 1;
 
-template <typename T>
-NORMD_DEVICE void LoadChannel(const WalkArgs& args, const Tile::Channel& channel) {
-  const auto table = [&](int column) -> float& { return Table<kPacketElements<T>>(args, column, channel.index); };
-  const Position& at = channel.position;
-  const Pending scale(args.scale, at.In(args.scale));
-  const Pending bias(args.bias, at.In(args.bias));
+template <typename WalkT>
+NORMD_DEVICE void LoadChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel) {
+  const WalkArgs& args = tile.args;
+  const Position at = tile.PositionOf(channel);
+  const Pending pending_scale(args.scale, at.In(args.scale));
   const Pending mean(args.mean, at.In(args.mean));
   const Pending spread(args.spread, at.In(args.spread));
+  if (args.activation != Activation::kNone) {
+    walk.Table(kBiasColumn, channel.index) = Pending(args.bias, at.In(args.bias)).Get(args.bias);
+  }
+  const float scale = pending_scale.Get(args.scale, 1.0F);
   const float given = spread.Get(args.spread);
-  const float inv_variance = args.spread_is_variance ? InverseDeviation(given, args.epsilon) : given;
-  table(kMeanColumn) = mean.Get(args.mean);
-  table(kGainColumn) = scale.Get(args.scale, 1.0F) * inv_variance;
-  table(kBiasColumn) = bias.Get(args.bias);
-  table(kScaleColumn) = scale.Get(args.scale, 1.0F);
-  table(kInvVarianceColumn) = inv_variance;
+  const float inv_variance = args.spread_is_variance ? FastInverseDeviation(given, args.epsilon) : given;
+  walk.Table(kMeanColumn, channel.index) = mean.Get(args.mean);
+  walk.Table(kGainColumn, channel.index) = scale * inv_variance;
+  walk.Table(kScaleColumn, channel.index) = scale;
+  walk.Table(kInvVarianceColumn, channel.index) = inv_variance;
 }
 
 // `total` is this launch's own sums over the channel's statistic.
-template <typename T>
-NORMD_DEVICE void FinishChannel(const WalkArgs& args, const Tile::Channel& channel, Sums total) {
-  const auto table = [&](int column) -> float& { return Table<kPacketElements<T>>(args, column, channel.index); };
-  if (channel.leads && args.reduces) {
-    Put(args.dscale, channel.position, total.moment);
-    Put(args.dbias, channel.position, total.gradient);
-  }
-  float count = args.count;
+template <typename T, typename WalkT>
+NORMD_DEVICE void FinishChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel, Sums total) {
+  const WalkArgs& args = tile.args;
+  float share = args.share;
   if (args.given_sums != nullptr) {
-    const Partial given = args.given_sums[channel.statistic];
+    const Partial given = args.given_sums[tile.first_statistic + channel.group];
     total = {static_cast<float>(given.first), static_cast<float>(given.second)};
-    count = static_cast<float>(given.count);
+    share = FastReciprocal(static_cast<float>(given.count));
   }
-  const float inv_variance = table(kInvVarianceColumn);
-  const float weight = args.uniform_scale ? -table(kGainColumn) : -inv_variance;
-  const float share = 1 / count;
-  table(kOffsetColumn) = args.centered ? total.gradient * share * weight : 0;
-  table(kSlopeColumn) = total.moment * share * weight * (inv_variance * kSlopeScale<T>);
+  const float inv_variance = walk.Table(kInvVarianceColumn, channel.index);
+  const float weight = args.uniform_scale ? -walk.Table(kGainColumn, channel.index) : -inv_variance;
+  walk.Table(kOffsetColumn, channel.index) = args.centered ? total.gradient * share * weight : 0;
+  walk.Table(kSlopeColumn, channel.index) = total.moment * share * weight * (inv_variance * kSlopeScale<T>);
+}
+
+// Leaves the block's sum for each channel, for ParameterSum to add up.
+NORMD_DEVICE void ReportChannels(const Tile& tile, const SlicePartial* partials) {
+  const WalkArgs& args = tile.args;
+  if (args.parameter_sums == nullptr) return;
+  const Tiling& t = args.tiling;
+  Sums* out = static_cast<Sums*>(args.parameter_sums) + tile.first_channel +
+              (tile.split * t.dense.outer + tile.outer) * t.dense.groups * t.dense.depth;
+  MergeMany<Sums>(
+      args.channel_shift, tile.width, t.slices, [&](int channel, int i) { return partials[channel * t.slices + i].own; },
+      [&](int channel, int lane, const Sums& total) {
+        if (lane == 0) out[channel] = total;
+      });
 }
 
 template <typename T, typename WalkT>
@@ -69,45 +85,48 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentThreads(WalkT::kWalk, tru
     TileBackward(const __grid_constant__ WalkArgs args) {
   constexpr int kElements = kPacketElements<T>;
   constexpr int kChannels = WalkT::kChannels;
-  const Tile tile(args);
+  constexpr bool kPlain = WalkT::kPlain;
+  using Cursor = typename WalkT::Cursor;
+  const Tile tile(args, WalkT::kWalk);
   const WalkT walk(tile);
-  const int dy_slot = args.tiling.threads;
-  const auto fetch = [&](int step, Packet<T>* slot, bool stays) {
-    const int64_t offset = walk.Find(step).offset;
-    Fetch(args, args.x, offset, slot, stays);
-    Fetch(args, args.dy, offset, slot + dy_slot, stays);
-    if (args.residual != nullptr) Fetch(args, args.residual, offset, slot + 2 * dy_slot, stays);
+  Ring<T, kBackwardDepth, WalkT> ring(args, walk);
+  constexpr int kStream = ring.kStreamBytes;
+  const bool has_residual = args.tiling.streams > 2;
+  const auto fetch = [&](int64_t offset, SharedAddress slot, bool stays) {
+    Fetch<T, kPlain>(args, args.x, offset, slot, stays);
+    Fetch<T, kPlain>(args, args.dy, offset, slot + kStream, stays);
+    if (has_residual) Fetch<T, kPlain>(args, args.residual, offset, slot + 2 * kStream, stays);
   };
-  AwaitPredecessor();
-  if (args.tiling.hints & 8) AdmitSuccessor();
-  Ring<T, kBackwardDepth, decltype(fetch)> ring(args, walk.steps, fetch);
-  tile.ForEachChannel([&](const Tile::Channel& channel) { LoadChannel<T>(args, channel); });
+  tile.Enter();
+  ring.Start(fetch);
+  tile.ForEachChannel([&](const Tile::Channel& channel) { LoadChannel(tile, walk, channel); });
   __syncthreads();
 
   float mean[kChannels], gain[kChannels], bias[kChannels];
-  ReadTable<kElements>(args, walk, kMeanColumn, mean);
-  ReadTable<kElements>(args, walk, kGainColumn, gain);
-  ReadTable<kElements>(args, walk, kBiasColumn, bias);
-  const auto read = [&](const Packet<T>* slot, float(&gap)[kElements], float(&gradient)[kElements]) {
-    slot[0].Unpack(gap);
-    slot[dy_slot].Unpack(gradient);
+  walk.ReadTable(kMeanColumn, mean);
+  walk.ReadTable(kGainColumn, gain);
+  walk.ReadTable(kBiasColumn, bias);
+  const auto read = [&](SharedAddress slot, float(&gap)[kElements], float(&gradient)[kElements]) {
+    Read<T>(slot, gap);
+    Read<T>(slot + kStream, gradient);
 #pragma unroll
     for (int j = 0; j < kElements; ++j) gap[j] -= mean[j % kChannels];
     if (args.activation == Activation::kNone) return;
     float z[kElements];
 #pragma unroll
     for (int j = 0; j < kElements; ++j) z[j] = fmaf(gap[j], gain[j % kChannels], bias[j % kChannels]);
-    if (args.residual != nullptr) AddResidual(slot[2 * dy_slot], z);
+    if (has_residual) AddResidual<T>(slot + 2 * kStream, z);
     Deactivate(args, z, gradient);
   };
 
+  SlicePartial* partials = SharedAt<SlicePartial>(args.tiling.shared.partials);
   const Sums* totals = nullptr;
   if (args.reduces) {
     Sums sums[kChannels] = {};
-    ring.Down([&](int step, const Packet<T>* slot) {
+    ring.Down(fetch, [&](const Cursor& at, SharedAddress slot) {
       float gap[kElements], gradient[kElements];
       read(slot, gap, gradient);
-      if (const uint32_t mask = walk.Find(step).mask; kChannels == 1 && mask != kFullMask<kElements>) {
+      if (const uint32_t mask = walk.Mask(at); kChannels == 1 && mask != kFullMask<kElements>) {
         Blank(mask, 0, gap);
         Blank(mask, 0, gradient);
       }
@@ -117,69 +136,69 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentThreads(WalkT::kWalk, tru
         Sums& into = kChannels == 1 ? subtotal : sums[j % kChannels];
         into = {into.gradient + gradient[j], fmaf(gradient[j], gap[j], into.moment)};
       }
-      if (kChannels == 1) sums[0].Merge(subtotal);
+      if (kChannels == 1) sums[0] = {sums[0].gradient + subtotal.gradient, sums[0].moment + subtotal.moment};
     });
-    const Dense& dense = args.tiling.dense;
-    const int64_t first_sum = (tile.split * dense.outer + tile.outer) * dense.groups * dense.depth + tile.first_channel;
     walk.template Gather<Sums>(
         tile, [&](int c) { return sums[c]; },
-        [&](int channel, Sums total) {
-          total.moment *= Table<kElements>(args, kInvVarianceColumn, channel);
-          if (args.parameter_sums != nullptr) {
-            static_cast<float2*>(args.parameter_sums)[first_sum + channel] = total.Pair();
-          }
-          const float weight = args.uniform_scale ? 1 : Table<kElements>(args, kScaleColumn, channel);
-          tile.channel_partials<Sums>()[channel] = {total.gradient * weight, total.moment * weight};
+        [&](int index, int channel, Sums own) {
+          own.moment *= walk.Table(kInvVarianceColumn, channel);
+          const float weight = args.uniform_scale ? 1 : walk.Table(kScaleColumn, channel);
+          partials[index] = {own, {own.gradient * weight, own.moment * weight}};
         });
-    totals = tile.Combine<Sums>();
-    if (totals == nullptr) return;
+    totals = tile.Combine<Sums>(false, [&](int index) { return partials[index].weighted; });
   }
-  tile.ForEachChannel([&](const Tile::Channel& channel) {
-    FinishChannel<T>(args, channel, totals == nullptr ? Sums{} : totals[channel.group]);
-  });
-  __syncthreads();
 
-  float offset[kChannels], slope[kChannels];
-  ReadTable<kElements>(args, walk, kOffsetColumn, offset);
-  ReadTable<kElements>(args, walk, kSlopeColumn, slope);
-  ring.Back([&](int step, const Packet<T>* slot) {
-    float gap[kElements], gradient[kElements];
-    read(slot, gap, gradient);
-    const Spot spot = walk.Find(step);
-    if (args.dresidual != nullptr) Store<T>(args, args.dresidual, spot.offset, spot.mask, gradient);
-    if (args.out == nullptr) return;
-    if (args.frozen) {
+  if (args.applies) {
+    tile.ForEachChannel([&](const Tile::Channel& channel) {
+      FinishChannel<T>(tile, walk, channel, args.reduces ? totals[channel.group] : Sums{});
+    });
+    __syncthreads();
+    float offset[kChannels], slope[kChannels];
+    walk.ReadTable(kOffsetColumn, offset);
+    walk.ReadTable(kSlopeColumn, slope);
+    ring.Back(fetch, [&](const Cursor& at, SharedAddress slot) {
+      float gap[kElements], gradient[kElements];
+      read(slot, gap, gradient);
+      if (args.dresidual != nullptr) Store<T, kPlain>(args, args.dresidual, walk.Offset(at), walk.Mask(at), gradient);
+      if (args.frozen) {
 #pragma unroll
-      for (int j = 0; j < kElements; ++j) gradient[j] *= gain[j % kChannels];
-    } else {
+        for (int j = 0; j < kElements; ++j) gradient[j] *= gain[j % kChannels];
+      } else {
 #pragma unroll
-      for (int j = 0; j < kElements; ++j) {
-        const float pull = fmaf(gap[j] * (1 / kSlopeScale<T>), slope[j % kChannels], offset[j % kChannels]);
-        gradient[j] = fmaf(gradient[j], gain[j % kChannels], pull);
+        for (int j = 0; j < kElements; ++j) {
+          const float pull = fmaf(gap[j] * (1 / kSlopeScale<T>), slope[j % kChannels], offset[j % kChannels]);
+          gradient[j] = fmaf(gradient[j], gain[j % kChannels], pull);
+        }
       }
-    }
-    Store<T>(args, args.out, spot.offset, spot.mask, gradient);
+      if (args.out != nullptr) Store<T, kPlain>(args, args.out, walk.Offset(at), walk.Mask(at), gradient);
+    });
+  }
+  if (!args.reduces) return;
+  ReportChannels(tile, partials);
+  if (totals == nullptr || args.parameter_sums != nullptr) return;
+  tile.ForEachOwnStatistic([&](const Tile::Channel& channel) {
+    Put(args.dscale, tile.PositionOf(channel), totals[channel.group].moment);
+    Put(args.dbias, tile.PositionOf(channel), totals[channel.group].gradient);
   });
-  tile.Leave();
 }
 
 template <typename T>
-const void* Pick(Walk walk) {
-  constexpr int kElements = kPacketElements<T>;
-  return walk == Walk::kRuns ? reinterpret_cast<const void*>(TileBackward<T, RunsWalk<kElements>>)
-                             : reinterpret_cast<const void*>(TileBackward<T, InterleavedWalk<kElements>>);
+const void* Pick(Walk walk, bool plain) {
+  return PickWalk<T>(walk, plain, [](auto type) {
+    return reinterpret_cast<const void*>(TileBackward<T, typename decltype(type)::type>);
+  });
 }
 
 }  // namespace
 
-const void* TileBackwardKernel(Walk walk, DType dtype) {
+const void* TileBackwardKernel(Walk walk, DType dtype, bool plain) {
   switch (dtype) {
     case DType::kFloat32:
-      return Pick<float>(walk);
+      return Pick<float>(walk, plain);
     case DType::kFloat16:
-      return Pick<__half>(walk);
+      return Pick<__half>(walk, plain);
     case DType::kBFloat16:
-      return Pick<__nv_bfloat16>(walk);
+      return Pick<__nv_bfloat16>(walk, plain);
     default:
       return nullptr;
   }

@@ -9,59 +9,60 @@
 namespace normd::internal {
 namespace {
 
-// y = activation((x - mean) * gain + bias + residual). An int8 x stays in
-// whole steps, with its quantization scale inside the gain.
+// y = activation((x - mean) * gain + bias + residual).
 enum Column { kMeanColumn, kGainColumn, kBiasColumn, kOldMeanColumn, kOldVarianceColumn };
 
-// Fills the table with what is known before x is read.
+// An int8 x stays in whole steps, with the size of one inside the gain.
 template <typename In>
-NORMD_DEVICE void LoadChannel(const WalkArgs& args, const Tile::Channel& channel) {
-  const auto table = [&](int column) -> float& { return Table<kPacketElements<In>>(args, column, channel.index); };
-  const Position& at = channel.position;
-  const SmallOperand& first = args.reduces ? args.running_mean : args.mean;
-  const SmallOperand& second = args.reduces ? args.running_variance : args.spread;
-  const Pending scale(args.scale, at.In(args.scale));
-  const Pending bias(args.bias, at.In(args.bias));
-  const Pending mean(first, at.In(first));
-  const Pending spread(second, at.In(second));
-  float gain = scale.Get(args.scale, 1.0F) * (sizeof(In) == 1 ? static_cast<float>(args.x_quant_scale) : 1);
-  table(kBiasColumn) = bias.Get(args.bias);
-  if (args.reduces) {
-    table(kOldMeanColumn) = mean.Get(first);
-    table(kOldVarianceColumn) = spread.Get(second);
-  } else {
-    const float given = spread.Get(second);
-    const float inv_variance = args.spread_is_variance ? InverseDeviation(given, args.epsilon) : given;
-    gain *= inv_variance;
-    table(kMeanColumn) =
-        sizeof(In) == 1 ? static_cast<float>(mean.Get<double>(first) / args.x_quant_scale) : mean.Get(first);
-    if (channel.leads) {
-      Put(args.mean_out, at, mean.Get(first));
-      Put(args.inv_variance_out, at, inv_variance);
-    }
-  }
-  table(kGainColumn) = gain;
+NORMD_DEVICE float Unit(const WalkArgs& args) {
+  return sizeof(In) == 1 ? static_cast<float>(args.x_quant_scale) : 1;
 }
 
-// Completes the table from a statistic's moments, and reports them.
-template <typename In>
-NORMD_DEVICE void FinishChannel(const WalkArgs& args, const Tile::Channel& channel, const Moments& total) {
-  const auto table = [&](int column) -> float& { return Table<kPacketElements<In>>(args, column, channel.index); };
-  const float unit = sizeof(In) == 1 ? static_cast<float>(args.x_quant_scale) : 1;
-  const float center = args.centered ? total.mean : 0;
-  const float variance = (args.centered ? total.Variance() : fmaf(total.mean, total.mean, total.Variance())) * unit * unit;
-  const float inv_variance = InverseDeviation(variance, args.epsilon);
-  table(kMeanColumn) = center;
-  table(kGainColumn) *= inv_variance;
-  if (!channel.leads) return;
-  if (args.partials != nullptr) args.partials[channel.statistic] = total.Widen(args.x_quant_scale);
-  const Position& at = channel.position;
-  Put(args.mean_out, at, center * unit);
-  Put(args.inv_variance_out, at, inv_variance);
-  if (args.running_mean.data == nullptr) return;
-  const float target = RunningTarget(variance, args.count, args.biased_running_variance);
-  Put(args.running_mean_out, at, Blend(table(kOldMeanColumn), center * unit, args.keep, args.momentum));
-  Put(args.running_variance_out, at, Blend(table(kOldVarianceColumn), target, args.keep, args.momentum));
+// Fills the table with what is known before x is read.
+template <typename In, typename WalkT>
+NORMD_DEVICE void LoadChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel) {
+  const WalkArgs& args = tile.args;
+  const Position at = tile.PositionOf(channel);
+  const Pending scale(args.scale, at.In(args.scale));
+  const Pending bias(args.bias, at.In(args.bias));
+  float gain = Unit<In>(args);
+  if (args.spread.data != nullptr) {
+    const Pending mean(args.mean, at.In(args.mean));
+    const Pending spread(args.spread, at.In(args.spread));
+    const float given = spread.Get(args.spread);
+    walk.Table(kOldMeanColumn, channel.index) = mean.Get(args.mean);
+    walk.Table(kOldVarianceColumn, channel.index) = given;
+    if (!args.reduces) {
+      const float inv_variance = args.spread_is_variance ? FastInverseDeviation(given, args.epsilon) : given;
+      gain *= inv_variance;
+      walk.Table(kMeanColumn, channel.index) =
+          sizeof(In) == 1 ? static_cast<float>(mean.Get<double>(args.mean) / args.x_quant_scale) : mean.Get(args.mean);
+      if (channel.depth == 0 && tile.split == 0) {
+        Put(args.mean_out, at, mean.Get(args.mean));
+        Put(args.inv_variance_out, at, inv_variance);
+      }
+    }
+  }
+  walk.Table(kGainColumn, channel.index) = gain * scale.Get(args.scale, 1.0F);
+  walk.Table(kBiasColumn, channel.index) = bias.Get(args.bias);
+}
+
+// Writes a statistic out, and moves its running values toward it.
+template <typename In, typename WalkT>
+NORMD_DEVICE void Report(const Tile& tile, const WalkT& walk, const Tile::Channel& channel, const Moments& total) {
+  const WalkArgs& args = tile.args;
+  const Position at = tile.PositionOf(channel);
+  const float mean = total.mean * Unit<In>(args);
+  const float spread = total.Spread(args) * Unit<In>(args) * Unit<In>(args);
+  Put(args.mean_out, at, mean);
+  Put(args.inv_variance_out, at, FastInverseDeviation(spread, args.epsilon));
+  if (args.partials != nullptr) {
+    args.partials[tile.first_statistic + channel.group] = total.Widen(args.x_quant_scale);
+  } else if (args.spread.data != nullptr) {
+    Put(args.running_mean_out, at, Blend(walk.Table(kOldMeanColumn, channel.index), mean, args.keep, args.momentum));
+    Put(args.running_variance_out, at,
+        Blend(walk.Table(kOldVarianceColumn, channel.index), spread * args.unbias, args.keep, args.momentum));
+  }
 }
 
 template <typename In, typename Out, typename WalkT>
@@ -69,79 +70,87 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentThreads(WalkT::kWalk, fal
     TileForward(const __grid_constant__ WalkArgs args) {
   constexpr int kElements = kPacketElements<In>;
   constexpr int kChannels = WalkT::kChannels;
-  const Tile tile(args);
+  constexpr bool kPlain = WalkT::kPlain;
+  using Cursor = typename WalkT::Cursor;
+  const Tile tile(args, WalkT::kWalk);
   const WalkT walk(tile);
-  const int residual_slot = args.tiling.threads;
-  const auto fetch = [&](int step, Packet<In>* slot, bool stays) {
-    const int64_t offset = walk.Find(step).offset;
-    Fetch(args, args.x, offset, slot, stays);
-    if (args.residual != nullptr && stays) Fetch(args, args.residual, offset, slot + residual_slot, true);
+  Ring<In, kForwardDepth, WalkT> ring(args, walk);
+  const bool has_residual = args.tiling.streams > 1;
+  const auto fetch = [&](int64_t offset, SharedAddress slot, bool stays) {
+    Fetch<In, kPlain>(args, args.x, offset, slot, stays);
+    if (has_residual && stays) Fetch<In, kPlain>(args, args.residual, offset, slot + ring.kStreamBytes, true);
   };
-  AwaitPredecessor();
-  if (args.tiling.hints & 8) AdmitSuccessor();
-  Ring<In, kForwardDepth, decltype(fetch)> ring(args, walk.steps, fetch);
-  if (args.applies) tile.ForEachChannel([&](const Tile::Channel& channel) { LoadChannel<In>(args, channel); });
+  tile.Enter();
+  ring.Start(fetch);
+  if (args.applies) tile.ForEachChannel([&](const Tile::Channel& channel) { LoadChannel<In>(tile, walk, channel); });
 
+  const Moments* totals = nullptr;
   if (args.reduces) {
     MomentSum<In, kChannels> sum;
-    ring.Down([&](int step, const Packet<In>* slot) {
+    ring.Down(fetch, [&](const Cursor& at, SharedAddress slot) {
       float x[kElements];
-      slot->Unpack(x);
-      sum.Add(x, walk.Find(step).mask);
+      Read<In>(slot, x);
+      sum.Add(x, walk.Mask(at));
     });
+    Moments* partials = SharedAt<Moments>(args.tiling.shared.partials);
     walk.template Gather<Moments>(
         tile, [&](int c) { return sum.Result(c); },
-        [&](int channel, const Moments& total) { tile.channel_partials<Moments>()[channel] = total; });
-    const Moments* totals = tile.Combine<Moments>();
+        [&](int index, int, const Moments& partial) { partials[index] = partial; });
+    totals = tile.Combine<Moments>(kChannels == 1, [&](int index) { return partials[index]; });
     if (totals == nullptr) return;
-    tile.ForEachChannel(
-        [&](const Tile::Channel& channel) { FinishChannel<In>(args, channel, totals[channel.group]); });
+    tile.ForEachChannel([&](const Tile::Channel& channel) {
+      const Moments total = totals[channel.group];
+      walk.Table(kMeanColumn, channel.index) = args.centered ? total.mean : 0;
+      walk.Table(kGainColumn, channel.index) *=
+          FastInverseDeviation(total.Spread(args) * Unit<In>(args) * Unit<In>(args), args.epsilon);
+    });
   }
   __syncthreads();
+  if (args.reduces) {
+    tile.ForEachOwnStatistic([&](const Tile::Channel& channel) { Report<In>(tile, walk, channel, totals[channel.group]); });
+  }
 
   float mean[kChannels], gain[kChannels], bias[kChannels];
-  ReadTable<kElements>(args, walk, kMeanColumn, mean);
-  ReadTable<kElements>(args, walk, kGainColumn, gain);
-  ReadTable<kElements>(args, walk, kBiasColumn, bias);
-  ring.Back([&](int step, const Packet<In>* slot) {
+  walk.ReadTable(kMeanColumn, mean);
+  walk.ReadTable(kGainColumn, gain);
+  walk.ReadTable(kBiasColumn, bias);
+  ring.Back(fetch, [&](const Cursor& at, SharedAddress slot) {
     float y[kElements];
-    slot->Unpack(y);
+    Read<In>(slot, y);
 #pragma unroll
     for (int j = 0; j < kElements; ++j) {
       y[j] = fmaf(y[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
     }
-    if (args.residual != nullptr) AddResidual(slot[residual_slot], y);
+    if (has_residual) AddResidual<In>(slot + ring.kStreamBytes, y);
     Activate(args, y);
     if constexpr (sizeof(Out) == 1) {
 #pragma unroll
       for (float& value : y) value *= args.out_multiplier;
     }
-    const Spot spot = walk.Find(step);
-    Store<Out>(args, args.out, spot.offset, spot.mask, y);
+    Store<Out, kPlain>(args, args.out, walk.Offset(at), walk.Mask(at), y);
   });
-  tile.Leave();
 }
 
 template <typename In, typename Out>
-const void* Pick(Walk walk) {
-  constexpr int kElements = kPacketElements<In>;
-  return walk == Walk::kRuns ? reinterpret_cast<const void*>(TileForward<In, Out, RunsWalk<kElements>>)
-                             : reinterpret_cast<const void*>(TileForward<In, Out, InterleavedWalk<kElements>>);
+const void* Pick(Walk walk, bool plain) {
+  return PickWalk<In>(walk, plain, [](auto type) {
+    return reinterpret_cast<const void*>(TileForward<In, Out, typename decltype(type)::type>);
+  });
 }
 
 }  // namespace
 
-const void* TileForwardKernel(Walk walk, DType in, DType out) {
-  if (in == DType::kFloat16 && out == DType::kInt8) return Pick<__half, int8_t>(walk);
+const void* TileForwardKernel(Walk walk, DType in, DType out, bool plain) {
+  if (in == DType::kFloat16 && out == DType::kInt8) return Pick<__half, int8_t>(walk, plain);
   switch (in == out ? in : DType::kFloat64) {
     case DType::kFloat32:
-      return Pick<float, float>(walk);
+      return Pick<float, float>(walk, plain);
     case DType::kFloat16:
-      return Pick<__half, __half>(walk);
+      return Pick<__half, __half>(walk, plain);
     case DType::kBFloat16:
-      return Pick<__nv_bfloat16, __nv_bfloat16>(walk);
+      return Pick<__nv_bfloat16, __nv_bfloat16>(walk, plain);
     case DType::kInt8:
-      return Pick<int8_t, int8_t>(walk);
+      return Pick<int8_t, int8_t>(walk, plain);
     default:
       return nullptr;
   }

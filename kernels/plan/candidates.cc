@@ -21,6 +21,10 @@ constexpr int kMaxWidth = 1024;
 // below the error bound's 1e-5.
 constexpr int kMaxSteps = 320;
 
+// A thread merges partials about the first one's mean. If that is an outlier,
+// rounding errors grow by this factor.
+constexpr int kMaxMergesPerThread = 18;
+
 // What CUDA keeps of each block's shared memory, and its unit of allocation.
 constexpr int kReservedShared = 1024;
 constexpr int kSharedUnit = 256;
@@ -80,6 +84,7 @@ class Enumerator {
         if (lanes == t.lanes || lanes == 0) continue;
         t.lanes = static_cast<int>(lanes);
         t.threads = RoundUp(t.lanes * t.width, kWarp);
+        t.slices = t.lanes % kWarp == 0 ? t.lanes / kWarp : t.lanes;
         if (lanes >= 4 || lanes * 8 >= packets) TryTiers(t, packets, lanes);
       }
     };
@@ -138,6 +143,7 @@ class Enumerator {
       if (per_step == t.rows_per_step || per_step == 0) continue;
       t.rows_per_step = static_cast<int>(per_step);
       t.threads = RoundUp(t.lanes * t.rows_per_step, kWarp);
+      t.slices = CeilDiv(t.rows_per_step * fold, kRowsPerSlice);
       TryTiers(t, rows, per_step);
     }
   }
@@ -166,7 +172,10 @@ class Enumerator {
       }
       for (int resident = 1; resident <= 2 && device_.cooperative_launch; ++resident) {
         const int64_t splits = int64_t{device_.multiprocessors} * resident / tiles;
-        if (splits > 0 && cut(Tier::kGrid, splits) && t.team() > 1) Offer(t, resident);
+        if (splits > 0 && cut(Tier::kGrid, splits) && t.team() > 1 &&
+            t.team() * t.groups() <= kMaxMergesPerThread * t.threads) {
+          Offer(t, resident);
+        }
       }
     }
     int last = 0;
@@ -195,8 +204,16 @@ class Enumerator {
     t.shared = LayOut(t, t.slots * slot_bytes);
     t.resident = Resident(t);
     if (t.resident < std::max(resident, 1)) return 0;
-    visit_(t);
+    Visit(t);
     return t.resident;
+  }
+
+  void Visit(Tiling t) const {
+    // Blocks that start early pile up wherever there is room, which unbalances
+    // a grid that neither fills the chip nor has a multiprocessor for each.
+    t.admits_early = t.blocks() <= device_.multiprocessors || t.tier == Tier::kGrid ||
+                     t.blocks() * 16 >= int64_t{device_.multiprocessors} * t.resident * 15;
+    visit_(t);
   }
 
   int SharedBudget(int resident) const {
@@ -214,21 +231,20 @@ class Enumerator {
   }
 
   SharedLayout LayOut(const Tiling& t, int packet_bytes) const {
-    constexpr int kPartialBytes = 3 * sizeof(float);
+    constexpr int kPartialBytes = 4 * sizeof(float);
     SharedLayout layout{.bytes = packet_bytes};
     const auto take = [&](int bytes) { return std::exchange(layout.bytes, layout.bytes + RoundUp(bytes, 16)); };
-    // One spare place for each packet of channels spreads them over the banks.
-    const int skew = t.width / packet_ + 1;
-    layout.table_pitch = t.width + skew;
+    // The spare places in both pitches spread neighbouring threads over the banks.
+    layout.table_pitch = RoundUp(t.width + t.width / packet_ + 1, 4);
     layout.table = take(kTableColumns * layout.table_pitch * 4);
     if (!task_.reduces) return layout;
-    const int groups = t.parts > 1 ? 1 : t.width / static_cast<int>(t.dense.depth);
-    layout.scratch_pitch = t.rows_per_step * t.fold;
-    layout.scratch = take(t.walk == Walk::kRuns ? t.threads * kPartialBytes
-                                                : (t.width * layout.scratch_pitch + skew) * 8);
-    layout.channels = take(t.width * kPartialBytes);
-    layout.groups = t.dense.depth == 1 ? layout.channels : take(groups * kPartialBytes);
-    layout.totals = t.team() == 1 ? layout.groups : take(groups * kPartialBytes);
+    layout.scratch_pitch = RoundUp(t.width - 4, 8) + 4;
+    layout.scratch_plane = layout.scratch_pitch * t.rows_per_step * t.fold;
+    layout.scratch = take(2 * layout.scratch_plane * 4);
+    layout.partials = take(t.width * t.slices * kPartialBytes);
+    layout.inbox = take(t.tier == Tier::kCluster ? t.groups() * t.team() * kPartialBytes : 0);
+    layout.arrivals = take(8);
+    layout.totals = take(t.groups() * kPartialBytes);
     return layout;
   }
 
@@ -268,19 +284,19 @@ class Enumerator {
     const int stage = t.threads * static_cast<int>(CeilDiv(t.packets_per_run, t.lanes)) * 16 * t.streams;
     // Backward, the packets' memory is reused to add up the parameter sums.
     t.shared.scratch = RoundUp(std::max(stage * t.slots, task_.backward ? t.rows_per_step * t.width * 8 : 0), 16);
-    t.shared.bytes = t.shared.scratch + 2 * (kMaxThreads / kWarp) * 3 * 4;
+    t.shared.bytes = t.shared.scratch + 2 * (kMaxThreads / kWarp) * 16;
     t.resident = Resident(t);
     if (t.shared.bytes > device_.shared_bytes_per_block || t.resident == 0) return false;
     const int64_t all_steps = CeilDiv<int64_t>(t.dense.rows, t.rows_per_step);
     const int64_t period = Period(t.dense.depth) / std::gcd(Period(t.dense.depth), t.rows_per_step);
-    for (const int waves : {1, 4}) {
+    for (const int waves : {1, 3, 8}) {
       int64_t splits = int64_t{device_.multiprocessors} * t.resident * waves / t.dense.outer;
       splits = std::max(splits - splits % period, RoundUp(CeilDiv<int64_t>(all_steps, kMaxSteps), period));
       splits = std::min(splits, all_steps);
       if (splits == t.splits) break;
       t.splits = static_cast<int>(splits);
       t.steps = static_cast<int>(CeilDiv(all_steps, splits));
-      visit_(t);
+      Visit(t);
     }
     return true;
   }

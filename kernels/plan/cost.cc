@@ -12,8 +12,9 @@ double Cost(const Task& task, const Tiling& t, const cuda::DeviceInfo& device) {
   const double traffic = bytes * (t.streams * (task.reduces && task.applies ? 2 - kept : 1) + 1);
   const double busy = std::min(1.0, blocks * t.threads / (device.multiprocessors * 256.0));
   const double waves = std::ceil(blocks / (device.multiprocessors * t.resident));
-  return traffic / 2.9e6 / busy + waves * 1.5 / t.resident + static_cast<int>(t.tier) +
-         t.team() * t.width * 1e-4;
+  const double narrow = t.walk == Walk::kInterleaved && t.lanes < 4 ? 1.2 : 1;
+  const double split = t.tier == cuda::Tier::kSplit && task.reduces ? 5 : 0;
+  return traffic / 2.9e6 / busy * narrow + waves * 1.5 / t.resident + static_cast<int>(t.tier) + split;
 }
 
 }  // namespace normd::internal

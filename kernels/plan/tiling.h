@@ -24,6 +24,9 @@ inline constexpr int kForwardDepth = 8;
 inline constexpr int kBackwardDepth = 4;
 inline constexpr int kMaxRowStages = 4;
 
+// Rows that one thread merges when the interleaved walk gathers its sums.
+inline constexpr int kRowsPerSlice = 8;
+
 // Per-channel arrays that a block keeps in shared memory.
 inline constexpr int kTableColumns = 5;
 
@@ -40,13 +43,15 @@ NORMD_HOST_DEVICE constexpr int ResidentThreads(Walk walk, bool backward, int el
 
 // Byte offsets into a block's shared memory, which starts with its packets.
 struct SharedLayout {
-  int scratch;
-  int channels;  // A partial for each channel,
-  int groups;    // for each group within this block,
-  int totals;    // and for each group over the whole team.
   int table;
   int table_pitch;    // In floats.
-  int scratch_pitch;  // In pairs of floats.
+  int scratch;        // Two planes of [row][channel].
+  int scratch_pitch;  // In floats.
+  int scratch_plane;  // In floats.
+  int partials;       // [channel][slice]
+  int inbox;          // [group][member], filled by the cluster.
+  int arrivals;       // The barrier that counts the inbox's bytes.
+  int totals;         // [group]
   int bytes;
 };
 
@@ -70,15 +75,17 @@ struct Tiling {
   // Rows that are taken as one, to fill whole packets.
   int fold;
   int packets_per_run;
+  int slices;  // Partials that the block has for each channel.
   int elements_per_thread;  // In each step.
   int steps;                // Of the busiest thread.
   int slots;                // Steps that stay in shared memory.
   int streams;              // Tensors that are read.
   bool aligned;             // No packet straddles an edge.
   int resident;             // Blocks on one multiprocessor.
-  int hints;
+  bool admits_early;        // The next kernel may start beside this one.
   SharedLayout shared;
 
+  int groups() const { return parts > 1 ? 1 : width / static_cast<int>(dense.depth); }
   int team() const { return parts * splits; }
   int64_t blocks() const { return dense.outer * units * team(); }
 };

@@ -52,9 +52,9 @@ absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& 
       std::cerr << c.ToCsv() << ' ' << pass << ' ' << internal::Describe(schedule) << ": " << time.status() << '\n';
       return time;
     }
-    absl::PrintF("%s,%s,%d,%.2f,%.2f,%d,%s resident=%d fold=%d elements=%d aligned=%d hints=%d\n", c.ToCsv(), pass,
+    absl::PrintF("%s,%s,%d,%.2f,%.2f,%d,%s resident=%d fold=%d elements=%d aligned=%d early=%d\n", c.ToCsv(), pass,
                  rig.problem().spec(kX).Bytes(), copy, *time, schedule.workspace_bytes, internal::Describe(schedule),
-                 t.resident, t.fold, t.elements_per_thread, t.aligned, t.hints);
+                 t.resident, t.fold, t.elements_per_thread, t.aligned, t.admits_early);
     return time;
   };
   internal::Tiling winner{};
@@ -68,10 +68,8 @@ absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& 
     }
   }
   if (best == 1e30) return Invalid("nothing ran");
-  for (const int hints : {1, 2, 3, 4, 12, 13, 15}) {
-    winner.hints = hints;
-    run(winner).IgnoreError();
-  }
+  winner.admits_early = !winner.admits_early;
+  run(winner).IgnoreError();
   return best / copy;
 }
 
