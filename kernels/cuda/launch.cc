@@ -103,6 +103,9 @@ class Launcher {
       args.reduces = false;
     }
     if (args.reduces || args.applies) NORMD_RETURN_IF_ERROR(RunWalk(args, true));
+    if (tiling_.rereads) {
+      return Enqueue(ColumnSumKernel(form_.dtype[kX]), {CeilDiv(tiling_.width, kWarp), kMaxThreads}, &args);
+    }
     return schedule_.sums_parameters ? SumParameters() : absl::OkStatus();
   }
 

@@ -51,7 +51,8 @@ absl::StatusOr<DeviceInfo> Initialize() {
   // Asking about a kernel loads it, so no launch has to.
   cudaFuncAttributes attributes{};
   for (const void* kernel : {internal::ParameterSumKernel(), internal::StepKernel(), internal::SmallKernel(),
-                             internal::SmallTableKernel()}) {
+                             internal::SmallTableKernel(), internal::ColumnSumKernel(DType::kFloat32),
+ internal::ColumnSumKernel(DType::kFloat16), internal::ColumnSumKernel(DType::kBFloat16)}) {
     NORMD_CUDA(cudaFuncGetAttributes(&attributes, kernel));
   }
   // What counts is the architecture that the code was built for.

@@ -24,10 +24,13 @@ NORMD_DEVICE void ReportColumns(const WalkArgs& args, const WalkT& walk, const S
   }
   __syncthreads();
   Sums* out = static_cast<Sums*>(args.parameter_sums) + (walk.split * t.dense.outer + walk.outer) * t.width;
+#pragma unroll 4
   for (int column = static_cast<int>(threadIdx.x); column < t.width; column += t.threads) {
+    const Sums* from = area + place(column);
     Sums::Merger merger;
-#pragma unroll 1
-    for (int row = 0; row < t.rows_per_step; ++row) merger.Add(area[row * t.width + place(column)]);
+    merger.Start(*from);
+#pragma unroll 4
+    for (int row = 1; row < t.rows_per_step; ++row) merger.Add(from[row * t.width]);
     out[column] = merger.Result();
   }
 }

@@ -263,7 +263,8 @@ class Enumerator {
     bool found = false;
     for (const int elements : {16, 32}) {
       const int64_t lanes = CeilDiv<int64_t>(packets, elements / packet_);
-      if (lanes > kMaxThreads) continue;
+      // Backward, the larger size spills registers.
+      if (lanes > kMaxThreads || (found && task_.backward)) continue;
       Tiling t = Start(dense, Walk::kRows, dense.depth);
       t.tier = Tier::kBlock;
       t.aligned = dense.depth % packet_ == 0;
@@ -274,10 +275,17 @@ class Enumerator {
         if (threads < t.lanes || threads / t.lanes == t.rows_per_step) continue;
         t.rows_per_step = threads / t.lanes;
         t.threads = t.rows_per_step * t.lanes;
-        for (t.slots = 1; t.slots <= kMaxRowStages; ++t.slots) found |= OfferRows(t);
+        for (t.slots = 1; t.slots <= (task_.backward ? 3 : kMaxRowStages); ++t.slots) found |= OfferRows(t);
       }
     }
     return found;
+  }
+
+  bool CanReread(const Dense& dense) const {
+    const Form& form = task_.form;
+    const auto per_column = [&](Operand out) { return !form.has(out) || form.axes[dense.depth_axis].stride[out] != 0; };
+    return task_.backward && (form.has(kDscale) || form.has(kDbias)) && per_column(kDscale) && per_column(kDbias) &&
+           form.settings.activation == Activation::kNone && dense.outer == 1 && dense.rows <= kMaxRereadRows;
   }
 
   bool OfferRows(Tiling t) {
@@ -289,14 +297,17 @@ class Enumerator {
     if (t.shared.bytes > device_.shared_bytes_per_block || t.resident == 0) return false;
     const int64_t all_steps = CeilDiv<int64_t>(t.dense.rows, t.rows_per_step);
     const int64_t period = Period(t.dense.depth) / std::gcd(Period(t.dense.depth), t.rows_per_step);
-    for (const int waves : {1, 3, 8}) {
+    for (const int waves : {1, 3, 8, 20}) {
       int64_t splits = int64_t{device_.multiprocessors} * t.resident * waves / t.dense.outer;
       splits = std::max(splits - splits % period, RoundUp(CeilDiv<int64_t>(all_steps, kMaxSteps), period));
       splits = std::min(splits, all_steps);
       if (splits == t.splits) break;
       t.splits = static_cast<int>(splits);
       t.steps = static_cast<int>(CeilDiv(all_steps, splits));
-      Visit(t);
+      for (const bool rereads : {false, true}) {
+        t.rereads = rereads;
+        if (!rereads || CanReread(t.dense)) Visit(t);
+      }
     }
     return true;
   }

@@ -1,11 +1,21 @@
+// The planner's model of time: a weighted sum of terms that follow from a
+// tiling's sizes and the device's properties.
+
 #ifndef KERNELS_PLAN_COST_H_
 #define KERNELS_PLAN_COST_H_
+
+#include <array>
 
 #include "kernels/plan/candidates.h"
 
 namespace normd::internal {
 
-// The predicted time of `task` under `tiling`, in microseconds.
+inline constexpr int kNumCostTerms = 34;
+using CostTerms = std::array<double, kNumCostTerms>;
+
+CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device);
+
+// Roughly microseconds on an H100, but only meant to rank one task's tilings.
 double Cost(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device);
 
 }  // namespace normd::internal

@@ -43,7 +43,7 @@ bool ParametersMatchStatistics(const Form& form) {
 }
 
 bool SumsParameters(const Form& form, const Tiling& t) {
-  return WantsParameters(form) &&
+  return WantsParameters(form) && !t.rereads &&
          (t.tier == Tier::kSplit || t.walk == Walk::kRows || !form.settings.uniform_scale ||
           !ParametersMatchStatistics(form));
 }
@@ -138,7 +138,7 @@ std::string Describe(const Schedule& schedule) {
   const Tiling& t = schedule.tiling;
   return absl::StrCat(cuda::Name(t.tier), " ", kWalks[static_cast<int>(t.walk)], " blocks=", t.blocks(),
                       " threads=", t.threads, " width=", t.width, " lanes=", t.lanes, " team=", t.parts, "x",
-                      t.splits, " steps=", t.steps, " slots=", t.slots);
+                      t.splits, " steps=", t.steps, " slots=", t.slots, t.rereads ? " rereads" : "");
 }
 
 }  // namespace normd::internal

@@ -23,6 +23,7 @@ inline constexpr int kMaxThreads = 512;
 inline constexpr int kForwardDepth = 8;
 inline constexpr int kBackwardDepth = 4;
 inline constexpr int kMaxRowStages = 4;
+inline constexpr int kMaxRereadRows = 4096;
 
 // Rows that one thread merges when the interleaved walk gathers its sums.
 inline constexpr int kRowsPerSlice = 8;
@@ -82,6 +83,7 @@ struct Tiling {
   int streams;              // Tensors that are read.
   bool aligned;             // No packet straddles an edge.
   int resident;             // Blocks on one multiprocessor.
+  bool rereads;  // Rows: ColumnSum finds dscale and dbias.
   bool admits_early;        // The next kernel may start beside this one.
   SharedLayout shared;
 

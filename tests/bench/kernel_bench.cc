@@ -7,6 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "kernels/plan/cost.h"
 #include "tests/bench/cases.h"
 #include "tests/bench/rig.h"
@@ -52,30 +53,24 @@ absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& 
       std::cerr << c.ToCsv() << ' ' << pass << ' ' << internal::Describe(schedule) << ": " << time.status() << '\n';
       return time;
     }
-    absl::PrintF("%s,%s,%d,%.2f,%.2f,%d,%s resident=%d fold=%d elements=%d aligned=%d early=%d\n", c.ToCsv(), pass,
-                 rig.problem().spec(kX).Bytes(), copy, *time, schedule.workspace_bytes, internal::Describe(schedule),
-                 t.resident, t.fold, t.elements_per_thread, t.aligned, t.admits_early);
+    absl::PrintF("%s,%s,%d,%.2f,%.2f,%d,%s,%s\n", c.ToCsv(), pass, rig.problem().spec(kX).Bytes(), copy, *time,
+                 schedule.workspace_bytes, internal::Describe(schedule), absl::StrJoin(internal::TermsOf(*task, t, device), " "));
     return time;
   };
-  internal::Tiling winner{};
   for (const auto& [cost, t] : tilings) {
     if (cost > tilings[0].first * prune) break;
     if (!absl::StrContains(internal::Describe(*internal::MakeSchedule(*task, t, device)), only)) continue;
     const auto time = run(t);
-    if (time.ok() && *time < best) {
-      best = *time;
-      winner = t;
-    }
+    if (time.ok()) best = std::min(best, *time);
   }
   if (best == 1e30) return Invalid("nothing ran");
-  winner.admits_early = !winner.admits_early;
-  run(winner).IgnoreError();
   return best / copy;
 }
 
 absl::Status Run(const std::vector<Case>& cases, const std::vector<std::string>& passes, double sweep, const std::string& only) {
   NORMD_RETURN_IF_ERROR(test::Gpu().status());
-  std::cout << "name,kind,dtype,layout,shape,groups,activation,pass,bytes,copy_us,normd_us,workspace_bytes,plan\n";
+  std::cout << "name,kind,dtype,layout,shape,groups,activation,pass,bytes,copy_us,normd_us,workspace_bytes,plan"
+ << (sweep > 0 ? ",terms\n" : "\n");
   absl::Status failure;
   for (const std::string& pass : passes) {
     std::vector<double> ratios;

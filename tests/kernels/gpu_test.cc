@@ -60,7 +60,7 @@ TEST_F(GpuTest, EveryKindOfTilingMeetsTheBound) {
     const DeviceExample loaded(example, problem);
     std::set<std::tuple<internal::Walk, Tier, bool, bool, bool>> tried;
     for (const internal::Tiling& t : tilings) {
-      if (!tried.emplace(t.walk, t.tier, t.slots < t.steps, t.parts > 1, t.fold > 1).second) continue;
+      if (!tried.emplace(t.walk, t.tier, t.slots < t.steps, t.parts > 1, t.fold > 1 || t.rereads).second) continue;
       const auto schedule = internal::MakeSchedule(*task, t, device);
       if (!schedule) continue;
       SCOPED_TRACE(absl::StrCat(seed, " ", internal::Describe(*schedule), ": ", example.Describe()));

@@ -1,0 +1,63 @@
+// dscale and dbias of the rows walk, from a second reading of x and dy. With
+// few rows that moves less than the blocks' partial sums would.
+
+#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/small_operands.cuh"
+
+namespace normd::internal {
+namespace {
+
+struct alignas(8) Statistic32 {
+  float mean;
+  float inv_variance;
+};
+
+// A warp's lanes take neighbouring columns, and the warps share the rows.
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads, 2) ColumnSum(const __grid_constant__ WalkArgs args) {
+  constexpr int kWarps = kMaxThreads / kWarp;
+  __shared__ Statistic32 statistics[kMaxRereadRows];
+  __shared__ Sums partials[kWarps][kWarp];
+  const int lane = static_cast<int>(threadIdx.x % kWarp);
+  const int warp = static_cast<int>(threadIdx.x / kWarp);
+  const int column = static_cast<int>(blockIdx.x) * kWarp + lane;
+  const int width = args.tiling.width;
+  AwaitPredecessor();
+  for (int row = static_cast<int>(threadIdx.x); row < args.total; row += kMaxThreads) {
+    const Position at(args, row, 0);
+    const Pending mean(args.mean, at.In(args.mean));
+    const Pending spread(args.spread, at.In(args.spread));
+    statistics[row] = {mean.Get(args.mean), spread.Get(args.spread)};
+  }
+  __syncthreads();
+
+  const T* x = static_cast<const T*>(args.x) + min(column, width - 1);
+  const T* dy = static_cast<const T*>(args.dy) + min(column, width - 1);
+  Sums own{};
+#pragma unroll 8
+  for (int row = warp; row < args.total; row += kWarps) {
+    const auto gradient = static_cast<float>(dy[row * width]);
+    const Statistic32 statistic = statistics[row];
+    const float x_hat = (static_cast<float>(x[row * width]) - statistic.mean) * statistic.inv_variance;
+    own = {own.gradient + gradient, fmaf(gradient, x_hat, own.moment)};
+  }
+  partials[warp][lane] = own;
+  __syncthreads();
+  if (warp != 0 || column >= width) return;
+  Sums::Merger merger;
+#pragma unroll
+  for (const auto& partial : partials) merger.Add(partial[lane]);
+  const Position at(args, 0, column);
+  Put(args.dscale, at, merger.moment);
+  Put(args.dbias, at, merger.gradient);
+}
+
+}  // namespace
+
+const void* ColumnSumKernel(DType dtype) {
+  if (dtype == DType::kFloat32) return reinterpret_cast<const void*>(ColumnSum<float>);
+  return dtype == DType::kFloat16 ? reinterpret_cast<const void*>(ColumnSum<__half>)
+                                  : reinterpret_cast<const void*>(ColumnSum<__nv_bfloat16>);
+}
+
+}  // namespace normd::internal
