@@ -12,18 +12,31 @@ target_link_libraries(normd_backends PUBLIC normd_examples GTest::gmock GTest::g
 
 # Test files are built as one unit for each program, and lightly optimized:
 # parsing the same headers again would be most of a clean build.
+option(NORMD_UNITY_TESTS "Compile each test program as one file" ON)
 function(normd_test name)
   cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" "SOURCES;LIBRARIES")
   add_executable(${name} ${ARG_SOURCES})
   target_link_libraries(${name} PRIVATE normd_backends ${ARG_LIBRARIES})
   target_compile_options(${name} PRIVATE -Og)
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ${NORMD_UNITY_TESTS} UNITY_BUILD_BATCH_SIZE 0)
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
-normd_test(kernels_test SOURCES kernels/random_test.cc)
+normd_test(kernels_test SOURCES bench/cases.cc
+  kernels/edges_test.cc kernels/hard_inputs_test.cc kernels/large_test.cc kernels/planner_test.cc
+  kernels/problem_test.cc kernels/random_test.cc kernels/shards_test.cc reference/reference_test.cc)
 if(NORMD_CUDA)
   target_sources(kernels_test PRIVATE kernels/gpu_test.cc)
-  add_subdirectory(bench)
 endif()
+
+if(NORMD_SERVICE)
+  normd_test(engine_test LIBRARIES normd_engine SOURCES
+    server/arrival_gate_test.cc server/engine_test.cc server/pool_test.cc server/sync_test.cc)
+  normd_test(service_test LIBRARIES normd_server normd::client normd_npy SOURCES
+    client/npy_test.cc server/refusal_test.cc server/service_test.cc wire/codec_test.cc)
+  add_test(NAME programs_test
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/client/programs_test.sh ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endif()
+
+add_subdirectory(bench)

@@ -122,7 +122,7 @@ class Enumerator {
     const auto exact = static_cast<int>(packet_ / std::gcd<int64_t>(channels, packet_));
     if (dense.rows % exact == 0) return exact;
     // No fold removes the edges, but a longer row makes them rarer.
-    for (auto fold = static_cast<int>(256 / channels); fold > 1; --fold) {
+    for (auto fold = static_cast<int>(2048 / channels); fold > 1 && channels < 64; --fold) {
       if (dense.rows % fold == 0) return fold;
     }
     return 1;

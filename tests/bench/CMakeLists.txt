@@ -1,8 +1,10 @@
 find_package(CLI11 REQUIRED)
 
-add_library(normd_bench_cases cases.cc)
-target_link_libraries(normd_bench_cases PUBLIC normd_examples)
+if(NORMD_CUDA)
+  add_executable(kernel_bench cases.cc device_ops.cu kernel_bench.cc rig.cc)
+  target_link_libraries(kernel_bench PRIVATE normd_examples CLI11::CLI11)
+  target_compile_options(kernel_bench PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Og>)
+endif()
 
-add_executable(kernel_bench kernel_bench.cc rig.cc device_ops.cu)
-target_link_libraries(kernel_bench PRIVATE normd_bench_cases CLI11::CLI11)
-target_compile_options(kernel_bench PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Og>)
+add_executable(cpu_bench cases.cc cpu_bench.cc)
+target_link_libraries(cpu_bench PRIVATE normd_examples)

@@ -3,6 +3,7 @@
 #ifndef TESTS_SUPPORT_BACKENDS_H_
 #define TESTS_SUPPORT_BACKENDS_H_
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <optional>
@@ -25,6 +26,12 @@
   static_assert(true)
 
 namespace normd::test {
+
+MATCHER_P2(FailsWith, code, text, "") {
+  return arg.code() == code && std::string(arg.message()).find(text) != std::string::npos;
+}
+
+inline constexpr std::array kLayouts = {Layout::kChannelsFirst, Layout::kChannelsLast};
 
 absl::Status GpuStatus();
 bool GpuIsRequired();

@@ -1,0 +1,36 @@
+// NumPy's .npy files.
+
+#ifndef CLIENT_CLI_NPY_H_
+#define CLIENT_CLI_NPY_H_
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "normd/kernels/tensor_spec.h"
+
+namespace normd::cli {
+
+struct Array {
+  TensorSpec spec;
+  std::string data;
+};
+
+// Takes floats and integers of either byte order, in C or Fortran order. int8
+// stays int8, with no scale set; other integers become floats that hold them.
+absl::StatusOr<Array> ParseNpy(std::string_view file);
+
+// Always in C order. NumPy has no bfloat16, so that becomes float32.
+std::string FormatNpy(const Array& array);
+
+// Rounds to another float type.
+Array Convert(const Array& array, DType dtype);
+
+// Errors name the path.
+absl::StatusOr<Array> ReadNpy(const std::string& path);
+// The file appears whole or not at all.
+absl::Status WriteNpy(const std::string& path, const Array& array);
+
+}  // namespace normd::cli
+
+#endif  // CLIENT_CLI_NPY_H_

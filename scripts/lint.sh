@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Every linter on all code. ./run lint installs them and builds first.
+set -euo pipefail
+build=$1
+
+sources() { git ls-files --cached --others --exclude-standard "$@"; }
+
+sources '*.cc' '*.h' '*.cu' '*.cuh' | xargs clang-format-19 --dry-run --Werror
+sources '*.sh' run .ci/run | xargs shellcheck -x
+buf lint proto
+ruff check -q
+ruff format -q --check
+mypy tests/bench
+
+# clang-tidy reads one file at a time, so it needs a build without unity files.
+# It cannot parse this CUDA; there, nvcc's warnings are errors.
+cmake -S . -B "$build/tidy" -G Ninja -DNORMD_UNITY_TESTS=OFF --log-level=WARNING >/dev/null
+cmake --build "$build/tidy" --target normd_generated >/dev/null
+sed -i -E 's/ -(Wno-maybe-uninitialized|Wno-restrict|fopenmp)\b(-simd)?//g' "$build/tidy/compile_commands.json"
+sed -n "s|.*\"file\": \"$PWD/\(.*\.cc\)\".*|\1|p" "$build/tidy/compile_commands.json" | grep -v '\.pb\.cc$' | sort -u |
+  xargs -P "$(nproc)" -n 1 clang-tidy-19 -p "$build/tidy" --quiet \
+    --extra-arg={-Wthread-safety,-Wno-unknown-pragmas,-fno-caret-diagnostics}
+echo 'lint passed'

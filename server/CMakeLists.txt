@@ -1,0 +1,23 @@
+find_package(prometheus-cpp CONFIG REQUIRED)
+find_package(spdlog REQUIRED)
+
+# Links no gRPC and no protobuf.
+add_library(normd_engine
+  device/cpu_device.cc device/open.cc device/pool.cc
+  engine/engine.cc engine/job.cc engine/scheduler.cc engine/sync_groups.cc
+  rpc/arrival_gate.cc)
+target_include_directories(normd_engine PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(normd_engine PUBLIC normd::kernels absl::str_format Threads::Threads)
+if(NORMD_CUDA)
+  target_sources(normd_engine PRIVATE device/cuda_device.cc)
+endif()
+
+add_library(normd_server metrics.cc rpc/service.cc rpc/tensor_call.cc rpc/translate.cc server.cc)
+target_compile_definitions(normd_server PUBLIC NORMD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(normd_server
+  PUBLIC normd_engine normd_wire spdlog::spdlog
+  PRIVATE gRPC::grpc++_reflection prometheus-cpp::pull)
+
+add_executable(normd flags.cc main.cc)
+target_link_libraries(normd PRIVATE normd_server absl::synchronization CLI11::CLI11)
+target_compile_options(normd PRIVATE -Og)  # Runs once, and CLI11 is slow to optimize.

@@ -1,0 +1,100 @@
+// The seam between the engine and a processor.
+
+#ifndef SERVER_DEVICE_DEVICE_H_
+#define SERVER_DEVICE_DEVICE_H_
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "normd/kernels/problem.h"
+#include "server/device/pool.h"
+
+namespace normd::device {
+
+// A problem that has been planned for one device.
+struct Kernel {
+  virtual ~Kernel() = default;
+
+  size_t workspace_bytes = 0;
+  // Its share of a batch's table; 0 if it needs a launch of its own.
+  size_t table_bytes = 0;
+};
+
+// The same bytes in staging memory and on the device. On the CPU they are one.
+struct Mirror {
+  char* host = nullptr;
+  char* device = nullptr;
+  size_t bytes = 0;
+
+  Mirror Part(size_t offset, size_t length) const { return {host + offset, device + offset, length}; }
+};
+
+struct Launch {
+  const Kernel* kernel;
+  Buffers buffers;
+  void* workspace;
+};
+
+// What a stream does in one go, in this order.
+struct Batch {
+  // Filled by the stream. Lies within `in`, or is empty.
+  Mirror table;
+  Mirror in;
+  // Outputs with gaps, which must not show what the memory held before.
+  std::vector<Mirror> zeroed;
+  std::vector<Launch> launches;
+  std::vector<Mirror> out;
+};
+
+// Used by one thread at a time.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  // Returns when the outputs are in staging memory. After an error, the device
+  // may still be using the batch's memory.
+  virtual absl::Status Run(const Batch& batch) = 0;
+};
+
+// Thread-safe.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual absl::StatusOr<std::unique_ptr<Kernel>> Plan(const Problem& problem) const = 0;
+  // An urgent stream is for small calls.
+  virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream(bool urgent) = 0;
+
+  std::string name;
+  std::string description;
+  std::shared_ptr<Pool> host_pool;
+  // Null where kernels work in host memory.
+  std::shared_ptr<Pool> device_pool;
+};
+
+struct DeviceOptions {
+  size_t host_bytes = size_t{2} << 30;
+  size_t device_bytes = size_t{2} << 30;
+  // For one large problem on the CPU; 0 takes one for each core.
+  int cpu_threads = 0;
+};
+
+absl::StatusOr<std::unique_ptr<Device>> OpenCpu(const DeviceOptions& options);
+// Both fail, with the reason, where there is no usable GPU or no CUDA built in.
+absl::StatusOr<int> CountGpus();
+absl::StatusOr<std::unique_ptr<Device>> OpenGpu(int index, const DeviceOptions& options);
+
+struct Selection {
+  std::vector<std::unique_ptr<Device>> devices;
+  std::string reason;  // Why these, for the log.
+};
+
+// `list` is auto, or any of cpu and cuda:N with commas between. A device that
+// is named must open.
+absl::StatusOr<Selection> OpenDevices(const std::string& list, const DeviceOptions& options);
+
+}  // namespace normd::device
+
+#endif  // SERVER_DEVICE_DEVICE_H_

@@ -1,0 +1,31 @@
+#ifndef SERVER_ENGINE_OPTIONS_H_
+#define SERVER_ENGINE_OPTIONS_H_
+
+#include <chrono>
+#include <functional>
+
+#include "server/engine/request.h"
+
+namespace normd::engine {
+
+// Limits are described where they are set: server/flags.cc.
+struct Options {
+  size_t max_message_bytes = size_t{520} << 20;
+  size_t max_queued_bytes = size_t{4} << 30;
+  size_t max_batch_bytes = size_t{4} << 20;
+  int max_batch_size = 256;
+  int small_streams = 2;
+  int large_streams = 2;
+  Duration sync_timeout = std::chrono::seconds(60);
+  Duration hang_timeout = std::chrono::seconds(120);
+
+  Clock clock = std::chrono::steady_clock::now;
+  // Told the size of every batch that runs.
+  std::function<void(int)> on_batch = [](int) {};
+  // Told once, when a device has failed or hung. Every later call fails.
+  std::function<void(const absl::Status&)> on_fault = [](const absl::Status&) {};
+};
+
+}  // namespace normd::engine
+
+#endif  // SERVER_ENGINE_OPTIONS_H_

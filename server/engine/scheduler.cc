@@ -1,0 +1,248 @@
+#include "server/engine/scheduler.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "normd/kernels/status.h"
+
+namespace normd::engine {
+namespace {
+
+using device::Mirror;
+using device::Pool;
+
+size_t BatchedBytes(const Job& job) { return job.sizes().total() + Pool::Padded(job.table_bytes()); }
+
+// Lays a batch out as [table][all inputs][all outputs][all workspaces], so that
+// it takes one copy each way.
+void PlaceBatch(const Job::Memory& memory, const std::vector<JobPtr>& jobs, device::Batch& batch) {
+  const Mirror block{memory.host_in.get(), memory.device ? memory.device.get() : memory.host_in.get()};
+  size_t next = 0;
+  const auto take = [&](size_t bytes) { return block.Part(std::exchange(next, next + bytes), bytes); };
+  size_t table = 0;
+  for (const JobPtr& job : jobs) table += job->table_bytes();
+  // A lone launch carries its own arguments.
+  batch.table = take(jobs.size() > 1 ? Pool::Padded(table) : 0);
+  for (const JobPtr& job : jobs) job->place.in = take(job->sizes().in);
+  batch.in = block.Part(0, next);
+  for (const JobPtr& job : jobs) job->place.out = take(job->sizes().out);
+  const Mirror out = block.Part(batch.in.bytes, next - batch.in.bytes);
+  for (const JobPtr& job : jobs) {
+    job->place.workspace = take(job->sizes().workspace).device;
+    job->Stage(batch);
+  }
+  batch.out = {out};
+}
+
+// The lane's memory serves the next batch, so a small reply takes a copy.
+Reply CopyReply(const Job& job) {
+  const auto bytes = std::make_shared<const std::string>(job.place.out.host, job.place.out.bytes);
+  return job.MakeReply(bytes->data(), bytes);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Scheduler>> Scheduler::Create(std::unique_ptr<device::Device> device,
+                                                             const Options& options, Sink& sink) {
+  std::unique_ptr<Scheduler> scheduler(new Scheduler(std::move(device), options, sink));
+  for (const auto& pool : {scheduler->device_->host_pool, scheduler->device_->device_pool}) {
+    if (pool == nullptr) continue;
+    pool->OnRelease([weak = std::weak_ptr(scheduler->queues_)] {
+      const auto queues = weak.lock();
+      if (queues == nullptr) return;
+      const MutexLock lock(queues->mutex);
+      if (!queues->large.empty()) queues->large_ready.notify_all();
+    });
+  }
+  for (int i = 0; i < options.small_streams + options.large_streams; ++i) {
+    NORMD_RETURN_IF_ERROR(scheduler->AddLane(i < options.small_streams));
+  }
+  return scheduler;
+}
+
+absl::Status Scheduler::AddLane(bool small) {
+  Lane& lane = lanes_.emplace_back();
+  lane.small = small;
+  NORMD_ASSIGN_OR_RETURN(lane.stream, device_->NewStream(small));
+  if (small) {
+    lane.memory.host_in = device_->host_pool->TryAllocate(options_.max_batch_bytes);
+    if (device_->device_pool) lane.memory.device = device_->device_pool->TryAllocate(options_.max_batch_bytes);
+    if (!lane.memory.host_in || (device_->device_pool && !lane.memory.device)) {
+      return Invalid("--host-memory and --device-memory must each hold --max-batch-bytes for every small stream");
+    }
+    set_aside_ += Pool::Padded(options_.max_batch_bytes);
+  }
+  lane.thread = std::thread([this, &lane] { Serve(lane); });
+  return absl::OkStatus();
+}
+
+Scheduler::~Scheduler() { Stop(); }
+
+void Scheduler::Stop() {
+  {
+    const MutexLock lock(queues_->mutex);
+    queues_->stopping = true;
+  }
+  queues_->small_ready.notify_all();
+  queues_->large_ready.notify_all();
+  for (Lane& lane : lanes_) {
+    if (lane.thread.joinable()) lane.thread.join();
+  }
+}
+
+bool Scheduler::IsSmall(const Job& job) const {
+  // Broadcast inputs can make much work out of few bytes.
+  const size_t most = options_.max_batch_bytes / 8;
+  return job.phases() == 1 && BatchedBytes(job) <= most && static_cast<size_t>(job.problem().elements()) <= most;
+}
+
+absl::Status Scheduler::CheckFits(const Job& job) const {
+  if (IsSmall(job)) return absl::OkStatus();
+  const auto check = [&](const Pool& pool, size_t bytes, const char* flag) {
+    // Reserve gives even an empty region a place.
+    bytes += 2 * Pool::kAlignment;
+    if (bytes <= pool.capacity() - set_aside_) return absl::OkStatus();
+    return absl::ResourceExhaustedError(absl::StrCat("the call needs ", bytes, " bytes of memory; ", flag, " leaves ",
+                                                     pool.capacity() - set_aside_, " for large calls"));
+  };
+  const Job::Sizes& sizes = job.sizes();
+  if (device_->device_pool) NORMD_RETURN_IF_ERROR(check(*device_->device_pool, sizes.total(), "--device-memory"));
+  return check(*device_->host_pool, device_->device_pool ? sizes.in + sizes.out : sizes.total(), "--host-memory");
+}
+
+void Scheduler::Enqueue(JobPtr job) {
+  const bool small = IsSmall(*job);
+  {
+    const MutexLock lock(queues_->mutex);
+    if (small) {
+      queues_->small.push_back(std::move(job));
+    } else {
+      // One that holds memory goes first: those that wait for memory need it done.
+      const bool holds = job->memory.host_in != nullptr;
+      queues_->large.insert(holds ? queues_->large.begin() : queues_->large.end(), std::move(job));
+    }
+  }
+  if (small) {
+    queues_->small_ready.notify_one();
+  } else {
+    queues_->large_ready.notify_all();
+  }
+}
+
+void Scheduler::Purge() {
+  std::vector<std::pair<JobPtr, absl::Status>> ended;
+  {
+    const MutexLock lock(queues_->mutex);
+    const auto vetoed = [&](const JobPtr& job) {
+      absl::Status veto = sink_.Veto(*job);
+      return !veto.ok() && ended.emplace_back(job, std::move(veto)).first;
+    };
+    std::erase_if(queues_->small, vetoed);
+    if (std::erase_if(queues_->large, vetoed) > 0) {
+      queues_->large_ready.notify_all();
+    }
+  }
+  for (const auto& [job, status] : ended) sink_.Finish(job, status);
+}
+
+bool Scheduler::StuckSince(Time limit) const {
+  return std::any_of(lanes_.begin(), lanes_.end(), [&](const Lane& lane) { return lane.busy_since.load() < limit; });
+}
+
+std::vector<JobPtr> Scheduler::TakeSmall() {
+  Queues& queues = *queues_;
+  const MutexLock lock(queues.mutex);
+  while (queues.small.empty() && !queues.stopping) queues.mutex.Wait(queues.small_ready);
+  std::vector<JobPtr> jobs;
+  for (size_t bytes = 0; !queues.stopping && !queues.small.empty() && std::ssize(jobs) < options_.max_batch_size;) {
+    bytes += BatchedBytes(*queues.small.front());
+    if (bytes > options_.max_batch_bytes) break;
+    jobs.push_back(std::move(queues.small.front()));
+    queues.small.pop_front();
+  }
+  return jobs;
+}
+
+// All or nothing, so that two jobs never each hold half of what they need. The
+// queues' lock keeps other allocations out between the check and the taking.
+bool Scheduler::Reserve(Job& job) const {
+  const Job::Sizes& sizes = job.sizes();
+  Pool& host = *device_->host_pool;
+  const bool apart = device_->device_pool != nullptr;
+  const size_t host_in = sizes.in + (apart ? 0 : sizes.workspace);
+  if (apart && !device_->device_pool->HasRoom(sizes.total())) return false;
+  std::vector<device::Block> blocks = host.TryAllocate({host_in, sizes.out});
+  if (blocks.empty()) return false;
+  Job::Memory memory{std::move(blocks[0]), std::move(blocks[1]),
+                     apart ? device_->device_pool->TryAllocate(sizes.total()) : nullptr};
+  char* in = apart ? memory.device.get() : memory.host_in.get();
+  job.place = {{memory.host_in.get(), in, sizes.in},
+               {memory.host_out.get(), apart ? in + sizes.in : memory.host_out.get(), sizes.out},
+               in + sizes.in + (apart ? sizes.out : 0)};
+  job.memory = std::move(memory);
+  return true;
+}
+
+// Strictly in order, or a stream of smaller jobs could starve a larger one.
+std::vector<JobPtr> Scheduler::TakeLarge() {
+  Queues& queues = *queues_;
+  const MutexLock lock(queues.mutex);
+  while (!queues.stopping) {
+    if (!queues.large.empty() && (queues.large.front()->memory.host_in || Reserve(*queues.large.front()))) {
+      JobPtr job = std::move(queues.large.front());
+      queues.large.pop_front();
+      return {std::move(job)};
+    }
+    queues.mutex.Wait(queues.large_ready);
+  }
+  return {};
+}
+
+void Scheduler::Serve(Lane& lane) {
+  while (true) {
+    std::vector<JobPtr> jobs = lane.small ? TakeSmall() : TakeLarge();
+    if (jobs.empty()) return;
+    std::erase_if(jobs, [&](const JobPtr& job) {
+      const absl::Status veto = sink_.Veto(*job);
+      if (!veto.ok()) sink_.Finish(job, veto);
+      return !veto.ok();
+    });
+    if (!jobs.empty()) Run(lane, jobs);
+  }
+}
+
+void Scheduler::Run(Lane& lane, const std::vector<JobPtr>& jobs) {
+  const Time taken = options_.clock();
+  device::Batch batch;
+  if (lane.small) {
+    PlaceBatch(lane.memory, jobs, batch);
+  } else {
+    batch.in = jobs[0]->Stage(batch);
+  }
+  const Time gathered = options_.clock();
+  // Only a separate device can hang; the CPU is just slow.
+  if (device_->device_pool) lane.busy_since = gathered;
+  const absl::Status status = lane.stream->Run(batch);
+  lane.busy_since = Time::max();
+  const Time ran = options_.clock();
+  options_.on_batch(static_cast<int>(jobs.size()));
+  // Once this is latched nothing runs, so the batch's memory is not used again.
+  if (!status.ok()) sink_.Fault(absl::InternalError(absl::StrCat(device_->name, " failed: ", status.message())));
+
+  for (const JobPtr& job : jobs) {
+    job->timing.batch_size = static_cast<int>(jobs.size());
+    job->timing.queue += taken - job->waiting_since;
+    job->timing.gather += gathered - taken;
+    job->timing.run += ran - gathered;
+    if (!status.ok()) {
+      sink_.Finish(job, sink_.Veto(*job));
+    } else if (!job->in_last_phase()) {
+      job->waiting_since = ran;
+      sink_.Park(job);
+    } else {
+      sink_.Finish(job, lane.small ? CopyReply(*job) : job->MakeReply(job->place.out.host, job->memory.host_out));
+    }
+  }
+}
+
+}  // namespace normd::engine

@@ -1,0 +1,64 @@
+// Times the CPU back end on a case list. Prints CSV, which compare.py reads.
+
+#include <algorithm>
+#include <chrono>
+#include <iostream>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "normd/kernels/cpu.h"
+#include "normd/kernels/status.h"
+#include "tests/bench/cases.h"
+#include "tests/support/example.h"
+
+namespace normd::bench {
+namespace {
+
+constexpr int64_t kMostBytes = 64 << 20;
+
+// The median in microseconds, as torch_peers.py takes it.
+absl::StatusOr<double> Time(const Problem& problem, int threads) {
+  test::Tensors tensors;
+  Buffers buffers;
+  for (int i = 0; i < kNumOperands; ++i) {
+    const auto operand = static_cast<Operand>(i);
+    if (!problem.has(operand)) continue;
+    tensors[operand] = test::HostTensor::Make(problem.spec(operand), test::Uniform(i, operand <= kDy ? -2 : 0.5, 2));
+    buffers.Set(operand, tensors[operand].bytes.data());
+  }
+  std::vector<char> workspace(cpu::WorkspaceBytes(problem));
+  std::vector<double> times;
+  for (int i = 0; i < 9; ++i) {
+    const auto start = std::chrono::steady_clock::now();
+    NORMD_RETURN_IF_ERROR(cpu::Run(problem, buffers, workspace.data(), threads));
+    times.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count());
+  }
+  std::sort(times.begin(), times.end());
+  return times[times.size() / 2];
+}
+
+absl::Status Run(const std::string& path, int threads) {
+  NORMD_ASSIGN_OR_RETURN(const std::vector<Case> cases, ReadCases(path));
+  std::cout << "name,kind,dtype,layout,shape,groups,activation,pass,normd_us\n";
+  for (const char* pass : {"forward", "backward"}) {
+    for (const Case& c : cases) {
+      NORMD_ASSIGN_OR_RETURN(const ProblemSpec spec, c.Spec(pass));
+      NORMD_ASSIGN_OR_RETURN(const Problem problem, Problem::Create(spec));
+      if (problem.spec(kX).Bytes() > kMostBytes) continue;
+      NORMD_ASSIGN_OR_RETURN(const double time, Time(problem, threads));
+      absl::PrintF("%s,%s,%.1f\n", c.ToCsv(), pass, time);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace normd::bench
+
+int main(int argc, char** argv) {
+  int threads = 0;
+  const bool usable = argc == 3 && absl::SimpleAtoi(argv[2], &threads);
+  const absl::Status status = usable ? normd::bench::Run(argv[1], threads) : normd::Invalid("usage: cpu_bench CASES.csv THREADS");
+  if (!status.ok()) std::cerr << status.message() << '\n';
+  return status.ok() ? 0 : 1;
+}

@@ -1,0 +1,158 @@
+#include "wire/convert.h"
+
+#include <algorithm>
+
+#include "normd/kernels/status.h"
+
+namespace normd::wire {
+namespace {
+
+using Doubles = google::protobuf::RepeatedField<double>;
+
+// The API's enums are the library's, after a first value for "unspecified".
+static_assert(v1::DataType_MAX == static_cast<int>(DType::kInt8) + 1);
+static_assert(v1::NormKind_MAX == static_cast<int>(Kind::kRms) + 1);
+static_assert(v1::Activation_MAX == static_cast<int>(Activation::kSilu));
+
+// In the order of v1::Output.
+constexpr std::array kOutputs = {kY, kSavedMeanOut, kSavedInvVarianceOut, kRunningMeanOut, kRunningVarianceOut,
+                                 kDx, kDscale, kDbias, kDresidual};
+
+template <typename Enum>
+absl::Status CheckEnum(absl::string_view field, int value, bool required = false) {
+  const google::protobuf::EnumDescriptor* type = google::protobuf::GetEnumDescriptor<Enum>();
+  if (value >= (required ? 1 : 0) && value < type->value_count()) return absl::OkStatus();
+  std::string names;
+  for (int i = 1; i < type->value_count(); ++i) absl::StrAppend(&names, i > 1 ? ", " : "", type->value(i)->name());
+  return Invalid(field, " is ", value == 0 ? "unset" : absl::StrCat(value), "; expected one of ", names);
+}
+
+template <typename To, typename From>
+To Shift(From value, int by) {
+  return static_cast<To>(static_cast<int>(value) + by);
+}
+
+absl::StatusOr<std::vector<Partial>> Zip(int64_t count, const Doubles& firsts, const Doubles& seconds,
+                                         absl::string_view name) {
+  if (count < 0) return Invalid(name, ".count is ", count, "; expected at least 0");
+  if (firsts.size() != seconds.size()) {
+    return Invalid(name, " has lists of ", firsts.size(), " and ", seconds.size(),
+                   " values; expected one for each channel in both");
+  }
+  std::vector<Partial> partials(firsts.size());
+  for (int c = 0; c < firsts.size(); ++c) partials[c] = {static_cast<double>(count), firsts[c], seconds[c]};
+  return partials;
+}
+
+int64_t Unzip(absl::Span<const Partial> partials, Doubles& firsts, Doubles& seconds) {
+  for (const Partial& partial : partials) {
+    firsts.Add(partial.first);
+    seconds.Add(partial.second);
+  }
+  return partials.empty() ? 0 : static_cast<int64_t>(partials[0].count);
+}
+
+}  // namespace
+
+absl::StatusOr<Descriptor> FromProto(const v1::NormDescriptor& proto) {
+  NORMD_RETURN_IF_ERROR(CheckEnum<v1::NormKind>("norm.kind", proto.kind(), true));
+  NORMD_RETURN_IF_ERROR(CheckEnum<v1::Layout>("norm.layout", proto.layout()));
+  NORMD_RETURN_IF_ERROR(CheckEnum<v1::Mode>("norm.mode", proto.mode()));
+  NORMD_RETURN_IF_ERROR(CheckEnum<v1::Activation>("norm.activation", proto.activation()));
+  NORMD_RETURN_IF_ERROR(CheckEnum<v1::DataType>("norm.output_dtype", proto.output_dtype()));
+  Descriptor norm{.kind = Shift<Kind>(proto.kind(), -1),
+                  .groups = proto.groups(),
+                  .axes = {proto.axes().begin(), proto.axes().end()},
+                  .biased_running_variance = proto.biased_running_variance(),
+                  .activation = Shift<Activation>(proto.activation(), 0)};
+  if (proto.layout() != v1::LAYOUT_UNSPECIFIED) norm.layout = Shift<Layout>(proto.layout(), -1);
+  if (proto.mode() != v1::MODE_UNSPECIFIED) norm.mode = Shift<Mode>(proto.mode(), -1);
+  if (proto.output_dtype() != v1::DATA_TYPE_UNSPECIFIED) norm.output_dtype = Shift<DType>(proto.output_dtype(), -1);
+  if (proto.has_epsilon()) norm.epsilon = proto.epsilon();
+  if (proto.has_momentum()) norm.momentum = proto.momentum();
+  if (proto.has_activation_alpha()) norm.activation_alpha = proto.activation_alpha();
+  if (proto.has_output_quant_scale()) norm.output_quant_scale = proto.output_quant_scale();
+  return norm;
+}
+
+v1::NormDescriptor ToProto(const Descriptor& norm) {
+  v1::NormDescriptor proto;
+  proto.set_kind(Shift<v1::NormKind>(norm.kind, 1));
+  proto.set_layout(Shift<v1::Layout>(norm.layout, 1));
+  proto.set_groups(norm.groups);
+  proto.mutable_axes()->Add(norm.axes.begin(), norm.axes.end());
+  proto.set_epsilon(norm.epsilon);
+  proto.set_momentum(norm.momentum);
+  proto.set_biased_running_variance(norm.biased_running_variance);
+  proto.set_activation(Shift<v1::Activation>(norm.activation, 0));
+  if (norm.mode) proto.set_mode(Shift<v1::Mode>(*norm.mode, 1));
+  if (norm.activation_alpha) proto.set_activation_alpha(*norm.activation_alpha);
+  if (norm.output_dtype) proto.set_output_dtype(ToProto(*norm.output_dtype));
+  if (norm.output_quant_scale) proto.set_output_quant_scale(*norm.output_quant_scale);
+  return proto;
+}
+
+absl::StatusOr<TensorSpec> FromProto(const v1::Tensor& tensor, absl::string_view name) {
+  TensorSpec spec{.shape = {tensor.shape().begin(), tensor.shape().end()},
+                  .strides = {tensor.strides().begin(), tensor.strides().end()},
+                  .quant_scale = tensor.quant_scale()};
+  if (!v1::DataType_IsValid(tensor.dtype())) return CheckEnum<v1::DataType>(absl::StrCat(name, ".dtype"), tensor.dtype());
+  if (tensor.dtype() != v1::DATA_TYPE_UNSPECIFIED) spec.dtype = Shift<DType>(tensor.dtype(), -1);
+  return spec;
+}
+
+v1::DataType ToProto(DType dtype) { return Shift<v1::DataType>(dtype, 1); }
+
+void Describe(const TensorSpec& spec, v1::Tensor& tensor) {
+  tensor.set_dtype(ToProto(spec.dtype));
+  tensor.mutable_shape()->Assign(spec.shape.begin(), spec.shape.end());
+  tensor.mutable_strides()->Assign(spec.strides.begin(), spec.strides.end());
+  tensor.set_quant_scale(spec.quant_scale);
+}
+
+absl::StatusOr<Operand> OutputFromProto(int output) {
+  NORMD_RETURN_IF_ERROR(CheckEnum<v1::Output>("an entry of outputs", output, true));
+  return kOutputs[output - 1];
+}
+
+v1::Output ToProto(Operand output) {
+  const auto* found = std::find(kOutputs.begin(), kOutputs.end(), output);
+  return found == kOutputs.end() ? v1::OUTPUT_UNSPECIFIED : static_cast<v1::Output>(found - kOutputs.begin() + 1);
+}
+
+const google::protobuf::FieldDescriptor* FindField(const google::protobuf::Message& message, Operand operand) {
+  const google::protobuf::FieldDescriptor* field = message.GetDescriptor()->FindFieldByName(Name(operand));
+  return field != nullptr && field->message_type() == v1::Tensor::descriptor() ? field : nullptr;
+}
+
+const v1::Tensor* FindTensor(const google::protobuf::Message& message, Operand operand) {
+  const auto* field = FindField(message, operand);
+  if (field == nullptr || !message.GetReflection()->HasField(message, field)) return nullptr;
+  return static_cast<const v1::Tensor*>(&message.GetReflection()->GetMessage(message, field));
+}
+
+v1::Tensor* AddTensor(google::protobuf::Message& message, Operand operand) {
+  const auto* field = FindField(message, operand);
+  return field == nullptr ? nullptr : static_cast<v1::Tensor*>(message.GetReflection()->MutableMessage(&message, field));
+}
+
+absl::StatusOr<std::vector<Partial>> FromProto(const v1::Moments& shard, absl::string_view name) {
+  for (const double squares : shard.centered_sum_of_squares()) {
+    if (squares < 0) return Invalid(name, ".centered_sum_of_squares holds ", squares, "; expected at least 0");
+  }
+  return Zip(shard.count(), shard.mean(), shard.centered_sum_of_squares(), name);
+}
+
+absl::StatusOr<std::vector<Partial>> FromProto(const v1::GradientSums& shard, absl::string_view name) {
+  return Zip(shard.count(), shard.sum_dy(), shard.sum_dy_x_hat(), name);
+}
+
+void ToProto(absl::Span<const Partial> partials, v1::Moments& shard) {
+  shard.set_count(Unzip(partials, *shard.mutable_mean(), *shard.mutable_centered_sum_of_squares()));
+}
+
+void ToProto(absl::Span<const Partial> partials, v1::GradientSums& shard) {
+  shard.set_count(Unzip(partials, *shard.mutable_sum_dy(), *shard.mutable_sum_dy_x_hat()));
+}
+
+}  // namespace normd::wire

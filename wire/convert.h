@@ -1,0 +1,42 @@
+// Between the API's messages and the kernel library's types, for the server and
+// the clients alike.
+
+#ifndef WIRE_CONVERT_H_
+#define WIRE_CONVERT_H_
+
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "normd/kernels/problem.h"
+#include "normd/v1/norm.pb.h"
+
+namespace normd::wire {
+
+// These check only what the library's types cannot hold: unknown enum values.
+absl::StatusOr<Descriptor> FromProto(const v1::NormDescriptor& norm);
+absl::StatusOr<TensorSpec> FromProto(const v1::Tensor& tensor, absl::string_view name);
+absl::StatusOr<Operand> OutputFromProto(int output);
+
+v1::DataType ToProto(DType dtype);
+v1::NormDescriptor ToProto(const Descriptor& norm);
+v1::Output ToProto(Operand output);
+// Everything but the payload.
+void Describe(const TensorSpec& spec, v1::Tensor& tensor);
+
+// The tensor that a request or response has for `operand`, by the field's name.
+// Null if the message has no such field, or for the first, if it is not set.
+const v1::Tensor* FindTensor(const google::protobuf::Message& message, Operand operand);
+v1::Tensor* AddTensor(google::protobuf::Message& message, Operand operand);
+const google::protobuf::FieldDescriptor* FindField(const google::protobuf::Message& message, Operand operand);
+
+// `name` is the field that errors blame.
+absl::StatusOr<std::vector<Partial>> FromProto(const v1::Moments& shard, absl::string_view name);
+absl::StatusOr<std::vector<Partial>> FromProto(const v1::GradientSums& shard, absl::string_view name);
+void ToProto(absl::Span<const Partial> partials, v1::Moments& shard);
+void ToProto(absl::Span<const Partial> partials, v1::GradientSums& shard);
+
+}  // namespace normd::wire
+
+#endif  // WIRE_CONVERT_H_
