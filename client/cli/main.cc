@@ -24,7 +24,7 @@ void AddNumber(CLI::App& command, const char* flag, std::optional<double>& targe
 
 CLI::App& AddCommand(CLI::App& app, Options& options, const char* name, const char* help) {
   CLI::App& command = *app.add_subcommand(name, help);
-  command.add_option("--server", options.server, "HOST:PORT or unix:PATH")->envname("NORMD_SERVER")->capture_default_str();
+  command.add_option("--server", options.server, "HOST:PORT or unix:PATH; NORMD_SERVER sets the default")->capture_default_str();
   command.add_option("--timeout", options.timeout_seconds, "Seconds for each call; 0 for no limit")
       ->check(CLI::Range(0.0, 1e6).description(""))
       ->capture_default_str();
@@ -97,6 +97,8 @@ int Main(int argc, char** argv) {
   app.require_subcommand(1);
   app.set_version_flag("--version", NORMD_VERSION);
   Options options;
+  // CLI11's own support would let one command's variable override another's flag.
+  if (const char* server = std::getenv("NORMD_SERVER")) options.server = server;  // NOLINT(concurrency-mt-unsafe)
   absl::Status status;
 
   CLI::App& forward = AddCommand(app, options, "forward", "Normalize a tensor");

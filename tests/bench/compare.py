@@ -1,0 +1,86 @@
+"""Times normd's kernels beside their peers in one run, and writes the table and the chart."""
+
+import argparse
+import csv
+import functools
+import io
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import cudnn_peers
+import report
+import torch
+import torch_peers
+from layer import Layer
+
+HERE = Path(__file__).parent
+Row = dict[str, str]
+
+
+def rows_from(*command: str | Path) -> list[Row]:
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return list(csv.DictReader(io.StringIO(output)))
+
+
+def compile_ahead(row: Row) -> None:
+    """Fills the compiler's cache, so that the timed pass does not wait for it."""
+    torch_peers.warm_up(Layer.from_row(row))
+
+
+def time_gpu_peers(rows: list[Row]) -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 14), context) as pool:
+        list(pool.map(compile_ahead, {row["name"]: row for row in rows}.values()))
+    with (HERE / "recorded_peers.csv").open() as file:
+        recorded = {(row["name"], row["pass"]): row for row in csv.DictReader(file)}
+    torch.cuda.set_stream(torch.cuda.Stream())
+    peers = {
+        "eager": functools.partial(torch_peers.on_gpu, compiled=False),
+        "compiled": functools.partial(torch_peers.on_gpu, compiled=True),
+        "cudnn": cudnn_peers.persistent,
+        "cudnn_graph": cudnn_peers.graph,
+    }
+    for row in rows:
+        for name, measure in peers.items():
+            time = measure(Layer.from_row(row), row["pass"] == "backward")
+            row[f"{name}_us"] = "" if time is None else f"{time:.2f}"
+        row["apex_us"] = row["tensorrt_us"] = ""
+        if old := recorded.get((row["name"], row["pass"])):
+            scaled = float(old["peer_us"]) * float(row["copy_us"]) / float(old["copy_us"])
+            row[f"{old['peer']}_us"] = f"{scaled:.2f}"
+        print(*(row[key] for key in row if key == "name" or "_us" in key), file=sys.stderr)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bin", type=Path, required=True, help="where kernel_bench is")
+    parser.add_argument("--cases", type=Path, default=HERE / "cases.csv")
+    parser.add_argument("--out", type=Path, default=Path("docs/results"))
+    parser.add_argument("--cpu", type=int, metavar="THREADS", help="time the CPU back end instead")
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    if args.cpu:
+        rows = rows_from(args.bin / "cpu_bench", args.cases, str(args.cpu))
+        torch.set_num_threads(args.cpu)
+        for row in rows:
+            time = torch_peers.on_cpu(Layer.from_row(row), row["pass"] == "backward")
+            row["eager_us"] = f"{time:.1f}"
+        title = f"CPU, {args.cpu} threads, PyTorch {torch.__version__}"
+    else:
+        rows = rows_from(args.bin / "kernel_bench", "--cases", args.cases)
+        time_gpu_peers(rows)
+        versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+        title = f"{torch.cuda.get_device_name()}, {versions}"
+        report.draw(rows, args.out / "gpu.png")
+    table = report.table(rows, title)
+    (args.out / ("cpu.md" if args.cpu else "gpu.md")).write_text(table)
+    print(table)
+
+
+if __name__ == "__main__":
+    main()

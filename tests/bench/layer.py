@@ -1,0 +1,78 @@
+"""A benchmark case as tensors, and the two ways of timing a call on them."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A row of a case list. The shape is N, C, spatial, whatever the layout."""
+
+    kind: str
+    dtype: torch.dtype
+    channels_last: bool
+    shape: tuple[int, ...]
+    groups: int
+    activation: str
+
+    @staticmethod
+    def from_row(row: dict[str, str]) -> "Layer":
+        return Layer(
+            row["kind"],
+            getattr(torch, row["dtype"]),
+            row["layout"] == "channels_last",
+            tuple(int(extent) for extent in row["shape"].split("x")),
+            int(row["groups"] or 0),
+            row["activation"],
+        )
+
+    def random(self, device: str) -> torch.Tensor:
+        if not self.channels_last:
+            return torch.randn(self.shape, dtype=self.dtype, device=device)
+        stored = (self.shape[0], *self.shape[2:], self.shape[1])
+        return torch.randn(stored, dtype=self.dtype, device=device).movedim(-1, 1)
+
+    def sets(self, backward: bool) -> int:
+        """How many inputs to rotate over, as in rig.cc."""
+        size = math.prod(self.shape) * self.dtype.itemsize * (2 if backward else 1)
+        return int(min(max(math.ceil(300e6 / size), 3), 200))
+
+
+def time_gpu(calls: Sequence[Call]) -> float:
+    """The median microseconds of one call in a replayed graph, on the current stream."""
+    for call in calls[:3]:
+        call()
+    rounds = math.ceil(12 / len(calls))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        for _ in range(rounds):
+            # Holding a round's results gives each call its own output memory.
+            results = [call() for call in calls]
+            del results
+    times = []
+    for _ in range(9):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / (rounds * len(calls)))
+    return float(statistics.median(times))
+
+
+def time_cpu(call: Call) -> float:
+    """The median microseconds, as cpu_bench.cc takes it."""
+    times = []
+    for _ in range(9):
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e6)
+    return statistics.median(times)
