@@ -58,7 +58,9 @@ class Metrics {
   std::unique_ptr<prometheus::Exposer> exposer_;
 };
 
-inline double Seconds(engine::Duration duration) { return std::chrono::duration<double>(duration).count(); }
+inline double Seconds(engine::Duration duration) {
+  return std::chrono::duration<double>(duration).count();
+}
 
 }  // namespace normd
 

@@ -41,17 +41,20 @@ Server::Server(const Config& config) : gate_(config.arrival, config.engine.clock
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Config config) {
   std::unique_ptr<Server> server(new Server(config));
-  NORMD_ASSIGN_OR_RETURN(device::Selection selection, device::OpenDevices(config.devices, config.device));
+  NORMD_ASSIGN_OR_RETURN(device::Selection selection,
+                         device::OpenDevices(config.devices, config.device));
   for (const auto& device : selection.devices) {
     spdlog::info("using {} ({}): {}", device->name, device->description, selection.reason);
   }
   config.engine.on_batch = [metrics = &server->metrics_](int size) { metrics->ObserveBatch(size); };
-  NORMD_ASSIGN_OR_RETURN(server->engine_, engine::Engine::Create(std::move(selection.devices), config.engine));
+  NORMD_ASSIGN_OR_RETURN(server->engine_,
+                         engine::Engine::Create(std::move(selection.devices), config.engine));
   server->metrics_.Sample(*server->engine_);
   NORMD_ASSIGN_OR_RETURN(const int metrics_port, server->metrics_.Serve(config.metrics_listen));
   server->metrics_address_ = WithPort(config.metrics_listen, metrics_port);
   NORMD_RETURN_IF_ERROR(server->Listen(config));
-  server->ticker_ = std::jthread([raw = server.get()](const std::stop_token& stop) { raw->KeepTime(stop); });
+  server->ticker_ =
+      std::jthread([raw = server.get()](const std::stop_token& stop) { raw->KeepTime(stop); });
   return server;
 }
 
@@ -59,7 +62,8 @@ absl::Status Server::Listen(const Config& config) {
   absl::string_view path = config.listen;
   const bool is_unix = absl::ConsumePrefix(&path, "unix:");
   if (is_unix && SocketIsLive(path)) {
-    return absl::UnavailableError(absl::StrCat("cannot listen on ", config.listen, ": another server is using it"));
+    return absl::UnavailableError(
+        absl::StrCat("cannot listen on ", config.listen, ": another server is using it"));
   }
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -75,14 +79,16 @@ absl::Status Server::Listen(const Config& config) {
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.SetResourceQuota(grpc::ResourceQuota("normd").Resize(
-      limits.max_queued_bytes + config.arrival.slots * limits.max_message_bytes + (size_t{1} << 30)));
+      limits.max_queued_bytes + config.arrival.slots * limits.max_message_bytes +
+      (size_t{1} << 30)));
   service_ = rpc::MakeService({*engine_, gate_, metrics_});
   builder.RegisterService(service_.get());
   grpc_ = builder.BuildAndStart();
   if (grpc_ == nullptr) {
-    return absl::UnavailableError(absl::StrCat("cannot listen on ", config.listen,
-                                               is_unix ? ": the path is not writable, or is too long"
-                                                       : ": the port is busy, or the address is not this machine's"));
+    return absl::UnavailableError(
+        absl::StrCat("cannot listen on ", config.listen,
+                     is_unix ? ": the path is not writable, or is too long"
+                             : ": the port is busy, or the address is not this machine's"));
   }
   grpc_->GetHealthCheckService()->SetServingStatus("normd.v1.NormService", true);
   address_ = is_unix ? config.listen : WithPort(config.listen, port);

@@ -20,7 +20,8 @@ enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 
 
 void AppendHeader(int field, size_t length, std::string& out) {
   std::array<uint8_t, 16> bytes{};
-  uint8_t* end = CodedOutputStream::WriteVarint32ToArray(static_cast<uint32_t>(field) << 3 | kDelimited, bytes.data());
+  uint8_t* end = CodedOutputStream::WriteVarint32ToArray(
+      static_cast<uint32_t>(field) << 3 | kDelimited, bytes.data());
   out.append(bytes.data(), CodedOutputStream::WriteVarint64ToArray(length, end));
 }
 
@@ -59,13 +60,16 @@ class Splitter {
     // The generated parser is stricter about padded tags and lengths.
     const auto read_short = [&](uint64_t& value) {
       const int before = input_.CurrentPosition();
-      return input_.ReadVarint64(&value) && input_.CurrentPosition() - before <= 5 && value >> 31 == 0;
+      return input_.ReadVarint64(&value) && input_.CurrentPosition() - before <= 5 &&
+             value >> 31 == 0;
     };
     if (!read_short(tag)) return std::nullopt;
     const uint64_t type = tag & 7;
     if (type == kFixed64 || type == kFixed32) {
       length = type == kFixed64 ? 8 : 4;
-    } else if (uint64_t ignored = 0; type == kDelimited ? !read_short(length) : type != kVarint || !input_.ReadVarint64(&ignored)) {
+    } else if (uint64_t ignored = 0; type == kDelimited
+                                         ? !read_short(length)
+                                         : type != kVarint || !input_.ReadVarint64(&ignored)) {
       return std::nullopt;
     }
     const int64_t end = input_.CurrentPosition() + static_cast<int64_t>(length);
@@ -82,7 +86,8 @@ class Splitter {
         // As with any field, the last occurrence counts.
         auto& views = payloads_.by_field[tensor.number];
         views.clear();
-        Visit(input_.CurrentPosition(), field->end, [&](std::string_view view) { views.push_back(view); });
+        Visit(input_.CurrentPosition(), field->end,
+              [&](std::string_view view) { views.push_back(view); });
         if (!SkipTo(field->end)) return false;
       } else if (!Keep(*field, inner)) {
         return false;
@@ -141,7 +146,8 @@ absl::StatusOr<Payloads> Parse(const grpc::ByteBuffer& buffer, google::protobuf:
   return Invalid("the message is not a valid ", message.GetTypeName());
 }
 
-grpc::ByteBuffer Serialize(const google::protobuf::Message& message, const std::vector<LooseTensor>& tensors) {
+grpc::ByteBuffer Serialize(const google::protobuf::Message& message,
+                           const std::vector<LooseTensor>& tensors) {
   std::string text = message.SerializeAsString();
   std::vector<grpc::Slice> slices;
   for (const auto& [field, description, data] : tensors) {

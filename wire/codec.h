@@ -33,7 +33,8 @@ struct LooseTensor {
   grpc::Slice data;
 };
 
-grpc::ByteBuffer Serialize(const google::protobuf::Message& message, const std::vector<LooseTensor>& tensors);
+grpc::ByteBuffer Serialize(const google::protobuf::Message& message,
+                           const std::vector<LooseTensor>& tensors);
 
 }  // namespace normd::wire
 

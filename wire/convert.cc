@@ -15,16 +15,19 @@ static_assert(v1::NormKind_MAX == static_cast<int>(Kind::kRms) + 1);
 static_assert(v1::Activation_MAX == static_cast<int>(Activation::kSilu));
 
 // In the order of v1::Output.
-constexpr std::array kOutputs = {kY, kSavedMeanOut, kSavedInvVarianceOut, kRunningMeanOut, kRunningVarianceOut,
-                                 kDx, kDscale, kDbias, kDresidual};
+constexpr std::array kOutputs = {
+    kY,     kSavedMeanOut, kSavedInvVarianceOut, kRunningMeanOut, kRunningVarianceOut, kDx, kDscale,
+    kDbias, kDresidual};
 
 template <typename Enum>
 absl::Status CheckEnum(absl::string_view field, int value, bool required = false) {
   const google::protobuf::EnumDescriptor* type = google::protobuf::GetEnumDescriptor<Enum>();
   if (value >= (required ? 1 : 0) && value < type->value_count()) return absl::OkStatus();
   std::string names;
-  for (int i = 1; i < type->value_count(); ++i) absl::StrAppend(&names, i > 1 ? ", " : "", type->value(i)->name());
-  return Invalid(field, " is ", value == 0 ? "unset" : absl::StrCat(value), "; expected one of ", names);
+  for (int i = 1; i < type->value_count(); ++i)
+    absl::StrAppend(&names, i > 1 ? ", " : "", type->value(i)->name());
+  return Invalid(field, " is ", value == 0 ? "unset" : absl::StrCat(value), "; expected one of ",
+                 names);
 }
 
 template <typename To, typename From>
@@ -32,15 +35,16 @@ To Shift(From value, int by) {
   return static_cast<To>(static_cast<int>(value) + by);
 }
 
-absl::StatusOr<std::vector<Partial>> Zip(int64_t count, const Doubles& firsts, const Doubles& seconds,
-                                         absl::string_view name) {
+absl::StatusOr<std::vector<Partial>> Zip(int64_t count, const Doubles& firsts,
+                                         const Doubles& seconds, absl::string_view name) {
   if (count < 0) return Invalid(name, ".count is ", count, "; expected at least 0");
   if (firsts.size() != seconds.size()) {
     return Invalid(name, " has lists of ", firsts.size(), " and ", seconds.size(),
                    " values; expected one for each channel in both");
   }
   std::vector<Partial> partials(firsts.size());
-  for (int c = 0; c < firsts.size(); ++c) partials[c] = {static_cast<double>(count), firsts[c], seconds[c]};
+  for (int c = 0; c < firsts.size(); ++c)
+    partials[c] = {static_cast<double>(count), firsts[c], seconds[c]};
   return partials;
 }
 
@@ -67,7 +71,8 @@ absl::StatusOr<Descriptor> FromProto(const v1::NormDescriptor& proto) {
                   .activation = Shift<Activation>(proto.activation(), 0)};
   if (proto.layout() != v1::LAYOUT_UNSPECIFIED) norm.layout = Shift<Layout>(proto.layout(), -1);
   if (proto.mode() != v1::MODE_UNSPECIFIED) norm.mode = Shift<Mode>(proto.mode(), -1);
-  if (proto.output_dtype() != v1::DATA_TYPE_UNSPECIFIED) norm.output_dtype = Shift<DType>(proto.output_dtype(), -1);
+  if (proto.output_dtype() != v1::DATA_TYPE_UNSPECIFIED)
+    norm.output_dtype = Shift<DType>(proto.output_dtype(), -1);
   if (proto.has_epsilon()) norm.epsilon = proto.epsilon();
   if (proto.has_momentum()) norm.momentum = proto.momentum();
   if (proto.has_activation_alpha()) norm.activation_alpha = proto.activation_alpha();
@@ -96,7 +101,8 @@ absl::StatusOr<TensorSpec> FromProto(const v1::Tensor& tensor, absl::string_view
   TensorSpec spec{.shape = {tensor.shape().begin(), tensor.shape().end()},
                   .strides = {tensor.strides().begin(), tensor.strides().end()},
                   .quant_scale = tensor.quant_scale()};
-  if (!v1::DataType_IsValid(tensor.dtype())) return CheckEnum<v1::DataType>(absl::StrCat(name, ".dtype"), tensor.dtype());
+  if (!v1::DataType_IsValid(tensor.dtype()))
+    return CheckEnum<v1::DataType>(absl::StrCat(name, ".dtype"), tensor.dtype());
   if (tensor.dtype() != v1::DATA_TYPE_UNSPECIFIED) spec.dtype = Shift<DType>(tensor.dtype(), -1);
   return spec;
 }
@@ -117,11 +123,14 @@ absl::StatusOr<Operand> OutputFromProto(int output) {
 
 v1::Output ToProto(Operand output) {
   const auto* found = std::find(kOutputs.begin(), kOutputs.end(), output);
-  return found == kOutputs.end() ? v1::OUTPUT_UNSPECIFIED : static_cast<v1::Output>(found - kOutputs.begin() + 1);
+  return found == kOutputs.end() ? v1::OUTPUT_UNSPECIFIED
+                                 : static_cast<v1::Output>(found - kOutputs.begin() + 1);
 }
 
-const google::protobuf::FieldDescriptor* FindField(const google::protobuf::Message& message, Operand operand) {
-  const google::protobuf::FieldDescriptor* field = message.GetDescriptor()->FindFieldByName(Name(operand));
+const google::protobuf::FieldDescriptor* FindField(const google::protobuf::Message& message,
+                                                   Operand operand) {
+  const google::protobuf::FieldDescriptor* field =
+      message.GetDescriptor()->FindFieldByName(Name(operand));
   return field != nullptr && field->message_type() == v1::Tensor::descriptor() ? field : nullptr;
 }
 
@@ -133,17 +142,21 @@ const v1::Tensor* FindTensor(const google::protobuf::Message& message, Operand o
 
 v1::Tensor* AddTensor(google::protobuf::Message& message, Operand operand) {
   const auto* field = FindField(message, operand);
-  return field == nullptr ? nullptr : static_cast<v1::Tensor*>(message.GetReflection()->MutableMessage(&message, field));
+  return field == nullptr
+             ? nullptr
+             : static_cast<v1::Tensor*>(message.GetReflection()->MutableMessage(&message, field));
 }
 
 absl::StatusOr<std::vector<Partial>> FromProto(const v1::Moments& shard, absl::string_view name) {
   for (const double squares : shard.centered_sum_of_squares()) {
-    if (squares < 0) return Invalid(name, ".centered_sum_of_squares holds ", squares, "; expected at least 0");
+    if (squares < 0)
+      return Invalid(name, ".centered_sum_of_squares holds ", squares, "; expected at least 0");
   }
   return Zip(shard.count(), shard.mean(), shard.centered_sum_of_squares(), name);
 }
 
-absl::StatusOr<std::vector<Partial>> FromProto(const v1::GradientSums& shard, absl::string_view name) {
+absl::StatusOr<std::vector<Partial>> FromProto(const v1::GradientSums& shard,
+                                               absl::string_view name) {
   return Zip(shard.count(), shard.sum_dy(), shard.sum_dy_x_hat(), name);
 }
 

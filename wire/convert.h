@@ -29,11 +29,13 @@ void Describe(const TensorSpec& spec, v1::Tensor& tensor);
 // Null if the message has no such field, or for the first, if it is not set.
 const v1::Tensor* FindTensor(const google::protobuf::Message& message, Operand operand);
 v1::Tensor* AddTensor(google::protobuf::Message& message, Operand operand);
-const google::protobuf::FieldDescriptor* FindField(const google::protobuf::Message& message, Operand operand);
+const google::protobuf::FieldDescriptor* FindField(const google::protobuf::Message& message,
+                                                   Operand operand);
 
 // `name` is the field that errors blame.
 absl::StatusOr<std::vector<Partial>> FromProto(const v1::Moments& shard, absl::string_view name);
-absl::StatusOr<std::vector<Partial>> FromProto(const v1::GradientSums& shard, absl::string_view name);
+absl::StatusOr<std::vector<Partial>> FromProto(const v1::GradientSums& shard,
+                                               absl::string_view name);
 void ToProto(absl::Span<const Partial> partials, v1::Moments& shard);
 void ToProto(absl::Span<const Partial> partials, v1::GradientSums& shard);
 

@@ -40,7 +40,8 @@ absl::Status RunBench(const Options& options) {
   std::vector<Caller> callers;
   for (int i = 0; i < options.callers; ++i) {
     // The first call makes the connection, and is not timed.
-    NORMD_RETURN_IF_ERROR(callers.emplace_back(Caller{options.Connect()}).client.Forward(request).status());
+    NORMD_RETURN_IF_ERROR(
+        callers.emplace_back(Caller{options.Connect()}).client.Forward(request).status());
   }
   const auto start = Clock::now();
   const auto end = start + std::chrono::duration_cast<Clock::duration>(Seconds(options.seconds));
@@ -60,19 +61,24 @@ absl::Status RunBench(const Options& options) {
   }
   std::sort(latencies.begin(), latencies.end());
   const auto calls = static_cast<double>(latencies.size());
-  const auto percentile = [&](double p) { return latencies[static_cast<size_t>(std::ceil(p * calls)) - 1]; };
+  const auto percentile = [&](double p) {
+    return latencies[static_cast<size_t>(std::ceil(p * calls)) - 1];
+  };
   const double bytes_per_second = calls * static_cast<double>(request.x().data().size()) / elapsed;
   if (options.json) {
-    absl::PrintF(R"({"callers": %d, "calls": %d, "seconds": %g, "calls_per_second": %g, "bytes_per_second": %g, )"
-                 R"("p50_seconds": %g, "p99_seconds": %g, "mean_batch_size": %g})"
-                 "\n",
-                 options.callers, latencies.size(), elapsed, calls / elapsed, bytes_per_second, percentile(0.5),
-                 percentile(0.99), batch_sizes / calls);
+    absl::PrintF(
+        R"({"callers": %d, "calls": %d, "seconds": %g, "calls_per_second": %g, "bytes_per_second": %g, )"
+        R"("p50_seconds": %g, "p99_seconds": %g, "mean_batch_size": %g})"
+        "\n",
+        options.callers, latencies.size(), elapsed, calls / elapsed, bytes_per_second,
+        percentile(0.5), percentile(0.99), batch_sizes / calls);
   } else {
-    absl::PrintF("callers     %d\nthroughput  %.0f calls/s, %.1f MB/s of x\nlatency     p50 %.0f us, p99 %.0f us\n"
-                 "batch size  %.2f on average\n",
-                 options.callers, calls / elapsed, bytes_per_second / 1e6, percentile(0.5) * 1e6, percentile(0.99) * 1e6,
-                 batch_sizes / calls);
+    absl::PrintF(
+        "callers     %d\nthroughput  %.0f calls/s, %.1f MB/s of x\nlatency     p50 %.0f us, p99 "
+        "%.0f us\n"
+        "batch size  %.2f on average\n",
+        options.callers, calls / elapsed, bytes_per_second / 1e6, percentile(0.5) * 1e6,
+        percentile(0.99) * 1e6, batch_sizes / calls);
   }
   return absl::OkStatus();
 }

@@ -27,21 +27,26 @@ struct Result {
 
 template <typename Shard>
 absl::Status AddShard(const Shard& shard, Result& result) {
-  NORMD_ASSIGN_OR_RETURN(const std::vector<Partial> partials, wire::FromProto(shard, "the response"));
+  NORMD_ASSIGN_OR_RETURN(const std::vector<Partial> partials,
+                         wire::FromProto(shard, "the response"));
   const TensorSpec spec = ShardSpec(std::ssize(partials));
-  result.outputs[kShardOut] = {spec, std::string(reinterpret_cast<const char*>(partials.data()), spec.Bytes())};
+  result.outputs[kShardOut] = {
+      spec, std::string(reinterpret_cast<const char*>(partials.data()), spec.Bytes())};
   return absl::OkStatus();
 }
 
 template <typename Request, typename Response>
 absl::StatusOr<Result> Call(const Options& options,
-                            absl::StatusOr<Response> (client::Client::*method)(const Request&) const) {
+                            absl::StatusOr<Response> (client::Client::*method)(const Request&)
+                                const) {
   Request request;
   NORMD_RETURN_IF_ERROR(BuildRequest(options, request));
   NORMD_ASSIGN_OR_RETURN(const Response response, (options.Connect().*method)(request));
   Result result{.timing = response.timing()};
-  if constexpr (requires { response.moments(); }) NORMD_RETURN_IF_ERROR(AddShard(response.moments(), result));
-  if constexpr (requires { response.gradient_sums(); }) NORMD_RETURN_IF_ERROR(AddShard(response.gradient_sums(), result));
+  if constexpr (requires { response.moments(); })
+    NORMD_RETURN_IF_ERROR(AddShard(response.moments(), result));
+  if constexpr (requires { response.gradient_sums(); })
+    NORMD_RETURN_IF_ERROR(AddShard(response.gradient_sums(), result));
   for (int i = kNumInputs; i < kNumOperands; ++i) {
     const auto operand = static_cast<Operand>(i);
     const v1::Tensor* tensor = wire::FindTensor(response, operand);
@@ -84,7 +89,8 @@ Summary Summarize(const Array& array, int64_t listed) {
   double count = 0;
   double squares = 0;
   for (int64_t i = 0; i < elements; ++i) {
-    const double value = unit * LoadElement(array.data.data(), array.spec.dtype, array.spec.Offset(i));
+    const double value =
+        unit * LoadElement(array.data.data(), array.spec.dtype, array.spec.Offset(i));
     if (i < listed) summary.first.push_back(value);
     if (!std::isfinite(value)) {
       ++summary.not_finite;
@@ -131,15 +137,18 @@ void PrintText(const Options& options, const Result& result) {
   constexpr int64_t kListed = 6;
   for (const auto& [operand, array] : result.outputs) {
     const Summary summary = Summarize(array, kListed);
-    std::string text = absl::StrFormat("mean %.4g, deviation %.4g, from %.4g to %.4g", summary.mean, summary.deviation,
-                                       summary.least, summary.most);
-    if (!IsFullSize(operand)) text = absl::StrJoin(summary.first, " ") + (array.spec.Elements() > kListed ? " ..." : "");
+    std::string text = absl::StrFormat("mean %.4g, deviation %.4g, from %.4g to %.4g", summary.mean,
+                                       summary.deviation, summary.least, summary.most);
+    if (!IsFullSize(operand))
+      text = absl::StrJoin(summary.first, " ") + (array.spec.Elements() > kListed ? " ..." : "");
     if (summary.not_finite > 0) absl::StrAppend(&text, "; ", summary.not_finite, " not finite");
     if (!options.paths[operand].empty()) absl::StrAppend(&text, " -> ", options.paths[operand]);
-    absl::PrintF("%-19s %s %s: %s\n", Name(operand), Name(array.spec.dtype), ToString(array.spec.shape), text);
+    absl::PrintF("%-19s %s %s: %s\n", Name(operand), Name(array.spec.dtype),
+                 ToString(array.spec.shape), text);
   }
-  absl::PrintF("ran on %s in %.0f us, after %.0f us in the queue, in a batch of %d\n", result.timing.device(),
-               result.timing.device_seconds() * 1e6, result.timing.queue_seconds() * 1e6, result.timing.batch_size());
+  absl::PrintF("ran on %s in %.0f us, after %.0f us in the queue, in a batch of %d\n",
+               result.timing.device(), result.timing.device_seconds() * 1e6,
+               result.timing.queue_seconds() * 1e6, result.timing.batch_size());
 }
 
 }  // namespace
@@ -153,7 +162,8 @@ absl::Status RunCall(Pass pass, const Options& options) {
     }
   }
   for (const auto& [operand, array] : result.outputs) {
-    if (!options.paths[operand].empty()) NORMD_RETURN_IF_ERROR(WriteNpy(options.paths[operand], array));
+    if (!options.paths[operand].empty())
+      NORMD_RETURN_IF_ERROR(WriteNpy(options.paths[operand], array));
   }
   (options.json ? PrintJson : PrintText)(options, result);
   return absl::OkStatus();
@@ -166,19 +176,22 @@ absl::Status RunInfo(const Options& options) {
     format.add_whitespace = true;
     format.preserve_proto_field_names = true;
     std::string json;
-    if (!google::protobuf::util::MessageToJsonString(info, &json, format).ok()) return Invalid("cannot print the response");
+    if (!google::protobuf::util::MessageToJsonString(info, &json, format).ok())
+      return Invalid("cannot print the response");
     std::cout << json;
     return absl::OkStatus();
   }
   const auto mib = [](int64_t bytes) { return static_cast<double>(bytes) / (1 << 20); };
   absl::PrintF("normd %s at %s\n", info.version(), options.server);
   for (const v1::DeviceInfo& device : info.devices()) {
-    absl::PrintF("device    %s (%s): pools of %g MiB on the host and %g MiB on the device\n", device.name(),
-                 device.description(), mib(device.host_memory_bytes()), mib(device.device_memory_bytes()));
+    absl::PrintF("device    %s (%s): pools of %g MiB on the host and %g MiB on the device\n",
+                 device.name(), device.description(), mib(device.host_memory_bytes()),
+                 mib(device.device_memory_bytes()));
   }
   const v1::Limits& limits = info.limits();
-  absl::PrintF("limits    message %g MiB, queue %g MiB, batch %g MiB, sync %g s\n", mib(limits.max_message_bytes()),
-               mib(limits.max_queued_bytes()), mib(limits.max_batch_bytes()), limits.sync_timeout_seconds());
+  absl::PrintF("limits    message %g MiB, queue %g MiB, batch %g MiB, sync %g s\n",
+               mib(limits.max_message_bytes()), mib(limits.max_queued_bytes()),
+               mib(limits.max_batch_bytes()), limits.sync_timeout_seconds());
   absl::PrintF("features  %s\n", absl::StrJoin(info.features(), ", "));
   return absl::OkStatus();
 }

@@ -33,7 +33,9 @@ struct Header {
 // The text after `'key':` in the header's dictionary.
 absl::string_view ValueOf(absl::string_view header, absl::string_view key) {
   const size_t colon = header.find(':', header.find(key));
-  return colon == absl::string_view::npos ? "" : absl::StripLeadingAsciiWhitespace(header.substr(colon + 1));
+  return colon == absl::string_view::npos
+             ? ""
+             : absl::StripLeadingAsciiWhitespace(header.substr(colon + 1));
 }
 
 absl::StatusOr<Header> ParseHeader(absl::string_view text) {
@@ -43,9 +45,11 @@ absl::StatusOr<Header> ParseHeader(absl::string_view text) {
     header = {descr[2], descr[3] - '0', descr[1] == '>'};
   }
   const bool known = std::string_view("fiub").find(header.family) != std::string_view::npos &&
-                     (header.size == 2 || header.size == 4 || header.size == 8 || (header.size == 1 && header.family != 'f'));
+                     (header.size == 2 || header.size == 4 || header.size == 8 ||
+                      (header.size == 1 && header.family != 'f'));
   if (!known) {
-    return Invalid("its type is ", absl::CHexEscape(descr.substr(0, std::min<size_t>(descr.find(','), 40))),
+    return Invalid("its type is ",
+                   absl::CHexEscape(descr.substr(0, std::min<size_t>(descr.find(','), 40))),
                    "; expected float16, float32, float64 or integers");
   }
   const absl::string_view order = ValueOf(text, "fortran_order");
@@ -56,9 +60,11 @@ absl::StatusOr<Header> ParseHeader(absl::string_view text) {
       !absl::StrContains(shape, ')')) {
     return damaged;
   }
-  for (const absl::string_view extent : absl::StrSplit(shape.substr(0, shape.find(')')), ',', absl::SkipWhitespace())) {
+  for (const absl::string_view extent :
+       absl::StrSplit(shape.substr(0, shape.find(')')), ',', absl::SkipWhitespace())) {
     // Python 2 wrote long integers with a suffix.
-    if (!absl::SimpleAtoi(absl::StripSuffix(extent, "L"), &header.shape.emplace_back())) return damaged;
+    if (!absl::SimpleAtoi(absl::StripSuffix(extent, "L"), &header.shape.emplace_back()))
+      return damaged;
   }
   if (header.shape.empty()) header.shape = {1};
   return header;
@@ -90,10 +96,12 @@ absl::Status SystemError(const std::string& path) {
 }  // namespace
 
 absl::StatusOr<Array> ParseNpy(std::string_view file) {
-  if (file.starts_with("PK")) return Invalid("this is a .npz or other zip archive; save one array with numpy.save");
+  if (file.starts_with("PK"))
+    return Invalid("this is a .npz or other zip archive; save one array with numpy.save");
   if (!file.starts_with(kMagic) || file.size() < 12) return Invalid("this is not a .npy file");
   const int version = static_cast<uint8_t>(file[6]);
-  if (version < 1 || version > 3) return Invalid("its format version is ", version, "; expected 1 to 3");
+  if (version < 1 || version > 3)
+    return Invalid("its format version is ", version, "; expected 1 to 3");
   const size_t start = version == 1 ? 10 : 12;
   uint32_t length = 0;
   std::memcpy(&length, file.data() + 8, start - 8);
@@ -104,8 +112,8 @@ absl::StatusOr<Array> ParseNpy(std::string_view file) {
   Array array{{TypeFor(header), header.shape}, std::string(file.substr(start + length))};
   const int64_t elements = array.spec.Elements();
   if (std::ssize(array.data) != elements * header.size) {
-    return Invalid("it has ", array.data.size(), " bytes of data; shape ", ToString(header.shape), " needs ",
-                   elements * header.size);
+    return Invalid("it has ", array.data.size(), " bytes of data; shape ", ToString(header.shape),
+                   " needs ", elements * header.size);
   }
   for (int64_t i = 0; header.big_endian && i < elements; ++i) {
     std::reverse(array.data.begin() + i * header.size, array.data.begin() + (i + 1) * header.size);
@@ -113,11 +121,13 @@ absl::StatusOr<Array> ParseNpy(std::string_view file) {
   if (header.family != 'f' && array.spec.dtype != DType::kInt8) {
     const std::string integers = std::exchange(array.data, std::string(array.spec.Bytes(), 0));
     for (int64_t i = 0; i < elements; ++i) {
-      StoreElement(array.data.data(), array.spec.dtype, i, IntegerAt(&integers[i * header.size], header));
+      StoreElement(array.data.data(), array.spec.dtype, i,
+                   IntegerAt(&integers[i * header.size], header));
     }
   }
   if (header.fortran) {
-    const Dims reversed = TensorSpec{.shape = {header.shape.rbegin(), header.shape.rend()}}.EffectiveStrides();
+    const Dims reversed =
+        TensorSpec{.shape = {header.shape.rbegin(), header.shape.rend()}}.EffectiveStrides();
     array.spec.strides.assign(reversed.rbegin(), reversed.rend());
   }
   return array;
@@ -128,7 +138,8 @@ Array Convert(const Array& array, DType dtype) {
   converted.data.resize(converted.spec.Bytes());
   const int64_t elements = array.spec.Elements();
   for (int64_t i = 0; i < elements; ++i) {
-    StoreElement(converted.data.data(), dtype, i, LoadElement(array.data.data(), array.spec.dtype, array.spec.Offset(i)));
+    StoreElement(converted.data.data(), dtype, i,
+                 LoadElement(array.data.data(), array.spec.dtype, array.spec.Offset(i)));
   }
   return converted;
 }
@@ -136,8 +147,9 @@ Array Convert(const Array& array, DType dtype) {
 std::string FormatNpy(const Array& array) {
   const DType dtype = array.spec.dtype == DType::kBFloat16 ? DType::kFloat32 : array.spec.dtype;
   std::string header =
-      absl::StrCat("{'descr': '", dtype == DType::kInt8 ? "|i" : "<f", SizeOf(dtype), "', 'fortran_order': False, 'shape': (",
-                   absl::StrJoin(array.spec.shape, ", "), array.spec.shape.size() == 1 ? "," : "", "), }");
+      absl::StrCat("{'descr': '", dtype == DType::kInt8 ? "|i" : "<f", SizeOf(dtype),
+                   "', 'fortran_order': False, 'shape': (", absl::StrJoin(array.spec.shape, ", "),
+                   array.spec.shape.size() == 1 ? "," : "", "), }");
   // The data starts on a multiple of 64 bytes.
   header.append(63 - (header.size() + 10) % 64, ' ').push_back('\n');
   std::string file(kMagic);
@@ -164,7 +176,8 @@ absl::Status WriteNpy(const std::string& path, const Array& array) {
   std::ofstream file(partial, std::ios::binary);
   file << FormatNpy(array);
   file.close();
-  if (file && (in_place || std::rename(partial.c_str(), path.c_str()) == 0)) return absl::OkStatus();
+  if (file && (in_place || std::rename(partial.c_str(), path.c_str()) == 0))
+    return absl::OkStatus();
   absl::Status status = SystemError(path);
   if (!in_place) std::filesystem::remove(partial, ignored);
   return status;

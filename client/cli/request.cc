@@ -14,12 +14,14 @@ namespace {
 absl::StatusOr<Array> Sample(const std::vector<int64_t>& shape) {
   Array array{{DType::kFloat32, {shape.begin(), shape.end()}}};
   NORMD_RETURN_IF_ERROR(array.spec.Validate("--sample"));
-  if (array.spec.Bytes() >> 31 != 0) return Invalid("--sample is ", ToString(array.spec.shape), "; expected under 2 GiB");
+  if (array.spec.Bytes() >> 31 != 0)
+    return Invalid("--sample is ", ToString(array.spec.shape), "; expected under 2 GiB");
   array.data.resize(array.spec.Bytes());
   std::mt19937 random(1);  // NOLINT(cert-msc51-cpp, cert-msc32-c)
   std::normal_distribution<float> normal(3, 2);
   const int64_t elements = array.spec.Elements();
-  for (int64_t i = 0; i < elements; ++i) StoreElement(array.data.data(), DType::kFloat32, i, normal(random));
+  for (int64_t i = 0; i < elements; ++i)
+    StoreElement(array.data.data(), DType::kFloat32, i, normal(random));
   return array;
 }
 
@@ -29,7 +31,8 @@ absl::Status LoadTensor(const Options& options, Operand operand, v1::Tensor& ten
   if (array.spec.dtype == DType::kInt8 && (operand != kX || options.quant_scale == 0)) {
     array = Convert(array, DType::kFloat32);
   }
-  if (options.dtype && operand <= kResidual && array.spec.dtype != DType::kInt8) array = Convert(array, *options.dtype);
+  if (options.dtype && operand <= kResidual && array.spec.dtype != DType::kInt8)
+    array = Convert(array, *options.dtype);
   if (operand == kX) array.spec.quant_scale = options.quant_scale;
   wire::Describe(array.spec, tensor);
   tensor.set_data(std::move(array.data));
@@ -41,10 +44,12 @@ absl::Status LoadShards(const std::vector<std::string>& paths, Shards& shards) {
   for (const std::string& path : paths) {
     NORMD_ASSIGN_OR_RETURN(const Array read, ReadNpy(path));
     if (read.spec.shape.size() != 2 || read.spec.shape[1] != 3) {
-      return Invalid(path, " has shape ", ToString(read.spec.shape), "; expected [C, 3], as normctl writes it");
+      return Invalid(path, " has shape ", ToString(read.spec.shape),
+                     "; expected [C, 3], as normctl writes it");
     }
     const Array array = Convert(read, DType::kFloat64);
-    wire::ToProto({reinterpret_cast<const Partial*>(array.data.data()), static_cast<size_t>(array.spec.shape[0])},
+    wire::ToProto({reinterpret_cast<const Partial*>(array.data.data()),
+                   static_cast<size_t>(array.spec.shape[0])},
                   *shards.Add());
   }
   return absl::OkStatus();
@@ -53,7 +58,8 @@ absl::Status LoadShards(const std::vector<std::string>& paths, Shards& shards) {
 }  // namespace
 
 client::Client Options::Connect() const {
-  return client::Client(server, {std::chrono::milliseconds(static_cast<int64_t>(timeout_seconds * 1000))});
+  return client::Client(server,
+                        {std::chrono::milliseconds(static_cast<int64_t>(timeout_seconds * 1000))});
 }
 
 template <typename Request>
@@ -71,8 +77,10 @@ absl::Status BuildRequest(const Options& options, Request& request) {
     NORMD_RETURN_IF_ERROR(LoadShards(options.gradient_sums, *request.mutable_gradient_sums()));
     // A gradient that is to be saved is asked for even without its input.
     request.add_outputs(v1::OUTPUT_DX);
-    for (const auto& [in, out] : {std::pair{kScale, kDscale}, {kBias, kDbias}, {kResidual, kDresidual}}) {
-      if (!options.paths[in].empty() || !options.paths[out].empty()) request.add_outputs(wire::ToProto(out));
+    for (const auto& [in, out] :
+         {std::pair{kScale, kDscale}, {kBias, kDbias}, {kResidual, kDresidual}}) {
+      if (!options.paths[in].empty() || !options.paths[out].empty())
+        request.add_outputs(wire::ToProto(out));
     }
   }
   if constexpr (requires { request.sync(); }) {

@@ -16,20 +16,24 @@ struct Client::Connection {
   using Stub = v1::NormService::Stub;
 
   template <typename Request, typename Response>
-  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                             Response*),
                                 const Request& request) const {
     // gRPC would abort the process.
     if (const size_t bytes = request.ByteSizeLong(); bytes > std::numeric_limits<int32_t>::max()) {
-      return absl::ResourceExhaustedError(absl::StrCat("the request takes ", bytes, " bytes; protobuf's limit is 2 GiB"));
+      return absl::ResourceExhaustedError(
+          absl::StrCat("the request takes ", bytes, " bytes; protobuf's limit is 2 GiB"));
     }
     grpc::ClientContext context;
-    if (options.timeout.count() > 0) context.set_deadline(std::chrono::system_clock::now() + options.timeout);
+    if (options.timeout.count() > 0)
+      context.set_deadline(std::chrono::system_clock::now() + options.timeout);
     Response response;
     const grpc::Status status = (stub.get()->*method)(&context, request, &response);
     if (status.ok()) return response;
     const auto code = static_cast<absl::StatusCode>(status.error_code());
     const bool unreachable = code == absl::StatusCode::kUnavailable;
-    return absl::Status(code, absl::StrCat(unreachable ? address + " is unavailable: " : "", status.error_message()));
+    return absl::Status(code, absl::StrCat(unreachable ? address + " is unavailable: " : "",
+                                           status.error_message()));
   }
 
   std::string address;
@@ -42,9 +46,10 @@ Client::Client(const std::string& address, const Options& options) {
   arguments.SetMaxReceiveMessageSize(-1);
   // Otherwise all clients of one address would share a socket.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  connection_ = std::make_shared<const Connection>(Connection{
-      address, options,
-      v1::NormService::NewStub(grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments))});
+  connection_ = std::make_shared<const Connection>(
+      Connection{address, options,
+                 v1::NormService::NewStub(grpc::CreateCustomChannel(
+                     address, grpc::InsecureChannelCredentials(), arguments))});
 }
 
 absl::StatusOr<v1::ForwardResponse> Client::Forward(const v1::ForwardRequest& request) const {
@@ -55,7 +60,8 @@ absl::StatusOr<v1::BackwardResponse> Client::Backward(const v1::BackwardRequest&
   return connection_->Call(&Connection::Stub::Backward, request);
 }
 
-absl::StatusOr<v1::ComputeMomentsResponse> Client::ComputeMoments(const v1::ComputeMomentsRequest& request) const {
+absl::StatusOr<v1::ComputeMomentsResponse> Client::ComputeMoments(
+    const v1::ComputeMomentsRequest& request) const {
   return connection_->Call(&Connection::Stub::ComputeMoments, request);
 }
 
@@ -80,12 +86,14 @@ absl::StatusOr<std::vector<double>> ToValues(const v1::Tensor& tensor) {
   NORMD_RETURN_IF_ERROR(spec.Validate("tensor"));
   const bool listed = tensor.values_size() > 0;
   NORMD_RETURN_IF_ERROR(
-      spec.CheckPayload("tensor", listed ? int64_t{tensor.values_size()} * SizeOf(spec.dtype) : std::ssize(tensor.data())));
+      spec.CheckPayload("tensor", listed ? int64_t{tensor.values_size()} * SizeOf(spec.dtype)
+                                         : std::ssize(tensor.data())));
   const double unit = spec.dtype == DType::kInt8 ? spec.quant_scale : 1;
   std::vector<double> values(spec.Elements());
   for (int64_t i = 0; i < std::ssize(values); ++i) {
     const int64_t offset = spec.Offset(i);
-    values[i] = unit * (listed ? tensor.values(static_cast<int>(offset)) : LoadElement(tensor.data().data(), spec.dtype, offset));
+    values[i] = unit * (listed ? tensor.values(static_cast<int>(offset))
+                               : LoadElement(tensor.data().data(), spec.dtype, offset));
   }
   return values;
 }

@@ -27,7 +27,9 @@ class DenseRun {
         program_(MakeCombiner(problem.form(), rows_ ? 1 : dense_.depth * cuts.splits, 1)),
         form_(program_.form) {
     size_t next = internal::WorkspaceBytes(program_);
-    const auto take = [&](int64_t bytes) { return std::exchange(next, next + RoundUp<int64_t>(bytes, 16)); };
+    const auto take = [&](int64_t bytes) {
+      return std::exchange(next, next + RoundUp<int64_t>(bytes, 16));
+    };
     const int64_t per_row = rows_ ? cuts.units * 2 * dense_.depth : 0;
     row_parameters_ = take(per_row * 4);
     row_sums_ = take(form_.backward() ? per_row * 8 : 0);
@@ -63,7 +65,9 @@ class DenseRun {
     return reinterpret_cast<T*>(workspace_ + offset);
   }
 
-  int64_t Elements(Operand operand) const { return problem_.has(operand) ? problem_.spec(operand).Elements() : 0; }
+  int64_t Elements(Operand operand) const {
+    return problem_.has(operand) ? problem_.spec(operand).Elements() : 0;
+  }
 
   int64_t FirstStatistic(int64_t unit) const {
     const int64_t per_outer = cuts_.units_per_outer();
@@ -80,9 +84,11 @@ class DenseRun {
     const int64_t statistics = FirstStatistic(first + count) - begin;
     if (form_.settings.source == Source::kData) run(Phase::kMoments);
     const Stepper<OneLane> stepper(program_, {});
-    ParallelFor(threads, statistics, [&](int64_t i) { stepper.Run(Step::kCombineMoments, begin + i); });
+    ParallelFor(threads, statistics,
+                [&](int64_t i) { stepper.Run(Step::kCombineMoments, begin + i); });
     if (form_.sums_gradients() || form_.has(kDscale) || form_.has(kDbias)) run(Phase::kGradients);
-    if (form_.sums_gradients()) ParallelFor(threads, statistics, [&](int64_t i) { CombineGradients(begin + i); });
+    if (form_.sums_gradients())
+      ParallelFor(threads, statistics, [&](int64_t i) { CombineGradients(begin + i); });
     if (form_.applies()) run(Phase::kApply);
   }
 
@@ -97,11 +103,13 @@ class DenseRun {
     const Operands operands(program_, dense_);
     Partial total{};
     for (int64_t depth = 0; depth < dense_.depth; ++depth) {
-      const double weight = form_.settings.uniform_scale ? 1 : operands.Parameter(kScale, statistic, depth);
+      const double weight =
+          form_.settings.uniform_scale ? 1 : operands.Parameter(kScale, statistic, depth);
       const Partial sums = ChannelSums(statistic, depth);
       total = MergeSums(total, {sums.count, sums.first * weight, sums.second * weight});
     }
-    (form_.has(kShardOut) ? static_cast<Partial*>(program_.data[kShardOut]) : program_.totals)[statistic] = total;
+    (form_.has(kShardOut) ? static_cast<Partial*>(program_.data[kShardOut])
+                          : program_.totals)[statistic] = total;
   }
 
   void SumParameter(Operand out) const {
@@ -114,14 +122,16 @@ class DenseRun {
       double* into = totals + operands.Offset(out, rows_ ? FirstStatistic(i) : i, 0);
       for (int64_t depth = 0; depth < dense_.depth; ++depth) {
         if (rows_) {
-          into[depth * stride] += At<double>(row_sums_)[(2 * i + (out == kDscale ? 1 : 0)) * dense_.depth + depth];
+          into[depth * stride] +=
+              At<double>(row_sums_)[(2 * i + (out == kDscale ? 1 : 0)) * dense_.depth + depth];
         } else {
           const Partial sums = ChannelSums(i, depth);
           into[depth * stride] += out == kDscale ? sums.second : sums.first;
         }
       }
     }
-    for (int64_t i = 0; i < Elements(out); ++i) StoreElement(program_.data[out], form_.dtype[out], i, totals[i]);
+    for (int64_t i = 0; i < Elements(out); ++i)
+      StoreElement(program_.data[out], form_.dtype[out], i, totals[i]);
   }
 
   const Problem& problem_;

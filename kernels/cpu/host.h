@@ -16,7 +16,9 @@ struct OneLane {
   static constexpr int lane = 0;
   static constexpr int lanes = 1;
   static double Sum(double value) { return value; }
-  static double Load(const void* data, DType dtype, int64_t offset) { return LoadElement(data, dtype, offset); }
+  static double Load(const void* data, DType dtype, int64_t offset) {
+    return LoadElement(data, dtype, offset);
+  }
   static void Store(void* data, DType dtype, int64_t offset, double value) {
     StoreElement(data, dtype, offset, value);
   }

@@ -18,16 +18,20 @@ struct ChannelValues {
   float scale = 1;
   float bias = 0;
 
-  spans::Coefficients AsUniform() const { return {false, false, &mean, &inv_variance, &offset, &slope, &scale, &bias}; }
+  spans::Coefficients AsUniform() const {
+    return {false, false, &mean, &inv_variance, &offset, &slope, &scale, &bias};
+  }
 };
 
 // Reads and writes a dense problem's tensors, a channel or a span at a time.
 class Operands {
  public:
-  Operands(const Program& program, const Dense& dense) : program_(program), form_(program.form), dense_(dense) {}
+  Operands(const Program& program, const Dense& dense)
+      : program_(program), form_(program.form), dense_(dense) {}
 
   int64_t Offset(Operand operand, int64_t statistic, int64_t depth) const {
-    int64_t offset = dense_.depth_axis < 0 ? 0 : depth * form_.axes[dense_.depth_axis].stride[operand];
+    int64_t offset =
+        dense_.depth_axis < 0 ? 0 : depth * form_.axes[dense_.depth_axis].stride[operand];
     auto rest = static_cast<uint32_t>(statistic);
     for (int i = kMaxKeptAxes; i-- > 0 && rest != 0;) {
       const Axis& axis = form_.axes[dense_.kept_axes[i]];
@@ -39,8 +43,8 @@ class Operands {
 
   float Parameter(Operand operand, int64_t statistic, int64_t depth) const {
     if (!form_.has(operand)) return operand == kScale ? 1 : 0;
-    return static_cast<float>(
-        LoadElement(program_.data[operand], form_.dtype[operand], Offset(operand, statistic, depth)));
+    return static_cast<float>(LoadElement(program_.data[operand], form_.dtype[operand],
+                                          Offset(operand, statistic, depth)));
   }
 
   // The statistic must have been combined; for `with_sums`, its gradient sums
@@ -52,12 +56,14 @@ class Operands {
     const bool in_range = known.inv_variance == 0 || known.inv_variance > 1e-30;
     ChannelValues values{
         .mean = static_cast<float>(known.mean / settings.x_quant_scale),
-        .inv_variance = in_range ? static_cast<float>(known.inv_variance * settings.x_quant_scale) : NAN,
+        .inv_variance =
+            in_range ? static_cast<float>(known.inv_variance * settings.x_quant_scale) : NAN,
         .scale = Parameter(kScale, statistic, depth),
         .bias = Parameter(kBias, statistic, depth)};
     if (with_sums && form_.has(kDx) && !settings.frozen) {
       const Partial& sums =
-          (form_.has(kGlobalSums) ? static_cast<Partial*>(program_.data[kGlobalSums]) : program_.totals)[statistic];
+          (form_.has(kGlobalSums) ? static_cast<Partial*>(program_.data[kGlobalSums])
+                                  : program_.totals)[statistic];
       const double weight = (settings.uniform_scale ? values.scale : 1) / sums.count;
       values.offset = settings.centered ? static_cast<float>(sums.first * weight) : 0;
       values.slope = static_cast<float>(sums.second * weight);
@@ -65,7 +71,9 @@ class Operands {
     return values;
   }
 
-  double First(int64_t offset) const { return LoadElement(program_.data[kX], form_.dtype[kX], offset); }
+  double First(int64_t offset) const {
+    return LoadElement(program_.data[kX], form_.dtype[kX], offset);
+  }
 
   // From sums about a pivot, in the units that x is stored in.
   Partial Moments(double count, double pivot, double sum, double squares) const {
@@ -83,7 +91,8 @@ class Operands {
     const float* dy = Read(kDy, offset, n, dy_);
     if (form_.settings.activation == Activation::kNone) return dy;
     spans::Normalize(c, x, Read(kResidual, offset, n, other_), n, z_);
-    spans::Deactivate(form_.settings.activation, static_cast<float>(form_.settings.alpha), dy, n, z_);
+    spans::Deactivate(form_.settings.activation, static_cast<float>(form_.settings.alpha), dy, n,
+                      z_);
     return z_;
   }
 
@@ -92,7 +101,8 @@ class Operands {
     const float* x = X(offset, n);
     const Operand out = form_.out();
     float* result = form_.backward() ? other_ : z_;
-    if (form_.has(out) && form_.dtype[out] == DType::kFloat32) result = static_cast<float*>(program_.data[out]) + offset;
+    if (form_.has(out) && form_.dtype[out] == DType::kFloat32)
+      result = static_cast<float*>(program_.data[out]) + offset;
     if (form_.backward()) {
       const float* gradient = Gradient(c, x, offset, n);
       Write(kDresidual, gradient, offset, n);
@@ -106,13 +116,15 @@ class Operands {
 
  private:
   const float* Read(Operand operand, int64_t offset, int n, float* buffer) const {
-    return form_.has(operand) ? spans::Widen(program_.data[operand], form_.dtype[operand], offset, n, buffer) : nullptr;
+    return form_.has(operand)
+               ? spans::Widen(program_.data[operand], form_.dtype[operand], offset, n, buffer)
+               : nullptr;
   }
 
   void Write(Operand operand, const float* values, int64_t offset, int n) const {
     if (!form_.has(operand)) return;
-    spans::Narrow(values, n, static_cast<float>(1 / form_.settings.out_quant_scale), program_.data[operand],
-                  form_.dtype[operand], offset);
+    spans::Narrow(values, n, static_cast<float>(1 / form_.settings.out_quant_scale),
+                  program_.data[operand], form_.dtype[operand], offset);
   }
 
   const Program& program_;

@@ -11,8 +11,10 @@
 
 // Plain loops that the compiler vectorizes once for each target. The sanitizers
 // cannot run the resolvers, which are called before they start.
-#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
-#define NORMD_VECTORIZED [[gnu::flatten, gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) && \
+    !defined(__SANITIZE_ADDRESS__)
+#define NORMD_VECTORIZED \
+  [[gnu::flatten, gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
 #else
 #define NORMD_VECTORIZED
 #endif
@@ -31,7 +33,8 @@ bool HasF16c() {
 [[gnu::target("avx2,f16c")]] int WidenHalves(const uint16_t* from, int n, float* to) {
   int i = 0;
   for (; i + 8 <= n; i += 8) {
-    _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
+    _mm256_storeu_ps(to + i,
+                     _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
   }
   return i;
 }
@@ -64,7 +67,12 @@ struct View {
   Parameter scale, bias;
 
   explicit View(const Coefficients& c)
-      : mean(c.mean), inv_variance(c.inv_variance), offset(c.offset), slope(c.slope), scale(c.scale), bias(c.bias) {}
+      : mean(c.mean),
+        inv_variance(c.inv_variance),
+        offset(c.offset),
+        slope(c.slope),
+        scale(c.scale),
+        bias(c.bias) {}
   float Normalized(const float* x, int i) const { return (x[i] - mean[i]) * inv_variance[i]; }
 };
 
@@ -109,14 +117,16 @@ float Sigmoid(float z) {
   // exp(t) by its series, for |t| up to ln(2) / 2.
   const float t = (power - (shifted - kRounder)) * 0.6931471805599453F;
   const float series =
-      1 + t * (1 + t * (1.0F / 2 + t * (1.0F / 6 + t * (1.0F / 24 + t * (1.0F / 120 + t * (1.0F / 720))))));
+      1 + t * (1 + t * (1.0F / 2 +
+                        t * (1.0F / 6 + t * (1.0F / 24 + t * (1.0F / 120 + t * (1.0F / 720))))));
   const auto whole = std::bit_cast<float>((std::bit_cast<uint32_t>(shifted) + 127U) << 23);
   return 1 / (1 + series * whole);
 }
 
 }  // namespace
 
-NORMD_VECTORIZED const float* Widen(const void* tensor, DType dtype, int64_t offset, int n, float* buffer) {
+NORMD_VECTORIZED const float* Widen(const void* tensor, DType dtype, int64_t offset, int n,
+                                    float* buffer) {
   if (dtype == DType::kFloat32) return static_cast<const float*>(tensor) + offset;
   if (dtype == DType::kInt8) {
     const int8_t* from = static_cast<const int8_t*>(tensor) + offset;
@@ -127,12 +137,14 @@ NORMD_VECTORIZED const float* Widen(const void* tensor, DType dtype, int64_t off
   if (dtype == DType::kBFloat16) {
     for (int i = 0; i < n; ++i) buffer[i] = BFloat16ToFloat(from[i]);
   } else {
-    for (int i = HasF16c() ? WidenHalves(from, n, buffer) : 0; i < n; ++i) buffer[i] = Float16ToFloat(from[i]);
+    for (int i = HasF16c() ? WidenHalves(from, n, buffer) : 0; i < n; ++i)
+      buffer[i] = Float16ToFloat(from[i]);
   }
   return buffer;
 }
 
-NORMD_VECTORIZED void Narrow(const float* values, int n, float multiplier, void* tensor, DType dtype, int64_t offset) {
+NORMD_VECTORIZED void Narrow(const float* values, int n, float multiplier, void* tensor,
+                             DType dtype, int64_t offset) {
   if (dtype == DType::kFloat32) {
     float* to = static_cast<float*>(tensor) + offset;
     for (int i = 0; i < n && to != values; ++i) to[i] = values[i];
@@ -148,11 +160,13 @@ NORMD_VECTORIZED void Narrow(const float* values, int n, float multiplier, void*
   } else if (uint16_t* to = static_cast<uint16_t*>(tensor) + offset; dtype == DType::kBFloat16) {
     for (int i = 0; i < n; ++i) to[i] = FloatToBFloat16(values[i]);
   } else {
-    for (int i = HasF16c() ? NarrowHalves(values, n, to) : 0; i < n; ++i) to[i] = FloatToFloat16(values[i]);
+    for (int i = HasF16c() ? NarrowHalves(values, n, to) : 0; i < n; ++i)
+      to[i] = FloatToFloat16(values[i]);
   }
 }
 
-NORMD_VECTORIZED void SumMoments(const float* x, int n, double pivot, double& sum, double& squares) {
+NORMD_VECTORIZED void SumMoments(const float* x, int n, double pivot, double& sum,
+                                 double& squares) {
   SumPairs(n, sum, squares, [=](int i, double& first, double& second) {
     const double gap = x[i] - pivot;
     first += gap;
@@ -160,7 +174,8 @@ NORMD_VECTORIZED void SumMoments(const float* x, int n, double pivot, double& su
   });
 }
 
-NORMD_VECTORIZED void AddMoments(const float* x, int n, const double* pivot, double* sum, double* squares) {
+NORMD_VECTORIZED void AddMoments(const float* x, int n, const double* pivot, double* sum,
+                                 double* squares) {
 #pragma omp simd
   for (int i = 0; i < n; ++i) {
     const double gap = x[i] - pivot[i];
@@ -169,7 +184,8 @@ NORMD_VECTORIZED void AddMoments(const float* x, int n, const double* pivot, dou
   }
 }
 
-NORMD_VECTORIZED void Normalize(const Coefficients& c, const float* x, const float* residual, int n, float* z) {
+NORMD_VECTORIZED void Normalize(const Coefficients& c, const float* x, const float* residual, int n,
+                                float* z) {
   WithView(c, [=](const auto view) {
 #pragma omp simd
     for (int i = 0; i < n; ++i) z[i] = view.Normalized(x, i) * view.scale[i] + view.bias[i];
@@ -188,7 +204,8 @@ NORMD_VECTORIZED void Activate(Activation activation, float alpha, int n, float*
   }
 }
 
-NORMD_VECTORIZED void Deactivate(Activation activation, float alpha, const float* dy, int n, float* z) {
+NORMD_VECTORIZED void Deactivate(Activation activation, float alpha, const float* dy, int n,
+                                 float* z) {
   if (activation == Activation::kSilu) {
     for (int i = 0; i < n; ++i) {
       const float sigmoid = Sigmoid(z[i]);
@@ -204,8 +221,8 @@ NORMD_VECTORIZED void Deactivate(Activation activation, float alpha, const float
   }
 }
 
-NORMD_VECTORIZED void SumGradients(const Coefficients& c, const float* x, const float* gradient, int n, double& sum,
-                                   double& moment) {
+NORMD_VECTORIZED void SumGradients(const Coefficients& c, const float* x, const float* gradient,
+                                   int n, double& sum, double& moment) {
   WithView(c, [&](const auto view) {
     SumPairs(n, sum, moment, [=](int i, double& first, double& second) {
       const float weighted = view.kParametersVary ? gradient[i] * view.scale[i] : gradient[i];
@@ -215,8 +232,8 @@ NORMD_VECTORIZED void SumGradients(const Coefficients& c, const float* x, const 
   });
 }
 
-NORMD_VECTORIZED void AddGradients(const Coefficients& c, const float* x, const float* gradient, int n, double* sum,
-                                   double* moment) {
+NORMD_VECTORIZED void AddGradients(const Coefficients& c, const float* x, const float* gradient,
+                                   int n, double* sum, double* moment) {
   WithView(c, [=](const auto view) {
 #pragma omp simd
     for (int i = 0; i < n; ++i) {
@@ -226,8 +243,8 @@ NORMD_VECTORIZED void AddGradients(const Coefficients& c, const float* x, const 
   });
 }
 
-NORMD_VECTORIZED void InputGradient(const Coefficients& c, bool frozen, const float* x, const float* gradient, int n,
-                                    float* dx) {
+NORMD_VECTORIZED void InputGradient(const Coefficients& c, bool frozen, const float* x,
+                                    const float* gradient, int n, float* dx) {
   WithView(c, [=](const auto view) {
     if (frozen) {
       for (int i = 0; i < n; ++i) dx[i] = gradient[i] * view.scale[i] * view.inv_variance[i];
@@ -235,8 +252,9 @@ NORMD_VECTORIZED void InputGradient(const Coefficients& c, bool frozen, const fl
     }
 #pragma omp simd
     for (int i = 0; i < n; ++i) {
-      dx[i] = (gradient[i] * view.scale[i] - view.offset[i] - view.Normalized(x, i) * view.slope[i]) *
-              view.inv_variance[i];
+      dx[i] =
+          (gradient[i] * view.scale[i] - view.offset[i] - view.Normalized(x, i) * view.slope[i]) *
+          view.inv_variance[i];
     }
   });
 }

@@ -28,7 +28,8 @@ struct Coefficients {
 // `buffer`.
 const float* Widen(const void* tensor, DType dtype, int64_t offset, int n, float* buffer);
 // `multiplier` applies to int8 only.
-void Narrow(const float* values, int n, float multiplier, void* tensor, DType dtype, int64_t offset);
+void Narrow(const float* values, int n, float multiplier, void* tensor, DType dtype,
+            int64_t offset);
 
 // Add x - pivot to `sum` and its square to `squares`: of the whole span, or
 // element by element.
@@ -43,12 +44,15 @@ void Deactivate(Activation activation, float alpha, const float* dy, int n, floa
 
 // Add the gradient to `sum` and its product with the normalized x to `moment`.
 // SumGradients weights both by the scale where that varies.
-void SumGradients(const Coefficients& c, const float* x, const float* gradient, int n, double& sum, double& moment);
-void AddGradients(const Coefficients& c, const float* x, const float* gradient, int n, double* sum, double* moment);
+void SumGradients(const Coefficients& c, const float* x, const float* gradient, int n, double& sum,
+                  double& moment);
+void AddGradients(const Coefficients& c, const float* x, const float* gradient, int n, double* sum,
+                  double* moment);
 
 // dx = (gradient * scale - offset - normalized x * slope) * inv_variance, or
 // without the middle terms if `frozen`.
-void InputGradient(const Coefficients& c, bool frozen, const float* x, const float* gradient, int n, float* dx);
+void InputGradient(const Coefficients& c, bool frozen, const float* x, const float* gradient, int n,
+                   float* dx);
 
 }  // namespace normd::internal::spans
 

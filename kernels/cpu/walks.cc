@@ -17,14 +17,16 @@ void ForEachSpan(int64_t offset, int64_t length, const Body& body) {
 }
 
 // A piece is part of one channel.
-void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t statistic, int64_t piece) {
+void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t statistic,
+             int64_t piece) {
   const Dense& d = cuts.dense;
   Operands operands(program, d);
   const int64_t depth = piece / cuts.splits;
   const int64_t begin = piece % cuts.splits * cuts.span;
   const int64_t end = std::min(begin + cuts.span, d.rows * d.length);
   const int64_t pitch = d.channels() * d.length;
-  const int64_t base = statistic / d.groups * d.rows * pitch + (statistic % d.groups * d.depth + depth) * d.length;
+  const int64_t base =
+      statistic / d.groups * d.rows * pitch + (statistic % d.groups * d.depth + depth) * d.length;
   const auto walk = [&](const auto& body) {
     for (int64_t row = begin / d.length; row * d.length < end; ++row) {
       const int64_t from = std::max<int64_t>(begin - row * d.length, 0);
@@ -34,12 +36,15 @@ void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t stat
   Partial sums{.count = static_cast<double>(end - begin)};
   if (phase == Phase::kMoments) {
     const double pivot = operands.First(base + begin / d.length * pitch + begin % d.length);
-    walk([&](int64_t offset, int n) { spans::SumMoments(operands.X(offset, n), n, pivot, sums.first, sums.second); });
+    walk([&](int64_t offset, int n) {
+      spans::SumMoments(operands.X(offset, n), n, pivot, sums.first, sums.second);
+    });
     sums = operands.Moments(sums.count, pivot, sums.first, sums.second);
   } else {
     const ChannelValues values = operands.Channel(statistic, depth, phase == Phase::kApply);
     const spans::Coefficients c = values.AsUniform();
-    if (phase == Phase::kApply) return walk([&](int64_t offset, int n) { operands.Apply(c, offset, n); });
+    if (phase == Phase::kApply)
+      return walk([&](int64_t offset, int n) { operands.Apply(c, offset, n); });
     walk([&](int64_t offset, int n) {
       const float* x = operands.X(offset, n);
       spans::SumGradients(c, x, operands.Gradient(c, x, offset, n), n, sums.first, sums.second);
@@ -52,7 +57,10 @@ void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t stat
 class Columns {
  public:
   Columns(const Program& program, const Cuts& cuts, int64_t unit, int64_t piece)
-      : program_(program), cuts_(cuts), operands_(program, cuts.dense), split_(piece % cuts.splits) {
+      : program_(program),
+        cuts_(cuts),
+        operands_(program, cuts.dense),
+        split_(piece % cuts.splits) {
     const Dense& d = cuts.dense;
     const int64_t outer = unit / cuts.units_per_outer();
     const int64_t unit_begin = unit % cuts.units_per_outer() * cuts.groups_per_unit * d.depth;
@@ -63,16 +71,19 @@ class Columns {
     rows_ = std::min(cuts.span, d.rows - split_ * cuts.span);
     start_ = (outer * d.rows + split_ * cuts.span) * d.channels() + begin;
     // Whole rows lie end to end, so short ones are taken several at a time.
-    fold_ = width_ == d.channels() ? static_cast<int>(std::clamp<int64_t>(kMaxSpan / 2 / width_, 1, rows_)) : 1;
+    fold_ = width_ == d.channels()
+                ? static_cast<int>(std::clamp<int64_t>(kMaxSpan / 2 / width_, 1, rows_))
+                : 1;
   }
 
   void Run(Phase phase) {
     if (phase == Phase::kMoments) return ReduceMoments();
-    float mean[kMaxSpan], inv_variance[kMaxSpan], offset[kMaxSpan], slope[kMaxSpan], scale[kMaxSpan], bias[kMaxSpan];
+    float mean[kMaxSpan], inv_variance[kMaxSpan], offset[kMaxSpan], slope[kMaxSpan],
+        scale[kMaxSpan], bias[kMaxSpan];
     for (int i = 0; i < width_; ++i) {
       const int64_t channel = first_channel_ + i;
-      const ChannelValues values =
-          operands_.Channel(channel / cuts_.dense.depth, channel % cuts_.dense.depth, phase == Phase::kApply);
+      const ChannelValues values = operands_.Channel(
+          channel / cuts_.dense.depth, channel % cuts_.dense.depth, phase == Phase::kApply);
       for (int j = i; j < width_ * fold_; j += width_) {
         mean[j] = values.mean;
         inv_variance[j] = values.inv_variance;
@@ -84,7 +95,8 @@ class Columns {
     }
     const spans::Coefficients c{true, true, mean, inv_variance, offset, slope, scale, bias};
     if (phase == Phase::kApply) return Walk([&](int64_t at, int n) { operands_.Apply(c, at, n); });
-    Sum([&](int64_t at, int n, double* first, double* second) {
+    Sum(
+        [&](int64_t at, int n, double* first, double* second) {
           const float* x = operands_.X(at, n);
           spans::AddGradients(c, x, operands_.Gradient(c, x, at, n), n, first, second);
         },
@@ -95,7 +107,8 @@ class Columns {
   template <typename Body>
   void Walk(const Body& body) const {
     for (int64_t row = 0; row < rows_; row += fold_) {
-      body(start_ + row * cuts_.dense.channels(), static_cast<int>(std::min<int64_t>(fold_, rows_ - row)) * width_);
+      body(start_ + row * cuts_.dense.channels(),
+           static_cast<int>(std::min<int64_t>(fold_, rows_ - row)) * width_);
     }
   }
 
@@ -107,7 +120,8 @@ class Columns {
     Walk([&](int64_t at, int n) { add(at, n, first, second); });
     for (int i = 0; i < width_; ++i) {
       Partial sums{.count = static_cast<double>(rows_)};
-      for (int j = i; j < width_ * fold_; j += width_) sums = MergeSums(sums, {0, first[j], second[j]});
+      for (int j = i; j < width_ * fold_; j += width_)
+        sums = MergeSums(sums, {0, first[j], second[j]});
       program_.partials[(first_channel_ + i) * cuts_.splits + split_] = finish(i, sums);
     }
   }
@@ -115,10 +129,13 @@ class Columns {
   void ReduceMoments() {
     double pivot[kMaxSpan];
     const float* first_row = operands_.X(start_, width_);
-    for (int row = 0; row < fold_; ++row) std::copy_n(first_row, width_, pivot + int64_t{row} * width_);
+    for (int row = 0; row < fold_; ++row)
+      std::copy_n(first_row, width_, pivot + int64_t{row} * width_);
     Sum([&](int64_t at, int n, double* sum,
             double* squares) { spans::AddMoments(operands_.X(at, n), n, pivot, sum, squares); },
-        [&](int i, const Partial& sums) { return operands_.Moments(sums.count, pivot[i], sums.first, sums.second); });
+        [&](int i, const Partial& sums) {
+          return operands_.Moments(sums.count, pivot[i], sums.first, sums.second);
+        });
   }
 
   const Program& program_;
@@ -157,13 +174,15 @@ std::optional<Cuts> CutUp(const Form& form) {
     cuts.walk = Walk::kRows;
     d.outer = form.statistics / set;
     d.groups = set;
-    cuts.groups_per_unit = std::min(set, std::max({int64_t{16}, piece / d.depth, form.statistics / 128}));
+    cuts.groups_per_unit =
+        std::min(set, std::max({int64_t{16}, piece / d.depth, form.statistics / 128}));
     cuts.units = d.outer * CeilDiv(set, cuts.groups_per_unit);
   } else {
     cuts.walk = Walk::kInterleaved;
     // Wide blocks read memory in order; with few rows, narrow ones share better.
     const int64_t width = d.rows >= 1024 ? kMaxSpan : kMaxSpan / 2;
-    cuts.groups_per_unit = CeilDiv(d.groups, CeilDiv(d.groups, std::max<int64_t>(width / d.depth, 1)));
+    cuts.groups_per_unit =
+        CeilDiv(d.groups, CeilDiv(d.groups, std::max<int64_t>(width / d.depth, 1)));
     cuts.units = d.outer * CeilDiv(d.groups, cuts.groups_per_unit);
     cuts.block_width = std::min(width, cuts.groups_per_unit * d.depth);
     cuts.blocks = CeilDiv(cuts.groups_per_unit * d.depth, cuts.block_width);
@@ -178,7 +197,8 @@ void RunPiece(const Program& program, const Cuts& cuts, Phase phase, int64_t uni
   Columns(program, cuts, unit, piece).Run(phase);
 }
 
-void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* parameters, double* sums) {
+void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* parameters,
+             double* sums) {
   const Form& form = program.form;
   const Dense& d = cuts.dense;
   Operands operands(program, d);
@@ -197,8 +217,9 @@ void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* para
     if (form.settings.source == Source::kData) {
       const double pivot = operands.First(start);
       Partial own{};
-      ForEachSpan(start, d.depth,
-                  [&](int64_t at, int n) { spans::SumMoments(operands.X(at, n), n, pivot, own.first, own.second); });
+      ForEachSpan(start, d.depth, [&](int64_t at, int n) {
+        spans::SumMoments(operands.X(at, n), n, pivot, own.first, own.second);
+      });
       program.partials[row] = operands.Moments(count, pivot, own.first, own.second);
     }
     Stepper<OneLane>(program, {}).Run(Step::kCombineMoments, row);
@@ -222,7 +243,9 @@ void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* para
       values.offset = form.settings.centered ? static_cast<float>(own.first / count) : 0;
       values.slope = static_cast<float>(own.second / count);
     }
-    if (form.applies()) ForEachSpan(start, d.depth, [&](int64_t at, int n) { operands.Apply(coefficients(at), at, n); });
+    if (form.applies())
+      ForEachSpan(start, d.depth,
+                  [&](int64_t at, int n) { operands.Apply(coefficients(at), at, n); });
   }
 }
 

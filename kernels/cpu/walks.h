@@ -38,7 +38,8 @@ void RunPiece(const Program& program, const Cuts& cuts, Phase phase, int64_t uni
 // The rows walk does everything for a unit's rows, one row at a time.
 // `parameters` is room for 2 * depth floats. Backward, `sums` gets depth sums
 // for dbias and then depth for dscale.
-void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* parameters, double* sums);
+void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* parameters,
+             double* sums);
 
 }  // namespace normd::internal
 

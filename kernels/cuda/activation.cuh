@@ -37,7 +37,8 @@ NORMD_DEVICE void Activate(const WalkArgs& args, float (&z)[kElements]) {
 
 // Turns dy into the gradient at the activation's input z.
 template <int kElements>
-NORMD_DEVICE void Deactivate(const WalkArgs& args, const float (&z)[kElements], float (&dy)[kElements]) {
+NORMD_DEVICE void Deactivate(const WalkArgs& args, const float (&z)[kElements],
+                             float (&dy)[kElements]) {
   if (args.activation == Activation::kRelu) {
 #pragma unroll
     for (int j = 0; j < kElements; ++j) dy[j] = z[j] <= 0 ? 0 : dy[j];

@@ -48,7 +48,10 @@ NORMD_DEVICE void LoadShared(SharedAddress from, uint32_t (&words)[kWords]) {
                  : "r"(from)
                  : "memory");
   } else {
-    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(from) : "memory");
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(from)
+                 : "memory");
   }
 }
 
@@ -65,7 +68,8 @@ NORMD_DEVICE void CopyAsync(SharedAddress to, const void* from, [[maybe_unused]]
     // The mask changes nothing. It keeps ptxas 13.0 from folding a uniform
     // offset into this instruction, which it then encodes illegally.
     to &= 0x7fffffffU;
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy)
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
+                 "l"(from), "l"(policy)
                  : "memory");
   } else {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");

@@ -49,11 +49,12 @@ enum class Exchange : uint8_t { kNone, kCluster, kGrid, kDeferred };
 
 struct WalkArgs {
   Tiling tiling;
-  Divisor team, splits, units, lanes, rows_per_step, depth, width, slices, packets_per_run, kept_middle, kept_inner;
-  int64_t pitch;  // Elements from one row to the next, after folding.
-  int64_t step_pitch;  // And from one step to the next, in whole rows;
+  Divisor team, splits, units, lanes, rows_per_step, depth, width, slices, packets_per_run,
+      kept_middle, kept_inner;
+  int64_t pitch;         // Elements from one row to the next, after folding.
+  int64_t step_pitch;    // And from one step to the next, in whole rows;
   int32_t step_packets;  // for runs, this many packets on top. Rows: those of a thread.
-  int32_t total;  // Rows, or for runs packets, that a team shares out.
+  int32_t total;         // Rows, or for runs packets, that a team shares out.
   int64_t elements;
   // Packets that start past here are moved element by element: the tensor's
   // last, or all of them if an address is misaligned.
@@ -91,10 +92,10 @@ struct WalkArgs {
   SmallOperand mean_out, inv_variance_out, running_mean_out, running_variance_out;
   SmallOperand dscale, dbias;  // Only if no second kernel adds them up.
   const Partial* given_sums;
-  Partial* partials;     // [statistic][member], or [statistic] once pooled.
+  Partial* partials;       // [statistic][member], or [statistic] once pooled.
   void* exchange_pairs;    // [statistic][member]
   float* exchange_counts;  // Likewise.
-  void* parameter_sums;  // [split][outer][channel] of (dbias, dscale)
+  void* parameter_sums;    // [split][outer][channel] of (dbias, dscale)
 };
 
 // Adds up WalkArgs::parameter_sums.

@@ -38,15 +38,17 @@ class Inbox {
 #endif
   }
 
-  NORMD_DEVICE void Send([[maybe_unused]] int block, [[maybe_unused]] int index, [[maybe_unused]] float4 letter) const {
+  NORMD_DEVICE void Send([[maybe_unused]] int block, [[maybe_unused]] int index,
+                         [[maybe_unused]] float4 letter) const {
 #if __CUDA_ARCH__ >= 900
     asm volatile(
         "{ .reg .b32 to, barrier;\n"
         "  mapa.shared::cluster.u32 to, %0, %2;\n"
         "  mapa.shared::cluster.u32 barrier, %1, %2;\n"
-        "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier]; }" ::"r"(
-            AddressOf(letters_ + index)),
-        "r"(AddressOf(barrier_)), "r"(block), "f"(letter.x), "f"(letter.y), "f"(letter.z), "f"(letter.w)
+        "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, "
+        "[barrier]; }" ::"r"(AddressOf(letters_ + index)),
+        "r"(AddressOf(barrier_)), "r"(block), "f"(letter.x), "f"(letter.y), "f"(letter.z),
+        "f"(letter.w)
         : "memory");
 #endif
   }

@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2) ColumnSum(const __grid_constan
   for (int row = warp; row < args.total; row += kWarps) {
     const auto gradient = static_cast<float>(dy[row * width]);
     const Statistic32 statistic = statistics[row];
-    const float x_hat = (static_cast<float>(x[row * width]) - statistic.mean) * statistic.inv_variance;
+    const float x_hat =
+        (static_cast<float>(x[row * width]) - statistic.mean) * statistic.inv_variance;
     own = {own.gradient + gradient, fmaf(gradient, x_hat, own.moment)};
   }
   partials[warp][lane] = own;

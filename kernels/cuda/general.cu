@@ -17,14 +17,16 @@ struct Lanes {
 
   NORMD_DEVICE double Sum(double value) const {
     const uint32_t members = (0xffffffffU >> (kWarp - lanes)) << (threadIdx.x % kWarp - lane);
-    for (int distance = lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(members, value, distance);
+    for (int distance = lanes / 2; distance > 0; distance /= 2)
+      value += __shfl_xor_sync(members, value, distance);
     return value;
   }
 
   NORMD_DEVICE static double Load(const void* data, DType dtype, int64_t offset) {
     if (dtype == DType::kFloat32) return static_cast<const float*>(data)[offset];
     if (dtype == DType::kFloat16) return __half2float(static_cast<const __half*>(data)[offset]);
-    if (dtype == DType::kBFloat16) return __bfloat162float(static_cast<const __nv_bfloat16*>(data)[offset]);
+    if (dtype == DType::kBFloat16)
+      return __bfloat162float(static_cast<const __nv_bfloat16*>(data)[offset]);
     if (dtype == DType::kFloat64) return static_cast<const double*>(data)[offset];
     return static_cast<const int8_t*>(data)[offset];
   }
@@ -61,7 +63,8 @@ __device__ __noinline__ void RunStep(Step step, int64_t thread, int64_t threads)
   const int shift = __ffs(lanes) - 1;
   const Stepper<Lanes> stepper(program, {static_cast<int>(thread) & (lanes - 1), lanes});
   const int64_t items = program.items(step);
-  for (int64_t item = thread >> shift; item < items; item += threads >> shift) stepper.Run(step, item);
+  for (int64_t item = thread >> shift; item < items; item += threads >> shift)
+    stepper.Run(step, item);
 }
 
 NORMD_DEVICE void RunAllSteps(const Program* source) {
@@ -74,15 +77,20 @@ NORMD_DEVICE void RunAllSteps(const Program* source) {
   }
 }
 
-__global__ void __launch_bounds__(kMaxThreads) OneStep(const __grid_constant__ Program source, Step step) {
+__global__ void __launch_bounds__(kMaxThreads)
+    OneStep(const __grid_constant__ Program source, Step step) {
   Adopt(&source);
   AwaitPredecessor();
   RunStep(step, int64_t{blockIdx.x} * blockDim.x + threadIdx.x, int64_t{gridDim.x} * blockDim.x);
 }
 
-__global__ void __launch_bounds__(kMaxThreads) Small(const __grid_constant__ Program source) { RunAllSteps(&source); }
+__global__ void __launch_bounds__(kMaxThreads) Small(const __grid_constant__ Program source) {
+  RunAllSteps(&source);
+}
 
-__global__ void __launch_bounds__(kMaxThreads) SmallTable(const Program* table) { RunAllSteps(table + blockIdx.x); }
+__global__ void __launch_bounds__(kMaxThreads) SmallTable(const Program* table) {
+  RunAllSteps(table + blockIdx.x);
+}
 
 }  // namespace
 

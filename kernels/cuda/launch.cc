@@ -36,7 +36,8 @@ class Launcher {
 
   absl::Status Run() {
     if (schedule_.tuned()) return form_.backward() ? Backward() : Forward();
-    if (schedule_.tier == Tier::kSmall) return Enqueue(SmallKernel(), {.threads = kSmallThreads}, &program_);
+    if (schedule_.tier == Tier::kSmall)
+      return Enqueue(SmallKernel(), {.threads = kSmallThreads}, &program_);
     for (int i = 0; i < kNumSteps; ++i) {
       if (program_.runs(static_cast<Step>(i))) NORMD_RETURN_IF_ERROR(RunStep(static_cast<Step>(i)));
     }
@@ -81,7 +82,8 @@ class Launcher {
   absl::Status Backward() {
     WalkArgs args = Arguments(tiling_);
     if (schedule_.statistics || form_.settings.source == Source::kGlobal) {
-      NORMD_RETURN_IF_ERROR(CombineStatistics(schedule_.statistics ? &*schedule_.statistics : nullptr));
+      NORMD_RETURN_IF_ERROR(
+          CombineStatistics(schedule_.statistics ? &*schedule_.statistics : nullptr));
       UseCombinedStatistics(program_, args);
     }
     args.dy = program_.data[kDy];
@@ -104,7 +106,8 @@ class Launcher {
     }
     if (args.reduces || args.applies) NORMD_RETURN_IF_ERROR(RunWalk(args, true));
     if (tiling_.rereads) {
-      return Enqueue(ColumnSumKernel(form_.dtype[kX]), {CeilDiv(tiling_.width, kWarp), kMaxThreads}, &args);
+      return Enqueue(ColumnSumKernel(form_.dtype[kX]), {CeilDiv(tiling_.width, kWarp), kMaxThreads},
+                     &args);
     }
     return schedule_.sums_parameters ? SumParameters() : absl::OkStatus();
   }
@@ -124,7 +127,8 @@ class Launcher {
     if (tiling.tier == Tier::kGrid) args.exchange = Exchange::kGrid;
     if (tiling.tier == Tier::kGrid) {
       args.exchange_pairs = workspace_ + schedule_.exchange;
-      args.exchange_counts = static_cast<float*>(args.exchange_pairs) + 2 * form_.statistics * tiling.team();
+      args.exchange_counts =
+          static_cast<float*>(args.exchange_pairs) + 2 * form_.statistics * tiling.team();
     }
     return args;
   }
@@ -148,18 +152,22 @@ class Launcher {
 
   absl::Status SumParameters() {
     const bool together = form_.has(kDscale) && form_.has(kDbias) &&
-                          std::all_of(form_.axes, form_.axes + form_.rank,
-                                      [](const Axis& axis) { return axis.stride[kDscale] == axis.stride[kDbias]; });
+                          std::all_of(form_.axes, form_.axes + form_.rank, [](const Axis& axis) {
+                            return axis.stride[kDscale] == axis.stride[kDbias];
+                          });
     for (const Operand out : {kDscale, kDbias}) {
       if (!form_.has(out) || (together && out == kDbias)) continue;
-      ParameterSumArgs args = MakeParameterSumArgs(form_, tiling_, out, workspace_ + schedule_.parameter_sums);
+      ParameterSumArgs args =
+          MakeParameterSumArgs(form_, tiling_, out, workspace_ + schedule_.parameter_sums);
       if (out == kDscale) args.dscale = static_cast<float*>(program_.data[kDscale]);
       if (out == kDbias || together) args.dbias = static_cast<float*>(program_.data[kDbias]);
       constexpr int kOutputs = ParameterSumArgs::kOutputsPerBlock;
       // A thread loads four terms at once. Many outputs fill the chip anyway.
       const unsigned most = args.outputs >= 2048 ? 32 : 128;
-      const auto sharers = static_cast<int>(std::clamp(std::bit_ceil(CeilDiv<unsigned>(args.terms, 4)), 4U, most));
-      NORMD_RETURN_IF_ERROR(Enqueue(ParameterSumKernel(), {CeilDiv(args.outputs, kOutputs), sharers * kOutputs}, &args));
+      const auto sharers =
+          static_cast<int>(std::clamp(std::bit_ceil(CeilDiv<unsigned>(args.terms, 4)), 4U, most));
+      NORMD_RETURN_IF_ERROR(Enqueue(ParameterSumKernel(),
+                                    {CeilDiv(args.outputs, kOutputs), sharers * kOutputs}, &args));
     }
     return absl::OkStatus();
   }
@@ -170,15 +178,19 @@ class Launcher {
     const bool plain = t.aligned && t.fold == 1 && args.last_whole_packet >= 0;
     const void* kernel = nullptr;
     if (t.walk == Walk::kRows) {
-      const bool simple = plain && args.activation == Activation::kNone && IsPacked(args.scale) && IsPacked(args.bias);
-      kernel = (backward ? RowsBackwardKernel : RowsForwardKernel)(in, t.elements_per_thread, simple);
+      const bool simple = plain && args.activation == Activation::kNone && IsPacked(args.scale) &&
+                          IsPacked(args.bias);
+      kernel =
+          (backward ? RowsBackwardKernel : RowsForwardKernel)(in, t.elements_per_thread, simple);
     } else if (backward) {
       kernel = TileBackwardKernel(t.walk, in, plain);
     } else {
       kernel = TileForwardKernel(t.walk, in, form_.has(kY) ? form_.dtype[kY] : in, plain);
     }
     const int cluster = args.exchange == Exchange::kCluster ? t.team() : 1;
-    return Enqueue(kernel, {t.blocks(), t.threads, t.shared.bytes, cluster, args.exchange == Exchange::kGrid}, &args);
+    return Enqueue(
+        kernel, {t.blocks(), t.threads, t.shared.bytes, cluster, args.exchange == Exchange::kGrid},
+        &args);
   }
 
   absl::Status RunStep(Step step) {
@@ -189,7 +201,8 @@ class Launcher {
     return Enqueue(StepKernel(), {std::min(blocks, kMostBlocks), kThreads}, &program_, &step);
   }
 
-  absl::Status Enqueue(const void* kernel, const Shape& shape, void* first, void* second = nullptr) const {
+  absl::Status Enqueue(const void* kernel, const Shape& shape, void* first,
+                       void* second = nullptr) const {
     std::array<cudaLaunchAttribute, 2> attributes{};
     unsigned count = 0;
     if (shape.cluster > 1) {
@@ -213,7 +226,9 @@ class Launcher {
     return ToStatus(cudaLaunchKernelExC(&config, kernel, arguments.data()), "kernel launch");
   }
 
-  void* Address(Operand operand) const { return form_.has(operand) ? program_.data[operand] : nullptr; }
+  void* Address(Operand operand) const {
+    return form_.has(operand) ? program_.data[operand] : nullptr;
+  }
   SmallOperand Small(Operand operand) const { return MakeSmall(program_, tiling_, operand); }
 
   const Schedule& schedule_;
@@ -226,13 +241,15 @@ class Launcher {
 
 }  // namespace
 
-absl::Status Launch(const Schedule& schedule, const Buffers& buffers, void* workspace, cudaStream_t stream) {
+absl::Status Launch(const Schedule& schedule, const Buffers& buffers, void* workspace,
+                    cudaStream_t stream) {
   return Launcher(schedule, buffers, workspace, stream).Run();
 }
 
 absl::Status ToStatus(cudaError_t error, const char* what) {
   if (error == cudaSuccess) return absl::OkStatus();
-  const auto code = error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal;
+  const auto code = error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
+                                                       : absl::StatusCode::kInternal;
   return {code, absl::StrCat(what, ": ", cudaGetErrorString(error))};
 }
 

@@ -9,7 +9,8 @@
 namespace normd::internal {
 
 // Enqueues a schedule's launches. The buffers and workspace are not checked.
-absl::Status Launch(const Schedule& schedule, const Buffers& buffers, void* workspace, cudaStream_t stream);
+absl::Status Launch(const Schedule& schedule, const Buffers& buffers, void* workspace,
+                    cudaStream_t stream);
 
 // `what` is the call that returned `error`.
 absl::Status ToStatus(cudaError_t error, const char* what);

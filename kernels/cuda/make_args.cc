@@ -18,14 +18,17 @@ bool PacketsAreAligned(const Program& program, int packet) {
   const Form& form = program.form;
   for (const Operand operand : {kX, kDy, kResidual, kY, kDx, kDresidual}) {
     const auto address = reinterpret_cast<uintptr_t>(program.data[operand]);
-    if (form.has(operand) && address % (static_cast<uintptr_t>(packet) * SizeOf(form.dtype[operand])) != 0) return false;
+    if (form.has(operand) &&
+        address % (static_cast<uintptr_t>(packet) * SizeOf(form.dtype[operand])) != 0)
+      return false;
   }
   return true;
 }
 
 // The logarithm of the most lanes that each output can have and use.
 int MergeShift(const Tiling& t, int outputs, int inputs) {
-  const unsigned most = std::min({std::bit_ceil<unsigned>(inputs), static_cast<unsigned>(t.threads / outputs), unsigned{kWarp}});
+  const unsigned most = std::min({std::bit_ceil<unsigned>(inputs),
+                                  static_cast<unsigned>(t.threads / outputs), unsigned{kWarp}});
   return std::max(0, static_cast<int>(std::bit_width(most)) - 1);
 }
 
@@ -62,7 +65,8 @@ WalkArgs MakeWalkArgs(const Program& program, const Tiling& t) {
     args.group_shift = MergeShift(t, 1, t.lanes);
     args.team_shift = MergeShift(t, 1, CeilDiv(t.lanes, kWarp));
   }
-  args.total = static_cast<int32_t>(t.walk == Walk::kRuns ? dense.rows * t.packets_per_run : dense.rows / t.fold);
+  args.total = static_cast<int32_t>(t.walk == Walk::kRuns ? dense.rows * t.packets_per_run
+                                                          : dense.rows / t.fold);
   args.elements = form.elements();
   args.last_whole_packet = PacketsAreAligned(program, packet) ? args.elements - packet : -1;
 
@@ -86,22 +90,28 @@ WalkArgs MakeWalkArgs(const Program& program, const Tiling& t) {
 SmallOperand MakeSmall(const Program& program, const Tiling& tiling, Operand operand) {
   const Form& form = program.form;
   if (!form.has(operand)) return {};
-  SmallOperand small{.data = program.data[operand], .element_bytes = SizeOf(form.dtype[operand]), .dtype = form.dtype[operand]};
-  for (int i = 0; i < kMaxKeptAxes; ++i) small.kept_stride[i] = StrideOn(form, tiling.dense.kept_axes[i], operand);
+  SmallOperand small{.data = program.data[operand],
+                     .element_bytes = SizeOf(form.dtype[operand]),
+                     .dtype = form.dtype[operand]};
+  for (int i = 0; i < kMaxKeptAxes; ++i)
+    small.kept_stride[i] = StrideOn(form, tiling.dense.kept_axes[i], operand);
   small.depth_stride = StrideOn(form, tiling.dense.depth_axis, operand);
   return small;
 }
 
 void UseCombinedStatistics(const Program& program, WalkArgs& args) {
-  args.mean = {.data = &program.statistic->mean, .element_bytes = sizeof(double), .dtype = DType::kFloat64};
+  args.mean = {
+      .data = &program.statistic->mean, .element_bytes = sizeof(double), .dtype = DType::kFloat64};
   for (int i = 0; i < kMaxKeptAxes; ++i) {
-    args.mean.kept_stride[i] = 2 * StrideOn(program.form, args.tiling.dense.kept_axes[i], kStatisticId);
+    args.mean.kept_stride[i] =
+        2 * StrideOn(program.form, args.tiling.dense.kept_axes[i], kStatisticId);
   }
   args.spread = args.mean;
   args.spread.data = &program.statistic->inv_variance;
 }
 
-ParameterSumArgs MakeParameterSumArgs(const Form& form, const Tiling& t, Operand like, const void* sums) {
+ParameterSumArgs MakeParameterSumArgs(const Form& form, const Tiling& t, Operand like,
+                                      const void* sums) {
   ParameterSumArgs args{.outputs = 1, .terms = 1, .sums = sums};
   int64_t stride = 1;
   const auto add = [&](int64_t extent, int32_t out_stride) {

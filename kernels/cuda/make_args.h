@@ -18,7 +18,8 @@ SmallOperand MakeSmall(const Program& program, const Tiling& tiling, Operand ope
 void UseCombinedStatistics(const Program& program, WalkArgs& args);
 
 // Adds up `sums` into the shape of `like`: kDscale or kDbias.
-ParameterSumArgs MakeParameterSumArgs(const Form& form, const Tiling& tiling, Operand like, const void* sums);
+ParameterSumArgs MakeParameterSumArgs(const Form& form, const Tiling& tiling, Operand like,
+                                      const void* sums);
 
 }  // namespace normd::internal
 

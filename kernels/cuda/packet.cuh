@@ -85,7 +85,9 @@ struct alignas(sizeof(T) * kElements < 16 ? 8 : 16) Packet {
         for (int j = 0; j < 4; ++j) q[j] = max(__float2int_rn(values[4 * i + j]), -127);
         uint32_t high;
         asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(q[3]), "r"(q[2]));
-        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;" : "=r"(packet.word[i]) : "r"(q[1]), "r"(q[0]), "r"(high));
+        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;"
+            : "=r"(packet.word[i])
+            : "r"(q[1]), "r"(q[0]), "r"(high));
       }
     }
     return packet;
@@ -94,11 +96,13 @@ struct alignas(sizeof(T) * kElements < 16 ? 8 : 16) Packet {
 
 // An unsigned integer of the size of T.
 template <typename T>
-using BitsOf = std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
+using BitsOf = std::conditional_t<sizeof(T) == 4, uint32_t,
+                                  std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
 
 // Starts to copy the packet at `offset` of a tensor into shared memory.
 template <typename T, bool kPlain>
-NORMD_DEVICE void Fetch(const WalkArgs& args, const void* tensor, int64_t offset, SharedAddress to, bool last_use) {
+NORMD_DEVICE void Fetch(const WalkArgs& args, const void* tensor, int64_t offset, SharedAddress to,
+                        bool last_use) {
   const BitsOf<T>* from = static_cast<const BitsOf<T>*>(tensor) + offset;
   if (kPlain || offset <= args.last_whole_packet) {
     CopyAsync<sizeof(Packet<T>)>(to, from, last_use);
@@ -125,16 +129,18 @@ NORMD_DEVICE void Store(const WalkArgs& args, void* tensor, int64_t offset, uint
   BitsOf<T>* to = static_cast<BitsOf<T>*>(tensor) + offset;
   if (kPlain || (mask == kFullMask<kPacketElements<T>> && args.last_whole_packet >= 0)) {
     if constexpr (sizeof(T) > 1) {
-      __stcs(reinterpret_cast<uint4*>(to), make_uint4(packet.word[0], packet.word[1], packet.word[2], packet.word[3]));
+      __stcs(reinterpret_cast<uint4*>(to),
+             make_uint4(packet.word[0], packet.word[1], packet.word[2], packet.word[3]));
     } else {
       __stcs(reinterpret_cast<uint2*>(to), make_uint2(packet.word[0], packet.word[1]));
     }
   } else {
-  constexpr int kPerWord = 4 / sizeof(T);
+    constexpr int kPerWord = 4 / sizeof(T);
 #pragma unroll
-  for (int j = 0; j < kPacketElements<T>; ++j) {
-    if (mask >> j & 1) to[j] = static_cast<BitsOf<T>>(packet.word[j / kPerWord] >> (j % kPerWord * 8 * sizeof(T)));
-  }
+    for (int j = 0; j < kPacketElements<T>; ++j) {
+      if (mask >> j & 1)
+        to[j] = static_cast<BitsOf<T>>(packet.word[j / kPerWord] >> (j % kPerWord * 8 * sizeof(T)));
+    }
   }
 }
 

@@ -9,7 +9,8 @@ constexpr int kOutputs = ParameterSumArgs::kOutputsPerBlock;
 
 // Neighbouring threads take neighbouring outputs, and blockDim.x / kOutputs
 // threads share the terms of each.
-__global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ ParameterSumArgs args) {
+__global__ void __launch_bounds__(1024)
+    ParameterSum(const __grid_constant__ ParameterSumArgs args) {
   __shared__ double2 warps[kWarp][kOutputs];
   const int thread = static_cast<int>(threadIdx.x);
   const int output = static_cast<int>(blockIdx.x) * kOutputs + thread % kOutputs;
@@ -38,7 +39,8 @@ __global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ Par
   const int sharers = static_cast<int>(blockDim.x) / kOutputs;
 #pragma unroll 1
   for (int i = thread / kOutputs; i < count; i += 4 * sharers) {
-    const float2 a = term(i), b = term(i + sharers), c = term(i + 2 * sharers), d = term(i + 3 * sharers);
+    const float2 a = term(i), b = term(i + sharers), c = term(i + 2 * sharers),
+                 d = term(i + 3 * sharers);
     sum.x += (a.x + b.x) + (c.x + d.x);
     sum.y += (a.y + b.y) + (c.y + d.y);
   }
@@ -55,7 +57,8 @@ __global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ Par
     if (thread >= kWarp) return;
     sum = {};
 #pragma unroll 1
-    for (int warp = thread / kOutputs; warp < static_cast<int>(blockDim.x) / kWarp; warp += kWarp / kOutputs) {
+    for (int warp = thread / kOutputs; warp < static_cast<int>(blockDim.x) / kWarp;
+         warp += kWarp / kOutputs) {
       sum.x += warps[warp][thread % kOutputs].x;
       sum.y += warps[warp][thread % kOutputs].y;
     }

@@ -50,9 +50,10 @@ absl::StatusOr<DeviceInfo> Initialize() {
   };
   // Asking about a kernel loads it, so no launch has to.
   cudaFuncAttributes attributes{};
-  for (const void* kernel : {internal::ParameterSumKernel(), internal::StepKernel(), internal::SmallKernel(),
-                             internal::SmallTableKernel(), internal::ColumnSumKernel(DType::kFloat32),
- internal::ColumnSumKernel(DType::kFloat16), internal::ColumnSumKernel(DType::kBFloat16)}) {
+  for (const void* kernel :
+       {internal::ParameterSumKernel(), internal::StepKernel(), internal::SmallKernel(),
+        internal::SmallTableKernel(), internal::ColumnSumKernel(DType::kFloat32),
+        internal::ColumnSumKernel(DType::kFloat16), internal::ColumnSumKernel(DType::kBFloat16)}) {
     NORMD_CUDA(cudaFuncGetAttributes(&attributes, kernel));
   }
   // What counts is the architecture that the code was built for.
@@ -60,7 +61,8 @@ absl::StatusOr<DeviceInfo> Initialize() {
   const bool clusters = attributes.ptxVersion >= 90 && properties.clusterLaunch != 0;
   if (clusters) info.max_cluster_blocks = 16;
   for (const void* kernel : TunedKernels()) {
-    NORMD_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, info.shared_bytes_per_block));
+    NORMD_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    info.shared_bytes_per_block));
     if (!clusters) continue;
     NORMD_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     const cudaLaunchConfig_t largest{dim3(info.max_cluster_blocks), dim3(internal::kMaxThreads),
@@ -77,12 +79,15 @@ struct Plan::State {
   internal::Schedule schedule;
 };
 
-absl::StatusOr<Plan> Plan::Create(const Problem& problem, const DeviceInfo& device, std::optional<Tier> tier) {
-  if (device.multiprocessors < 1) return Invalid("the device has no multiprocessors; expected the result of Initialize");
+absl::StatusOr<Plan> Plan::Create(const Problem& problem, const DeviceInfo& device,
+                                  std::optional<Tier> tier) {
+  if (device.multiprocessors < 1)
+    return Invalid("the device has no multiprocessors; expected the result of Initialize");
   const auto schedule = internal::MakeSchedule(problem.form(), device, tier);
   if (!schedule) {
     return absl::FailedPreconditionError(
-        absl::StrCat("the ", Name(tier.value_or(Tier::kGeneral)), " tier cannot run this problem on this device"));
+        absl::StrCat("the ", Name(tier.value_or(Tier::kGeneral)),
+                     " tier cannot run this problem on this device"));
   }
   return Plan(std::make_shared<const State>(State{problem, *schedule}));
 }
@@ -102,7 +107,8 @@ absl::Status Plan::Launch(const Buffers& buffers, void* workspace, Stream stream
 size_t Plan::table_entry_bytes() { return sizeof(internal::Program); }
 
 absl::Status Plan::WriteTableEntry(const Buffers& buffers, void* workspace, void* entry) const {
-  if (tier() != Tier::kSmall) return Invalid("the plan's tier is ", Name(tier()), "; a table takes only small plans");
+  if (tier() != Tier::kSmall)
+    return Invalid("the plan's tier is ", Name(tier()), "; a table takes only small plans");
   NORMD_RETURN_IF_ERROR(state_->problem.CheckBuffers(buffers));
   NORMD_RETURN_IF_ERROR(CheckWorkspace(workspace, workspace_bytes()));
   internal::Program program = state_->schedule.program;
@@ -114,9 +120,9 @@ absl::Status Plan::WriteTableEntry(const Buffers& buffers, void* workspace, void
 absl::Status Plan::LaunchTable(const void* device_table, int entries, Stream stream) {
   if (entries == 0) return absl::OkStatus();
   void* argument = static_cast<void*>(&device_table);
-  return internal::ToStatus(
-      cudaLaunchKernel(internal::SmallTableKernel(), dim3(entries), dim3(internal::kSmallThreads), &argument, 0, stream),
-      "kernel launch");
+  return internal::ToStatus(cudaLaunchKernel(internal::SmallTableKernel(), dim3(entries),
+                                             dim3(internal::kSmallThreads), &argument, 0, stream),
+                            "kernel launch");
 }
 
 }  // namespace normd::cuda

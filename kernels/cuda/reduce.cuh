@@ -40,7 +40,9 @@ struct alignas(16) Moments {
       AddAfterStart(part);
     }
     // A shorter way, if the first partial is empty only when all are.
-    NORMD_DEVICE void Start(const Moments& part) { *this = {part.count, part.mean, 0, part.squares}; }
+    NORMD_DEVICE void Start(const Moments& part) {
+      *this = {part.count, part.mean, 0, part.squares};
+    }
     NORMD_DEVICE void AddAfterStart(const Moments& part) {
       const float gap = part.mean - origin;
       const float weighted = gap * part.count;
@@ -157,7 +159,8 @@ class MomentSum {
   }
 
   NORMD_DEVICE Moments Result(int c) const {
-    return Moments::About(count_, pivot_[c], sum_[c], kIsWide<T> ? squares_[c] : squares_[c] * kSquareScale);
+    return Moments::About(count_, pivot_[c], sum_[c],
+                          kIsWide<T> ? squares_[c] : squares_[c] * kSquareScale);
   }
 
  private:
@@ -201,7 +204,8 @@ NORMD_DEVICE void MergeMany(int shift, int outputs, int inputs, Load load, Store
   const int lanes = 1 << shift;
   const int lane = thread & (lanes - 1);
 #pragma unroll 1
-  for (int warp = (thread & -kWarp) >> shift; warp < outputs; warp += static_cast<int>(blockDim.x) >> shift) {
+  for (int warp = (thread & -kWarp) >> shift; warp < outputs;
+       warp += static_cast<int>(blockDim.x) >> shift) {
     const int output = warp + ((thread & (kWarp - 1)) >> shift);
     const int end = output < outputs ? inputs : 0;
     P own{};
@@ -214,7 +218,8 @@ NORMD_DEVICE void MergeMany(int shift, int outputs, int inputs, Load load, Store
       for (int i = lane; i < end; i += kInFlight * lanes) {
         P parts[kInFlight];
 #pragma unroll
-        for (int k = 0; k < kInFlight; ++k) parts[k] = k == 0 || i + k * lanes < end ? load(output, i + k * lanes) : P{};
+        for (int k = 0; k < kInFlight; ++k)
+          parts[k] = k == 0 || i + k * lanes < end ? load(output, i + k * lanes) : P{};
 #pragma unroll
         for (const P& part : parts) merger.Add(part);
       }

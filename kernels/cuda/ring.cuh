@@ -22,7 +22,8 @@ class Ring {
       : args_(args),
         walk_(walk),
         stride_(args.tiling.streams * args.tiling.threads * static_cast<int>(sizeof(Packet<T>))),
-        first_(AddressOf(SharedAt<Packet<T>>(0) + threadIdx.x / kWarp * kWarp * args.tiling.streams + threadIdx.x % kWarp)),
+        first_(AddressOf(SharedAt<Packet<T>>(0) +
+                         threadIdx.x / kWarp * kWarp * args.tiling.streams + threadIdx.x % kWarp)),
         last_(first_ + (args.tiling.slots - 1) * stride_),
         top_(last_),
         first_kept_(args.applies ? walk.steps - args.tiling.slots : walk.steps),
@@ -93,7 +94,9 @@ class Ring {
   }
 
  private:
-  NORMD_DEVICE SharedAddress After(SharedAddress slot) const { return slot == last_ ? first_ : slot + stride_; }
+  NORMD_DEVICE SharedAddress After(SharedAddress slot) const {
+    return slot == last_ ? first_ : slot + stride_;
+  }
 
   const WalkArgs& args_;
   const WalkT& walk_;

@@ -8,12 +8,15 @@ namespace {
 
 // Adds up the block's sums for each column, through the memory of its packets.
 template <typename WalkT, int kPackets, int kElements>
-NORMD_DEVICE void ReportColumns(const WalkArgs& args, const WalkT& walk, const Sums (&sums)[kPackets][kElements]) {
+NORMD_DEVICE void ReportColumns(const WalkArgs& args, const WalkT& walk,
+                                const Sums (&sums)[kPackets][kElements]) {
   const Tiling& t = args.tiling;
   Sums* area = SharedAt<Sums>(0);
   // Within each packet, columns are shuffled to spread them over the banks.
   const int shuffled = t.width & -kElements;
-  const auto place = [&](int column) { return column < shuffled ? column ^ (column >> 4 & (kElements - 1)) : column; };
+  const auto place = [&](int column) {
+    return column < shuffled ? column ^ (column >> 4 & (kElements - 1)) : column;
+  };
   __syncthreads();
 #pragma unroll
   for (int k = 0; k < kPackets; ++k) {
@@ -23,7 +26,8 @@ NORMD_DEVICE void ReportColumns(const WalkArgs& args, const WalkT& walk, const S
     }
   }
   __syncthreads();
-  Sums* out = static_cast<Sums*>(args.parameter_sums) + (walk.split * t.dense.outer + walk.outer) * t.width;
+  Sums* out =
+      static_cast<Sums*>(args.parameter_sums) + (walk.split * t.dense.outer + walk.outer) * t.width;
 #pragma unroll 4
   for (int column = static_cast<int>(threadIdx.x); column < t.width; column += t.threads) {
     const Sums* from = area + place(column);
@@ -36,7 +40,8 @@ NORMD_DEVICE void ReportColumns(const WalkArgs& args, const WalkT& walk, const S
 }
 
 template <typename T, int kPerThread, bool kPlain>
-__global__ void __launch_bounds__(kMaxThreads, ResidentThreads(Walk::kRows, true, kPerThread) / kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads,
+                                  ResidentThreads(Walk::kRows, true, kPerThread) / kMaxThreads)
     RowsBackward(const __grid_constant__ WalkArgs args) {
   constexpr int kElements = kPacketElements<T>;
   constexpr int kPackets = kPerThread / kElements;
@@ -115,7 +120,8 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentThreads(Walk::kRows, true
 
 const void* RowsBackwardKernel(DType dtype, int elements_per_thread, bool plain) {
   return PickRows(dtype, elements_per_thread, plain, []<typename Shape>(Shape) {
-    return reinterpret_cast<const void*>(RowsBackward<typename Shape::Element, Shape::kPerThread, Shape::kPlain>);
+    return reinterpret_cast<const void*>(
+        RowsBackward<typename Shape::Element, Shape::kPerThread, Shape::kPlain>);
   });
 }
 

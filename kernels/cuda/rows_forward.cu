@@ -7,7 +7,8 @@ namespace normd::internal {
 namespace {
 
 template <typename T, int kPerThread, bool kPlain>
-__global__ void __launch_bounds__(kMaxThreads, ResidentThreads(Walk::kRows, false, kPerThread) / kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads,
+                                  ResidentThreads(Walk::kRows, false, kPerThread) / kMaxThreads)
     RowsForward(const __grid_constant__ WalkArgs args) {
   constexpr int kElements = kPacketElements<T>;
   constexpr int kPackets = kPerThread / kElements;
@@ -41,7 +42,8 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentThreads(Walk::kRows, fals
       }
       squares += subtotal;
     }
-    const Moments total = walk.MergeRow(Moments::About(held, pivot, sum, kIsWide<T> ? squares : squares * kSquareScale));
+    const Moments total = walk.MergeRow(
+        Moments::About(held, pivot, sum, kIsWide<T> ? squares : squares * kSquareScale));
     if (!row.exists) return;
     const float mean = args.centered ? total.mean : 0;
     const float inv_variance = FastInverseDeviation(total.Spread(args), args.epsilon);
@@ -51,7 +53,8 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentThreads(Walk::kRows, fals
       float y[kElements];
       Read<T>(walk.Slot(row.stage, 0, k), y);
 #pragma unroll
-      for (int j = 0; j < kElements; ++j) y[j] = fmaf((y[j] - mean) * inv_variance, scale[k][j], bias[k][j]);
+      for (int j = 0; j < kElements; ++j)
+        y[j] = fmaf((y[j] - mean) * inv_variance, scale[k][j], bias[k][j]);
       if (args.tiling.streams > 1) AddResidual<T>(walk.Slot(row.stage, 1, k), y);
       if (!kPlain) Activate(args, y);
       walk.Write(args.out, row, k, y);
@@ -69,7 +72,8 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentThreads(Walk::kRows, fals
 
 const void* RowsForwardKernel(DType dtype, int elements_per_thread, bool plain) {
   return PickRows(dtype, elements_per_thread, plain, []<typename Shape>(Shape) {
-    return reinterpret_cast<const void*>(RowsForward<typename Shape::Element, Shape::kPerThread, Shape::kPlain>);
+    return reinterpret_cast<const void*>(
+        RowsForward<typename Shape::Element, Shape::kPerThread, Shape::kPlain>);
   });
 }
 

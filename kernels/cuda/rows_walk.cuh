@@ -35,24 +35,33 @@ class RowsWalk {
     offset_ = start + column_;
     masks_ = 0;
 #pragma unroll
-    for (int k = 0; k < kPackets; ++k) masks_ |= MaskOf<kElements>(Column(k), t.width) << (k * kElements);
+    for (int k = 0; k < kPackets; ++k)
+      masks_ |= MaskOf<kElements>(Column(k), t.width) << (k * kElements);
     first_ = AddressOf(SharedAt<Packet<T>>(0) + threadIdx.x);
   }
 
   NORMD_DEVICE int Column(int k) const { return column_ + k * args_.tiling.lanes * kElements; }
-  NORMD_DEVICE uint32_t Mask(int k) const { return masks_ >> (k * kElements) & kFullMask<kElements>; }
-  NORMD_DEVICE bool Holds(int k) const { return (masks_ & (kFullMask<kElements> << (k * kElements))) != 0; }
+  NORMD_DEVICE uint32_t Mask(int k) const {
+    return masks_ >> (k * kElements) & kFullMask<kElements>;
+  }
+  NORMD_DEVICE bool Holds(int k) const {
+    return (masks_ & (kFullMask<kElements> << (k * kElements))) != 0;
+  }
   NORMD_DEVICE int Held() const { return __popc(masks_); }
   NORMD_DEVICE int FirstStatistic() const { return statistic_; }
-  NORMD_DEVICE int StatisticStep() const { return args_.tiling.splits * args_.tiling.rows_per_step; }
+  NORMD_DEVICE int StatisticStep() const {
+    return args_.tiling.splits * args_.tiling.rows_per_step;
+  }
   NORMD_DEVICE bool Exists(int statistic) const { return statistic < (outer + 1) * args_.total; }
 
   NORMD_DEVICE SharedAddress Slot(SharedAddress stage, int stream, int k) const {
     return stage + (stream * args_.step_packets + k) * args_.tiling.threads * kBytes;
   }
 
-  NORMD_DEVICE void Write(void* tensor, const Row& to, int k, const float (&values)[kElements]) const {
-    Store<T, kPlain>(args_, tensor, to.offset + k * args_.tiling.lanes * kElements, Mask(k), values);
+  NORMD_DEVICE void Write(void* tensor, const Row& to, int k,
+                          const float (&values)[kElements]) const {
+    Store<T, kPlain>(args_, tensor, to.offset + k * args_.tiling.lanes * kElements, Mask(k),
+                     values);
   }
 
   // Comes before any other access to global memory. kTensors is how many are
@@ -63,7 +72,8 @@ class RowsWalk {
     if (args_.tiling.admits_early) AdmitSuccessor();
 #pragma unroll 1
     for (int i = 0; i < args_.tiling.slots; ++i) {
-      Prefetch<kTensors>(statistic_ + i * StatisticStep(), offset_ + i * args_.step_pitch, first_ + i * StageBytes());
+      Prefetch<kTensors>(statistic_ + i * StatisticStep(), offset_ + i * args_.step_pitch,
+                         first_ + i * StageBytes());
     }
   }
 
@@ -81,10 +91,12 @@ class RowsWalk {
       if (stages <= 1) AwaitCopies<0>();
       here.exists = Exists(here.statistic);
       use(here);
-      Prefetch<kTensors>(here.statistic + stages * StatisticStep(), here.offset + stages * args_.step_pitch, here.stage);
+      Prefetch<kTensors>(here.statistic + stages * StatisticStep(),
+                         here.offset + stages * args_.step_pitch, here.stage);
       here.statistic += StatisticStep();
       here.offset += args_.step_pitch;
-      here.stage = here.stage == first_ + (stages - 1) * StageBytes() ? first_ : here.stage + StageBytes();
+      here.stage =
+          here.stage == first_ + (stages - 1) * StageBytes() ? first_ : here.stage + StageBytes();
     }
   }
 
@@ -105,14 +117,16 @@ class RowsWalk {
   }
 
   // The parameters of packet k, one load at a time.
-  NORMD_DEVICE void LoadSlowly(const SmallOperand& operand, int k, float (&values)[kElements]) const {
+  NORMD_DEVICE void LoadSlowly(const SmallOperand& operand, int k,
+                               float (&values)[kElements]) const {
     const int base = Position(args_, outer * args_.total, 0).In(operand);
 #pragma unroll
     for (float& value : values) value = 0;
 #pragma unroll 1
     for (int j = 0; j < kElements; ++j) {
       if ((Mask(k) >> j & 1) == 0) continue;
-      const float value = Pending(operand, base + (Column(k) + j) * operand.depth_stride).Get(operand);
+      const float value =
+          Pending(operand, base + (Column(k) + j) * operand.depth_stride).Get(operand);
 #pragma unroll
       for (int i = 0; i < kElements; ++i) values[i] = i == j ? value : values[i];
     }
@@ -146,7 +160,8 @@ class RowsWalk {
 #pragma unroll
       for (int k = 0; k < kPackets; ++k) {
         if (!Holds(k)) continue;
-        Fetch<T, kPlain>(args_, tensor, offset + k * args_.tiling.lanes * kElements, Slot(stage, stream, k), true);
+        Fetch<T, kPlain>(args_, tensor, offset + k * args_.tiling.lanes * kElements,
+                         Slot(stage, stream, k), true);
       }
     };
     if (Exists(statistic)) {
@@ -159,20 +174,24 @@ class RowsWalk {
 
   // All the loads are started before the first is converted.
   template <typename P>
-  NORMD_DEVICE void LoadAs(const SmallOperand& operand, float (&values)[kPackets][kElements]) const {
-    const P* base = static_cast<const P*>(operand.data) + Position(args_, outer * args_.total, 0).In(operand);
+  NORMD_DEVICE void LoadAs(const SmallOperand& operand,
+                           float (&values)[kPackets][kElements]) const {
+    const P* base =
+        static_cast<const P*>(operand.data) + Position(args_, outer * args_.total, 0).In(operand);
     if constexpr (kPlain) {
       using Wide = Packet<P, kElements>;
       Wide packets[kPackets];
 #pragma unroll
-      for (int k = 0; k < kPackets; ++k) packets[k] = *reinterpret_cast<const Wide*>(base + (Holds(k) ? Column(k) : 0));
+      for (int k = 0; k < kPackets; ++k)
+        packets[k] = *reinterpret_cast<const Wide*>(base + (Holds(k) ? Column(k) : 0));
 #pragma unroll
       for (int k = 0; k < kPackets; ++k) packets[k].Unpack(values[k]);
     } else {
 #pragma unroll
       for (int i = 0; i < kPackets * kElements; ++i) {
         const int column = masks_ >> i & 1 ? Column(i / kElements) + i % kElements : 0;
-        values[i / kElements][i % kElements] = static_cast<float>(base[column * operand.depth_stride]);
+        values[i / kElements][i % kElements] =
+            static_cast<float>(base[column * operand.depth_stride]);
       }
     }
   }
@@ -197,7 +216,8 @@ struct RowsShape {
 template <typename Pick>
 const void* PickRows(DType dtype, int elements_per_thread, bool plain, Pick pick) {
   const auto by_size = [&]<typename T>(T) {
-    if (elements_per_thread == 16) return plain ? pick(RowsShape<T, 16, true>()) : pick(RowsShape<T, 16, false>());
+    if (elements_per_thread == 16)
+      return plain ? pick(RowsShape<T, 16, true>()) : pick(RowsShape<T, 16, false>());
     return plain ? pick(RowsShape<T, 32, true>()) : pick(RowsShape<T, 32, false>());
   };
   if (dtype == DType::kFloat32) return by_size(float{});

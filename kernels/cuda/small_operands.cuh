@@ -20,8 +20,8 @@ class Position {
   }
 
   NORMD_DEVICE int In(const SmallOperand& operand) const {
-    return outer_ * operand.kept_stride[0] + middle_ * operand.kept_stride[1] + inner_ * operand.kept_stride[2] +
-           depth_ * operand.depth_stride;
+    return outer_ * operand.kept_stride[0] + middle_ * operand.kept_stride[1] +
+           inner_ * operand.kept_stride[2] + depth_ * operand.depth_stride;
   }
 
  private:

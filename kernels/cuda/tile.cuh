@@ -80,7 +80,8 @@ struct Tile {
   NORMD_DEVICE void ForEachOwnStatistic(Visit visit) const {
     if (member != 0) return;
 #pragma unroll 1
-    for (int group = args.tiling.threads - 1 - static_cast<int>(threadIdx.x); group < groups; group += args.tiling.threads) {
+    for (int group = args.tiling.threads - 1 - static_cast<int>(threadIdx.x); group < groups;
+         group += args.tiling.threads) {
       visit(Channel{group * static_cast<int>(args.depth.value), group, 0});
     }
   }
@@ -103,7 +104,8 @@ struct Tile {
     if (args.exchange == Exchange::kCluster) inbox().AwaitOpen();
     __syncthreads();
     MergeMany<P>(
-        args.group_shift, groups, inputs, [&](int group, int i) { return load(group * inputs + i); },
+        args.group_shift, groups, inputs,
+        [&](int group, int i) { return load(group * inputs + i); },
         [&](int group, int lane, const P& own) {
           const int index = group * team() + member;
           if (args.exchange == Exchange::kNone) {
@@ -134,7 +136,9 @@ struct Tile {
       cooperative_groups::this_grid().sync();
       MergeMany<P>(
           args.team_shift, groups, team(),
-          [&](int group, int i) { return P::FromPair(counts[group * count_stride + i], pairs[group * team() + i]); },
+          [&](int group, int i) {
+            return P::FromPair(counts[group * count_stride + i], pairs[group * team() + i]);
+          },
           keep);
     }
     __syncthreads();
@@ -143,7 +147,9 @@ struct Tile {
 
  private:
   NORMD_DEVICE int team() const { return static_cast<int>(args.team.value); }
-  NORMD_DEVICE Inbox inbox() const { return {args.tiling.shared.inbox, args.tiling.shared.arrivals}; }
+  NORMD_DEVICE Inbox inbox() const {
+    return {args.tiling.shared.inbox, args.tiling.shared.arrivals};
+  }
 };
 
 }  // namespace normd::internal

@@ -43,7 +43,8 @@ NORMD_DEVICE void LoadChannel(const Tile& tile, const WalkT& walk, const Tile::C
   }
   const float scale = pending_scale.Get(args.scale, 1.0F);
   const float given = spread.Get(args.spread);
-  const float inv_variance = args.spread_is_variance ? FastInverseDeviation(given, args.epsilon) : given;
+  const float inv_variance =
+      args.spread_is_variance ? FastInverseDeviation(given, args.epsilon) : given;
   walk.Table(kMeanColumn, channel.index) = mean.Get(args.mean);
   walk.Table(kGainColumn, channel.index) = scale * inv_variance;
   walk.Table(kScaleColumn, channel.index) = scale;
@@ -52,7 +53,8 @@ NORMD_DEVICE void LoadChannel(const Tile& tile, const WalkT& walk, const Tile::C
 
 // `total` is this launch's own sums over the channel's statistic.
 template <typename T, typename WalkT>
-NORMD_DEVICE void FinishChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel, Sums total) {
+NORMD_DEVICE void FinishChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel,
+                                Sums total) {
   const WalkArgs& args = tile.args;
   float share = args.share;
   if (args.given_sums != nullptr) {
@@ -63,7 +65,8 @@ NORMD_DEVICE void FinishChannel(const Tile& tile, const WalkT& walk, const Tile:
   const float inv_variance = walk.Table(kInvVarianceColumn, channel.index);
   const float weight = args.uniform_scale ? -walk.Table(kGainColumn, channel.index) : -inv_variance;
   walk.Table(kOffsetColumn, channel.index) = args.centered ? total.gradient * share * weight : 0;
-  walk.Table(kSlopeColumn, channel.index) = total.moment * share * weight * (inv_variance * kSlopeScale<T>);
+  walk.Table(kSlopeColumn, channel.index) =
+      total.moment * share * weight * (inv_variance * kSlopeScale<T>);
 }
 
 // Leaves the block's sum for each channel, for ParameterSum to add up.
@@ -74,14 +77,17 @@ NORMD_DEVICE void ReportChannels(const Tile& tile, const SlicePartial* partials)
   Sums* out = static_cast<Sums*>(args.parameter_sums) + tile.first_channel +
               (tile.split * t.dense.outer + tile.outer) * t.dense.groups * t.dense.depth;
   MergeMany<Sums>(
-      args.channel_shift, tile.width, t.slices, [&](int channel, int i) { return partials[channel * t.slices + i].own; },
+      args.channel_shift, tile.width, t.slices,
+      [&](int channel, int i) { return partials[channel * t.slices + i].own; },
       [&](int channel, int lane, const Sums& total) {
         if (lane == 0) out[channel] = total;
       });
 }
 
 template <typename T, typename WalkT>
-__global__ void __launch_bounds__(kMaxThreads, ResidentThreads(WalkT::kWalk, true, kPacketElements<T>) / kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads,
+                                  ResidentThreads(WalkT::kWalk, true, kPacketElements<T>) /
+                                      kMaxThreads)
     TileBackward(const __grid_constant__ WalkArgs args) {
   constexpr int kElements = kPacketElements<T>;
   constexpr int kChannels = WalkT::kChannels;
@@ -114,7 +120,8 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentThreads(WalkT::kWalk, tru
     if (args.activation == Activation::kNone) return;
     float z[kElements];
 #pragma unroll
-    for (int j = 0; j < kElements; ++j) z[j] = fmaf(gap[j], gain[j % kChannels], bias[j % kChannels]);
+    for (int j = 0; j < kElements; ++j)
+      z[j] = fmaf(gap[j], gain[j % kChannels], bias[j % kChannels]);
     if (has_residual) AddResidual<T>(slot + 2 * kStream, z);
     Deactivate(args, z, gradient);
   };
@@ -136,7 +143,8 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentThreads(WalkT::kWalk, tru
         Sums& into = kChannels == 1 ? subtotal : sums[j % kChannels];
         into = {into.gradient + gradient[j], fmaf(gradient[j], gap[j], into.moment)};
       }
-      if (kChannels == 1) sums[0] = {sums[0].gradient + subtotal.gradient, sums[0].moment + subtotal.moment};
+      if (kChannels == 1)
+        sums[0] = {sums[0].gradient + subtotal.gradient, sums[0].moment + subtotal.moment};
     });
     walk.template Gather<Sums>(
         tile, [&](int c) { return sums[c]; },
@@ -159,18 +167,21 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentThreads(WalkT::kWalk, tru
     ring.Back(fetch, [&](const Cursor& at, SharedAddress slot) {
       float gap[kElements], gradient[kElements];
       read(slot, gap, gradient);
-      if (args.dresidual != nullptr) Store<T, kPlain>(args, args.dresidual, walk.Offset(at), walk.Mask(at), gradient);
+      if (args.dresidual != nullptr)
+        Store<T, kPlain>(args, args.dresidual, walk.Offset(at), walk.Mask(at), gradient);
       if (args.frozen) {
 #pragma unroll
         for (int j = 0; j < kElements; ++j) gradient[j] *= gain[j % kChannels];
       } else {
 #pragma unroll
         for (int j = 0; j < kElements; ++j) {
-          const float pull = fmaf(gap[j] * (1 / kSlopeScale<T>), slope[j % kChannels], offset[j % kChannels]);
+          const float pull =
+              fmaf(gap[j] * (1 / kSlopeScale<T>), slope[j % kChannels], offset[j % kChannels]);
           gradient[j] = fmaf(gradient[j], gain[j % kChannels], pull);
         }
       }
-      if (args.out != nullptr) Store<T, kPlain>(args, args.out, walk.Offset(at), walk.Mask(at), gradient);
+      if (args.out != nullptr)
+        Store<T, kPlain>(args, args.out, walk.Offset(at), walk.Mask(at), gradient);
     });
   }
   if (!args.reduces) return;

@@ -33,10 +33,12 @@ NORMD_DEVICE void LoadChannel(const Tile& tile, const WalkT& walk, const Tile::C
     walk.Table(kOldMeanColumn, channel.index) = mean.Get(args.mean);
     walk.Table(kOldVarianceColumn, channel.index) = given;
     if (!args.reduces) {
-      const float inv_variance = args.spread_is_variance ? FastInverseDeviation(given, args.epsilon) : given;
+      const float inv_variance =
+          args.spread_is_variance ? FastInverseDeviation(given, args.epsilon) : given;
       gain *= inv_variance;
       walk.Table(kMeanColumn, channel.index) =
-          sizeof(In) == 1 ? static_cast<float>(mean.Get<double>(args.mean) / args.x_quant_scale) : mean.Get(args.mean);
+          sizeof(In) == 1 ? static_cast<float>(mean.Get<double>(args.mean) / args.x_quant_scale)
+                          : mean.Get(args.mean);
       if (channel.depth == 0 && tile.split == 0) {
         Put(args.mean_out, at, mean.Get(args.mean));
         Put(args.inv_variance_out, at, inv_variance);
@@ -49,7 +51,8 @@ NORMD_DEVICE void LoadChannel(const Tile& tile, const WalkT& walk, const Tile::C
 
 // Writes a statistic out, and moves its running values toward it.
 template <typename In, typename WalkT>
-NORMD_DEVICE void Report(const Tile& tile, const WalkT& walk, const Tile::Channel& channel, const Moments& total) {
+NORMD_DEVICE void Report(const Tile& tile, const WalkT& walk, const Tile::Channel& channel,
+                         const Moments& total) {
   const WalkArgs& args = tile.args;
   const Position at = tile.PositionOf(channel);
   const float mean = total.mean * Unit<In>(args);
@@ -59,14 +62,18 @@ NORMD_DEVICE void Report(const Tile& tile, const WalkT& walk, const Tile::Channe
   if (args.partials != nullptr) {
     args.partials[tile.first_statistic + channel.group] = total.Widen(args.x_quant_scale);
   } else if (args.spread.data != nullptr) {
-    Put(args.running_mean_out, at, Blend(walk.Table(kOldMeanColumn, channel.index), mean, args.keep, args.momentum));
+    Put(args.running_mean_out, at,
+        Blend(walk.Table(kOldMeanColumn, channel.index), mean, args.keep, args.momentum));
     Put(args.running_variance_out, at,
-        Blend(walk.Table(kOldVarianceColumn, channel.index), spread * args.unbias, args.keep, args.momentum));
+        Blend(walk.Table(kOldVarianceColumn, channel.index), spread * args.unbias, args.keep,
+              args.momentum));
   }
 }
 
 template <typename In, typename Out, typename WalkT>
-__global__ void __launch_bounds__(kMaxThreads, ResidentThreads(WalkT::kWalk, false, kPacketElements<In>) / kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads,
+                                  ResidentThreads(WalkT::kWalk, false, kPacketElements<In>) /
+                                      kMaxThreads)
     TileForward(const __grid_constant__ WalkArgs args) {
   constexpr int kElements = kPacketElements<In>;
   constexpr int kChannels = WalkT::kChannels;
@@ -78,11 +85,14 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentThreads(WalkT::kWalk, fal
   const bool has_residual = args.tiling.streams > 1;
   const auto fetch = [&](int64_t offset, SharedAddress slot, bool stays) {
     Fetch<In, kPlain>(args, args.x, offset, slot, stays);
-    if (has_residual && stays) Fetch<In, kPlain>(args, args.residual, offset, slot + ring.kStreamBytes, true);
+    if (has_residual && stays)
+      Fetch<In, kPlain>(args, args.residual, offset, slot + ring.kStreamBytes, true);
   };
   tile.Enter();
   ring.Start(fetch);
-  if (args.applies) tile.ForEachChannel([&](const Tile::Channel& channel) { LoadChannel<In>(tile, walk, channel); });
+  if (args.applies)
+    tile.ForEachChannel(
+        [&](const Tile::Channel& channel) { LoadChannel<In>(tile, walk, channel); });
 
   const Moments* totals = nullptr;
   if (args.reduces) {
@@ -107,7 +117,9 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentThreads(WalkT::kWalk, fal
   }
   __syncthreads();
   if (args.reduces) {
-    tile.ForEachOwnStatistic([&](const Tile::Channel& channel) { Report<In>(tile, walk, channel, totals[channel.group]); });
+    tile.ForEachOwnStatistic([&](const Tile::Channel& channel) {
+      Report<In>(tile, walk, channel, totals[channel.group]);
+    });
   }
 
   float mean[kChannels], gain[kChannels], bias[kChannels];

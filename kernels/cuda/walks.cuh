@@ -36,14 +36,18 @@ class RunsWalk {
     int packet;
   };
 
-  NORMD_DEVICE explicit RunsWalk(const Tile& tile) : args_(tile.args), channel_(static_cast<int>(threadIdx.x)) {
+  NORMD_DEVICE explicit RunsWalk(const Tile& tile)
+      : args_(tile.args), channel_(static_cast<int>(threadIdx.x)) {
     const Tiling& t = args_.tiling;
     const int lane = args_.lanes.Peel(channel_);
     const int begin = tile.split * t.span;
     first_ = begin + lane;
-    steps = channel_ < tile.width ? args_.lanes.Divide(min(t.span, args_.total - begin) - lane + t.lanes - 1) : 0;
+    steps = channel_ < tile.width
+                ? args_.lanes.Divide(min(t.span, args_.total - begin) - lane + t.lanes - 1)
+                : 0;
     channel_ = min(channel_, tile.width - 1);
-    start_ = tile.outer * t.dense.rows * args_.pitch + (tile.first_channel + channel_) * t.dense.length;
+    start_ =
+        tile.outer * t.dense.rows * args_.pitch + (tile.first_channel + channel_) * t.dense.length;
   }
 
   NORMD_DEVICE Cursor At(int step) const {
@@ -54,7 +58,8 @@ class RunsWalk {
 
   NORMD_DEVICE void Advance(Cursor& at) const {
     at = {at.run + args_.step_pitch, at.packet + args_.step_packets};
-    if (at.packet >= args_.tiling.packets_per_run) at = {at.run + args_.pitch, at.packet - args_.tiling.packets_per_run};
+    if (at.packet >= args_.tiling.packets_per_run)
+      at = {at.run + args_.pitch, at.packet - args_.tiling.packets_per_run};
   }
 
   NORMD_DEVICE void Retreat(Cursor& at) const {
@@ -70,13 +75,19 @@ class RunsWalk {
     const Tiling& t = args_.tiling;
     const int phase = static_cast<int>(at.run) & (kElements - 1);
     // Counted from the run's end, where lengths past 2^31 do not matter.
-    const int slack = t.packets_per_run * static_cast<uint32_t>(kElements) - static_cast<uint32_t>(t.dense.length);
+    const int slack = t.packets_per_run * static_cast<uint32_t>(kElements) -
+                      static_cast<uint32_t>(t.dense.length);
     const int left = min(t.packets_per_run - at.packet, 4) * kElements - slack + phase;
-    return kPlain ? kFullMask<kElements> : MaskOf<kElements>(0, left) & (at.packet == 0 ? ~0U << phase : ~0U);
+    return kPlain ? kFullMask<kElements>
+                  : MaskOf<kElements>(0, left) & (at.packet == 0 ? ~0U << phase : ~0U);
   }
 
-  NORMD_DEVICE float& Table(int column, int channel) const { return TableColumn(args_, column)[channel]; }
-  NORMD_DEVICE void ReadTable(int column, float (&values)[1]) const { values[0] = Table(column, channel_); }
+  NORMD_DEVICE float& Table(int column, int channel) const {
+    return TableColumn(args_, column)[channel];
+  }
+  NORMD_DEVICE void ReadTable(int column, float (&values)[1]) const {
+    values[0] = Table(column, channel_);
+  }
 
   template <typename P, typename Own, typename Post>
   NORMD_DEVICE void Gather(const Tile& tile, Own own, Post post) const {
@@ -108,14 +119,17 @@ class InterleavedWalk {
 
   using Cursor = int64_t;
 
-  NORMD_DEVICE explicit InterleavedWalk(const Tile& tile) : args_(tile.args), row_(static_cast<int>(threadIdx.x)) {
+  NORMD_DEVICE explicit InterleavedWalk(const Tile& tile)
+      : args_(tile.args), row_(static_cast<int>(threadIdx.x)) {
     const Tiling& t = args_.tiling;
     const int lane = args_.lanes.Peel(row_);
     const int begin = tile.split * t.span;
-    const int64_t start = (int64_t{tile.outer} * args_.total + begin + row_) * args_.pitch + tile.first_channel;
+    const int64_t start =
+        (int64_t{tile.outer} * args_.total + begin + row_) * args_.pitch + tile.first_channel;
     column_ = lane * kElements - (kPlain ? 0 : static_cast<int>(start) & (kElements - 1));
     offset_ = start + column_;
-    mask_ = kPlain ? (column_ < tile.width ? kFullMask<kElements> : 0) : MaskOf<kElements>(column_, tile.width * t.fold);
+    mask_ = kPlain ? (column_ < tile.width ? kFullMask<kElements> : 0)
+                   : MaskOf<kElements>(column_, tile.width * t.fold);
     if (row_ >= t.rows_per_step) mask_ = 0;
     steps = mask_ == 0 ? 0 : StepsOf(tile, row_);
   }
@@ -128,7 +142,8 @@ class InterleavedWalk {
 
   // Where a thread reads one value at a time, gaps keep it off others' banks.
   NORMD_DEVICE float& Table(int column, int channel) const {
-    return TableColumn(args_, column)[channel + (kPlain ? 0 : static_cast<uint32_t>(channel) / kElements)];
+    return TableColumn(args_,
+                       column)[channel + (kPlain ? 0 : static_cast<uint32_t>(channel) / kElements)];
   }
 
   NORMD_DEVICE void ReadTable(int column, float (&values)[kElements]) const {
@@ -176,7 +191,8 @@ class InterleavedWalk {
     const int rows = t.rows_per_step * t.fold;
     __syncthreads();
 #pragma unroll 1
-    for (int item = static_cast<int>(threadIdx.x); item < tile.width * t.slices; item += t.threads) {
+    for (int item = static_cast<int>(threadIdx.x); item < tile.width * t.slices;
+         item += t.threads) {
       int channel = item;
       const int slice = args_.slices.Peel(channel);
       // Counted from this slice's first row, which always exists.
@@ -189,7 +205,8 @@ class InterleavedWalk {
       for (int k = 1; k < kRowsPerSlice; ++k) {
         if (k * t.slices >= left) break;
         from += t.slices * pitch;
-        merger.AddAfterStart(P::FromPair(k * t.slices < longer_left ? most : most - 1, {from[0], from[plane]}));
+        merger.AddAfterStart(
+            P::FromPair(k * t.slices < longer_left ? most : most - 1, {from[0], from[plane]}));
       }
       post(item, channel, merger.Result());
     }

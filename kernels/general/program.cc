@@ -9,7 +9,8 @@ namespace normd::internal {
 namespace {
 
 int LanesFor(int64_t wanted, int max_lanes) {
-  return static_cast<int>(std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(wanted, 1, max_lanes))));
+  return static_cast<int>(
+      std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(wanted, 1, max_lanes))));
 }
 
 // Sums over the axes on which `operand` does not vary.
@@ -47,7 +48,8 @@ int64_t CountPartials(const Program& program) {
 void AddAverage(Program& program) {
   const Form& form = program.form;
   if (!form.settings.averages_running) return;
-  program.parameters = ReduceTo(form, form.has(kRunningMeanOut) ? kRunningMeanOut : kRunningVarianceOut, {1, 1});
+  program.parameters =
+      ReduceTo(form, form.has(kRunningMeanOut) ? kRunningMeanOut : kRunningVarianceOut, {1, 1});
   program.parameters.chunks = 0;
 }
 
@@ -65,7 +67,8 @@ Program MakeProgram(const Form& form, Width width) {
   const bool parameters = form.has(kDscale) || form.has(kDbias);
   if (parameters) program.parameters = ReduceTo(form, form.has(kDscale) ? kDscale : kDbias, width);
   if (form.has(kDbias)) program.bias = ReduceTo(form, kDbias, width);
-  const bool bias_apart = form.has(kDbias) && program.bias.kept_axes != program.parameters.kept_axes;
+  const bool bias_apart =
+      form.has(kDbias) && program.bias.kept_axes != program.parameters.kept_axes;
 
   add(Step::kReduceMoments, form.settings.source == Source::kData);
   add(Step::kCombineMoments, true);

@@ -58,7 +58,9 @@ struct Program {
   Statistic* statistic;  // By kStatisticId.
   Partial* totals;       // Likewise: moments forward, gradient sums backward.
 
-  NORMD_HOST_DEVICE bool runs(Step step) const { return ((steps >> static_cast<int>(step)) & 1U) != 0; }
+  NORMD_HOST_DEVICE bool runs(Step step) const {
+    return ((steps >> static_cast<int>(step)) & 1U) != 0;
+  }
 
   NORMD_HOST_DEVICE const Reduction& reduction(Step step) const {
     if (step >= Step::kReduceBias) return bias;
@@ -66,8 +68,8 @@ struct Program {
   }
 
   NORMD_HOST_DEVICE static bool Reduces(Step step) {
-    return step == Step::kReduceMoments || step == Step::kReduceGradients || step == Step::kReduceParameters ||
-           step == Step::kReduceBias;
+    return step == Step::kReduceMoments || step == Step::kReduceGradients ||
+           step == Step::kReduceParameters || step == Step::kReduceBias;
   }
 
   NORMD_HOST_DEVICE int64_t items(Step step) const {

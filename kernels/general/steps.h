@@ -85,7 +85,8 @@ class Stepper {
   }
 
   NORMD_HOST_DEVICE Place MoveRunning(uint32_t axes, int64_t index) const {
-    return Move<kRunningMean, kRunningVariance, kRunningMeanOut, kRunningVarianceOut, kStatisticId>({}, axes, index);
+    return Move<kRunningMean, kRunningVariance, kRunningMeanOut, kRunningVarianceOut, kStatisticId>(
+        {}, axes, index);
   }
 
   NORMD_HOST_DEVICE double Load(Operand operand, const Place& place, double absent = 0) const {
@@ -98,9 +99,13 @@ class Stepper {
     Team::Store(program_.data[operand], form_.dtype[operand], place.offset[operand], value);
   }
 
-  NORMD_HOST_DEVICE double LoadX(const Place& place) const { return Load(kX, place) * settings_.x_quant_scale; }
+  NORMD_HOST_DEVICE double LoadX(const Place& place) const {
+    return Load(kX, place) * settings_.x_quant_scale;
+  }
 
-  NORMD_HOST_DEVICE Partial* Shard(Operand operand) const { return static_cast<Partial*>(program_.data[operand]); }
+  NORMD_HOST_DEVICE Partial* Shard(Operand operand) const {
+    return static_cast<Partial*>(program_.data[operand]);
+  }
 
   NORMD_HOST_DEVICE Chunk FindChunk(const Reduction& r, int64_t item) const {
     const int64_t chunk = Divide(item, r.outputs);
@@ -180,22 +185,25 @@ class Stepper {
       variance += mean * mean;
       mean = 0;
     }
-    const Statistic statistic = settings_.source == Source::kSaved
-                                    ? Statistic{Load(kSavedMean, place), Load(kSavedInvVariance, place)}
-                                    : Statistic{mean, InverseDeviation(variance, settings_.epsilon)};
+    const Statistic statistic =
+        settings_.source == Source::kSaved
+            ? Statistic{Load(kSavedMean, place), Load(kSavedInvVariance, place)}
+            : Statistic{mean, InverseDeviation(variance, settings_.epsilon)};
     program_.statistic[id] = statistic;
     Store(kSavedMeanOut, place, statistic.mean);
     Store(kSavedInvVarianceOut, place, statistic.inv_variance);
     if (settings_.pass == Pass::kMoments) Shard(kShardOut)[id] = moments;
   }
 
-  NORMD_HOST_DEVICE void UpdateRunning(const Place& place, bool seen, double mean, double variance) const {
+  NORMD_HOST_DEVICE void UpdateRunning(const Place& place, bool seen, double mean,
+                                       double variance) const {
     if (!form_.has(kRunningMeanOut) && !form_.has(kRunningVarianceOut)) return;
     const double weight = settings_.momentum;
     const double old_mean = Load(kRunningMean, place);
     const double old_variance = Load(kRunningVariance, place);
     Store(kRunningMeanOut, place, seen ? Blend(old_mean, mean, 1 - weight, weight) : old_mean);
-    Store(kRunningVarianceOut, place, seen ? Blend(old_variance, variance, 1 - weight, weight) : old_variance);
+    Store(kRunningVarianceOut, place,
+          seen ? Blend(old_variance, variance, 1 - weight, weight) : old_variance);
   }
 
   NORMD_HOST_DEVICE void AverageRunning(int64_t channel) const {
@@ -204,7 +212,8 @@ class Stepper {
     const int64_t samples = form_.statistics / r.outputs;
     Partial sum{};
     for (int64_t n = 0; n < samples; ++n) {
-      const Place sample = Move<kStatisticId>(place, r.summed_axes & program_.statistics.kept_axes, n);
+      const Place sample =
+          Move<kStatisticId>(place, r.summed_axes & program_.statistics.kept_axes, n);
       sum = MergeSums(sum, program_.totals[sample.offset[kStatisticId]]);
     }
     const auto divisor = static_cast<double>(samples);
@@ -215,7 +224,8 @@ class Stepper {
     const Statistic statistic = program_.statistic[place.offset[kStatisticId]];
     const double x_hat = (LoadX(place) - statistic.mean) * statistic.inv_variance;
     const double scale = Load(kScale, place, 1);
-    return {x_hat, statistic.inv_variance, scale, x_hat * scale + Load(kBias, place) + Load(kResidual, place)};
+    return {x_hat, statistic.inv_variance, scale,
+            x_hat * scale + Load(kBias, place) + Load(kResidual, place)};
   }
 
   NORMD_HOST_DEVICE double Gradient(const Place& place, const Element& element) const {
@@ -236,7 +246,8 @@ class Stepper {
       sum += gradient;
       moment += gradient * element.x_hat;
     }
-    const Partial result{static_cast<double>(chunk.end - chunk.begin), team_.Sum(sum), team_.Sum(moment)};
+    const Partial result{static_cast<double>(chunk.end - chunk.begin), team_.Sum(sum),
+                         team_.Sum(moment)};
     if (team_.lane == 0) *chunk.result = result;
   }
 
@@ -254,7 +265,8 @@ class Stepper {
     }
     const Place place = Move<kDscale, kDbias>({}, r.kept_axes, output);
     if (step == Step::kCombineParameters) Store(kDscale, place, sums.second);
-    if (step == Step::kCombineBias || !program_.runs(Step::kCombineBias)) Store(kDbias, place, sums.first);
+    if (step == Step::kCombineBias || !program_.runs(Step::kCombineBias))
+      Store(kDbias, place, sums.first);
   }
 
   NORMD_HOST_DEVICE void Apply(int64_t index) const {
@@ -271,8 +283,8 @@ class Stepper {
     if (!form_.has(kDx)) return;
     double dx = gradient * element.scale;
     if (!settings_.frozen) {
-      const Partial sums =
-          (form_.has(kGlobalSums) ? Shard(kGlobalSums) : program_.totals)[place.offset[kStatisticId]];
+      const Partial sums = (form_.has(kGlobalSums) ? Shard(kGlobalSums)
+                                                   : program_.totals)[place.offset[kStatisticId]];
       const double pull = (settings_.centered ? sums.first : 0) + element.x_hat * sums.second;
       dx -= pull / sums.count * (settings_.uniform_scale ? element.scale : 1);
     }

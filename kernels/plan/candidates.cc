@@ -31,7 +31,8 @@ constexpr int kSharedUnit = 256;
 
 class Enumerator {
  public:
-  Enumerator(const Task& task, const cuda::DeviceInfo& device, absl::FunctionRef<void(const Tiling&)> visit)
+  Enumerator(const Task& task, const cuda::DeviceInfo& device,
+             absl::FunctionRef<void(const Tiling&)> visit)
       : task_(task),
         device_(device),
         visit_(visit),
@@ -88,7 +89,8 @@ class Enumerator {
         if (lanes >= 4 || lanes * 8 >= packets) TryTiers(t, packets, lanes);
       }
     };
-    for (int64_t width = dense.depth; width <= std::min<int64_t>(dense.channels(), kMaxThreads); width *= 2) {
+    for (int64_t width = dense.depth; width <= std::min<int64_t>(dense.channels(), kMaxThreads);
+         width *= 2) {
       try_width(width);
     }
     for (int64_t width = dense.depth; width > 1;) {
@@ -113,7 +115,8 @@ class Enumerator {
       if (const int fold = ChooseFold(dense); fold > 1) TryColumns(dense, channels, fold);
     }
     for (int64_t most = 64; most <= kMaxWidth && most < dense.depth; most *= 2) {
-      TryColumns(dense, RoundUp<int64_t>(CeilDiv(dense.depth, CeilDiv(dense.depth, most)), packet_), 1);
+      TryColumns(dense, RoundUp<int64_t>(CeilDiv(dense.depth, CeilDiv(dense.depth, most)), packet_),
+                 1);
     }
   }
 
@@ -150,7 +153,9 @@ class Enumerator {
 
   // Rows this far apart start at the same place in a packet, so a thread that
   // steps by a multiple of it always sees the same channels.
-  int Period(int64_t pitch) const { return static_cast<int>(packet_ / std::gcd<int64_t>(pitch, packet_)); }
+  int Period(int64_t pitch) const {
+    return static_cast<int>(packet_ / std::gcd<int64_t>(pitch, packet_));
+  }
 
   // `total` rows or packets, of which a block takes `per_step` at a time.
   void TryTiers(Tiling t, int64_t total, int64_t per_step) {
@@ -167,7 +172,8 @@ class Enumerator {
     };
     if (task_.reduces && task_.applies) {
       if (t.parts == 1 && cut(Tier::kBlock, 1)) TryResidencies(t);
-      for (int splits = 1; splits * t.parts <= device_.max_cluster_blocks && splits <= all_steps; splits *= 2) {
+      for (int splits = 1; splits * t.parts <= device_.max_cluster_blocks && splits <= all_steps;
+           splits *= 2) {
         if (cut(Tier::kCluster, splits) && t.team() > 1) TryResidencies(t);
       }
       for (int resident = 1; resident <= 2 && device_.cooperative_launch; ++resident) {
@@ -233,7 +239,9 @@ class Enumerator {
   SharedLayout LayOut(const Tiling& t, int packet_bytes) const {
     constexpr int kPartialBytes = 4 * sizeof(float);
     SharedLayout layout{.bytes = packet_bytes};
-    const auto take = [&](int bytes) { return std::exchange(layout.bytes, layout.bytes + RoundUp(bytes, 16)); };
+    const auto take = [&](int bytes) {
+      return std::exchange(layout.bytes, layout.bytes + RoundUp(bytes, 16));
+    };
     // The spare places in both pitches spread neighbouring threads over the banks.
     layout.table_pitch = RoundUp(t.width + t.width / packet_ + 1, 4);
     layout.table = take(kTableColumns * layout.table_pitch * 4);
@@ -270,12 +278,14 @@ class Enumerator {
       t.aligned = dense.depth % packet_ == 0;
       t.elements_per_thread = elements;
       t.packets_per_run = static_cast<int>(packets);
-      t.lanes = static_cast<int>(lanes < kWarp ? std::bit_ceil<uint64_t>(lanes) : RoundUp<int64_t>(lanes, kWarp));
+      t.lanes = static_cast<int>(lanes < kWarp ? std::bit_ceil<uint64_t>(lanes)
+                                               : RoundUp<int64_t>(lanes, kWarp));
       for (const int threads : kThreadCounts) {
         if (threads < t.lanes || threads / t.lanes == t.rows_per_step) continue;
         t.rows_per_step = threads / t.lanes;
         t.threads = t.rows_per_step * t.lanes;
-        for (t.slots = 1; t.slots <= (task_.backward ? 3 : kMaxRowStages); ++t.slots) found |= OfferRows(t);
+        for (t.slots = 1; t.slots <= (task_.backward ? 3 : kMaxRowStages); ++t.slots)
+          found |= OfferRows(t);
       }
     }
     return found;
@@ -283,15 +293,20 @@ class Enumerator {
 
   bool CanReread(const Dense& dense) const {
     const Form& form = task_.form;
-    const auto per_column = [&](Operand out) { return !form.has(out) || form.axes[dense.depth_axis].stride[out] != 0; };
-    return task_.backward && (form.has(kDscale) || form.has(kDbias)) && per_column(kDscale) && per_column(kDbias) &&
-           form.settings.activation == Activation::kNone && dense.outer == 1 && dense.rows <= kMaxRereadRows;
+    const auto per_column = [&](Operand out) {
+      return !form.has(out) || form.axes[dense.depth_axis].stride[out] != 0;
+    };
+    return task_.backward && (form.has(kDscale) || form.has(kDbias)) && per_column(kDscale) &&
+           per_column(kDbias) && form.settings.activation == Activation::kNone &&
+           dense.outer == 1 && dense.rows <= kMaxRereadRows;
   }
 
   bool OfferRows(Tiling t) {
-    const int stage = t.threads * static_cast<int>(CeilDiv(t.packets_per_run, t.lanes)) * 16 * t.streams;
+    const int stage =
+        t.threads * static_cast<int>(CeilDiv(t.packets_per_run, t.lanes)) * 16 * t.streams;
     // Backward, the packets' memory is reused to add up the parameter sums.
-    t.shared.scratch = RoundUp(std::max(stage * t.slots, task_.backward ? t.rows_per_step * t.width * 8 : 0), 16);
+    t.shared.scratch =
+        RoundUp(std::max(stage * t.slots, task_.backward ? t.rows_per_step * t.width * 8 : 0), 16);
     t.shared.bytes = t.shared.scratch + 2 * (kMaxThreads / kWarp) * 16;
     t.resident = Resident(t);
     if (t.shared.bytes > device_.shared_bytes_per_block || t.resident == 0) return false;
@@ -299,7 +314,8 @@ class Enumerator {
     const int64_t period = Period(t.dense.depth) / std::gcd(Period(t.dense.depth), t.rows_per_step);
     for (const int waves : {1, 3, 8, 20}) {
       int64_t splits = int64_t{device_.multiprocessors} * t.resident * waves / t.dense.outer;
-      splits = std::max(splits - splits % period, RoundUp(CeilDiv<int64_t>(all_steps, kMaxSteps), period));
+      splits = std::max(splits - splits % period,
+                        RoundUp(CeilDiv<int64_t>(all_steps, kMaxSteps), period));
       splits = std::min(splits, all_steps);
       if (splits == t.splits) break;
       t.splits = static_cast<int>(splits);
@@ -321,7 +337,8 @@ class Enumerator {
 
 }  // namespace
 
-void ForEachTiling(const Task& task, const cuda::DeviceInfo& device, absl::FunctionRef<void(const Tiling&)> visit) {
+void ForEachTiling(const Task& task, const cuda::DeviceInfo& device,
+                   absl::FunctionRef<void(const Tiling&)> visit) {
   Enumerator(task, device, visit).Run();
 }
 

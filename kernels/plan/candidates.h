@@ -18,7 +18,8 @@ struct Task {
   int packet() const { return PacketElements(element_bytes()); }
   // Backward, the residual matters only to undo an activation.
   bool reads_residual() const {
-    return form.has(kResidual) && (backward ? form.settings.activation != Activation::kNone : applies);
+    return form.has(kResidual) &&
+           (backward ? form.settings.activation != Activation::kNone : applies);
   }
   int streams() const { return (backward ? 2 : 1) + (reads_residual() ? 1 : 0); }
 };
@@ -26,7 +27,8 @@ struct Task {
 // Visits every tiling that is worth considering. All of them are correct and
 // fit the device; they differ in speed. For a task that reduces and applies, a
 // tiling of the split tier serves both launches.
-void ForEachTiling(const Task& task, const cuda::DeviceInfo& device, absl::FunctionRef<void(const Tiling&)> visit);
+void ForEachTiling(const Task& task, const cuda::DeviceInfo& device,
+                   absl::FunctionRef<void(const Tiling&)> visit);
 
 }  // namespace normd::internal
 

@@ -25,7 +25,8 @@ double Instructions(const Task& task, const Tiling& t, bool ragged) {
   double per_element = task.backward ? 6 : 4;
   if (task.form.settings.activation == Activation::kSilu) per_element += task.backward ? 9 : 3;
   const double packets = t.walk == Walk::kRows ? std::ceil(1.0 * t.packets_per_run / t.lanes) : 1;
-  return passes * packets * (per_element * task.packet() + (ragged ? 55 : 22)) + If(t.walk == Walk::kRows, 170);
+  return passes * packets * (per_element * task.packet() + (ragged ? 55 : 22)) +
+         If(t.walk == Walk::kRows, 170);
 }
 
 // The bytes that one row of threads reads side by side.
@@ -44,7 +45,9 @@ int Places(const cuda::DeviceInfo& device, int each, int cluster) {
   constexpr int kGroup = 17;
   if (cluster <= 2) return device.multiprocessors * each;
   const int last = std::max(device.multiprocessors % kGroup - 3, 0);
-  return std::max(1, device.multiprocessors / kGroup * (kGroup * each / cluster) + last * each / cluster) * cluster;
+  return std::max(1, device.multiprocessors / kGroup * (kGroup * each / cluster) +
+                         last * each / cluster) *
+         cluster;
 }
 
 }  // namespace
@@ -59,7 +62,7 @@ CostTerms TermsOf(const Task& task, const Tiling& t, const cuda::DeviceInfo& dev
   const double bytes = static_cast<double>(task.form.elements()) * task.element_bytes();
   const auto l2 = static_cast<double>(device.l2_bytes);
 
-  // How the blocks fall on the chip. 
+  // How the blocks fall on the chip.
   const auto blocks = static_cast<double>(t.blocks());
   const int cluster = t.tier == Tier::kCluster ? t.team() : 1;
   const double places = Places(device, t.resident, cluster);
@@ -74,18 +77,22 @@ CostTerms TermsOf(const Task& task, const Tiling& t, const cuda::DeviceInfo& dev
   const double launches = twice ? 2 : 1;
 
   const double memory = bytes * (t.streams + If(task.applies)) / bandwidth;
-  const double dropped = twice ? 1 : If(!rows && task.reduces && task.applies, 1 - 1.0 * t.slots / t.steps);
+  const double dropped =
+      twice ? 1 : If(!rows && task.reduces && task.applies, 1 - 1.0 * t.slots / t.steps);
   const double again = bytes * t.streams * dropped;
   const double again_live = twice ? again : again * std::min(1.0, places / blocks);
   const double per_step = Instructions(task, t, ragged);
   const double issue = turns * warps * t.steps * per_step / kWarpInstructionsPerMicrosecond;
   const double depth = rows ? t.slots * std::ceil(1.0 * t.packets_per_run / t.lanes)
                             : std::min(t.steps, task.backward ? kBackwardDepth : kForwardDepth);
-  const double in_flight = together * t.threads * depth * t.streams * task.packet() * task.element_bytes();
+  const double in_flight =
+      together * t.threads * depth * t.streams * task.packet() * task.element_bytes();
   const double segment = SegmentBytes(task, t);
   const int64_t edge = std::gcd<int64_t>(t.width, t.dense.channels()) * task.element_bytes();
-  const bool splits_sectors = columns ? t.width < t.dense.channels() && edge % 32 != 0 : t.lanes % 2 != 0;
-  const double sums = If(task.backward && !t.rereads, 8.0 * t.splits * static_cast<double>(t.dense.outer * t.dense.channels()));
+  const bool splits_sectors =
+      columns ? t.width < t.dense.channels() && edge % 32 != 0 : t.lanes % 2 != 0;
+  const double sums = If(task.backward && !t.rereads,
+                         8.0 * t.splits * static_cast<double>(t.dense.outer * t.dense.channels()));
   const double moved = memory + again / bandwidth;
 
   return {
@@ -122,7 +129,8 @@ CostTerms TermsOf(const Task& task, const Tiling& t, const cuda::DeviceInfo& dev
       If(!t.admits_early),
       // The merges, during which a lone block leaves memory idle.
       If(task.reduces && !rows, waves / together),
-      If(task.reduces && !rows, waves * std::max(t.slices * t.width / (1.0 * t.threads), t.slices * t.width / (32.0 * t.groups()))),
+      If(task.reduces && !rows, waves * std::max(t.slices * t.width / (1.0 * t.threads),
+                                                 t.slices * t.width / (32.0 * t.groups()))),
       // The exchange.
       If(t.tier == Tier::kCluster, waves * cluster / 16),
       If(t.tier == Tier::kCluster),
@@ -130,7 +138,8 @@ CostTerms TermsOf(const Task& task, const Tiling& t, const cuda::DeviceInfo& dev
       If(t.tier == Tier::kGrid),
       If(t.tier == Tier::kGrid, together * t.team() * t.groups() / 1e3),
       If(t.tier == Tier::kSplit && task.reduces),
-      If(t.tier == Tier::kSplit && task.reduces, t.team() / 1e2 + blocks * t.groups() * 48 / bandwidth),
+      If(t.tier == Tier::kSplit && task.reduces,
+         t.team() / 1e2 + blocks * t.groups() * 48 / bandwidth),
       // Finishing dscale and dbias.
       2 * sums / bandwidth,
       If(t.rereads, memory + static_cast<double>(t.dense.rows) / 128),

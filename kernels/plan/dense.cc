@@ -9,12 +9,13 @@ namespace {
 constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
 
 bool VariesParameters(const Axis& axis) {
-  return (axis.stride[kScale] | axis.stride[kBias] | axis.stride[kDscale] | axis.stride[kDbias]) != 0;
+  return (axis.stride[kScale] | axis.stride[kBias] | axis.stride[kDscale] | axis.stride[kDbias]) !=
+         0;
 }
 
 bool IsFullSize(int operand) {
-  return operand == kX || operand == kDy || operand == kResidual || operand == kY || operand == kDx ||
-         operand == kDresidual;
+  return operand == kX || operand == kDy || operand == kResidual || operand == kY ||
+         operand == kDx || operand == kDresidual;
 }
 
 // Full-size operands must be packed alike; the rest get 32-bit offsets.
@@ -42,7 +43,8 @@ std::optional<Dense> FindDense(const Form& form) {
   constexpr double kLeastEpsilon = 1e-20;
   // Frozen statistics may lie any distance from the data, and float32's error
   // in dscale grows with that distance.
-  const bool needs_float64 = form.dtype[kX] == DType::kFloat64 || form.settings.epsilon < kLeastEpsilon ||
+  const bool needs_float64 = form.dtype[kX] == DType::kFloat64 ||
+                             form.settings.epsilon < kLeastEpsilon ||
                              (form.settings.frozen && form.has(kDscale));
   if (form.elements() == 0 || needs_float64 || !StridesFit(form)) {
     return std::nullopt;
@@ -51,7 +53,9 @@ std::optional<Dense> FindDense(const Form& form) {
   int next = form.rank - 1;
   int kept = kMaxKeptAxes;
   const auto take_reduced = [&](bool with_parameters, int64_t& extent) {
-    if (next < 0 || !form.axes[next].reduced || VariesParameters(form.axes[next]) != with_parameters) return false;
+    if (next < 0 || !form.axes[next].reduced ||
+        VariesParameters(form.axes[next]) != with_parameters)
+      return false;
     extent = form.axes[next--].extent;
     return true;
   };

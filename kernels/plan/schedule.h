@@ -45,7 +45,8 @@ std::optional<Schedule> MakeSchedule(const Form& form, const cuda::DeviceInfo& d
 // The two halves of MakeSchedule's tuned path, so that tests and the tuner can
 // run tilings that the planner would not choose.
 std::optional<Task> FindTask(const Form& form);
-std::optional<Schedule> MakeSchedule(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device);
+std::optional<Schedule> MakeSchedule(const Task& task, const Tiling& tiling,
+                                     const cuda::DeviceInfo& device);
 
 std::string Describe(const Schedule& schedule);
 

@@ -32,13 +32,15 @@ inline constexpr int kRowsPerSlice = 8;
 inline constexpr int kTableColumns = 5;
 
 // Elements in a packet, the unit in which threads read and write.
-NORMD_HOST_DEVICE constexpr int PacketElements(int element_bytes) { return element_bytes == 4 ? 4 : 8; }
+NORMD_HOST_DEVICE constexpr int PacketElements(int element_bytes) {
+  return element_bytes == 4 ? 4 : 8;
+}
 
 // How many threads of a kernel fit a multiprocessor's registers. The kernels'
 // launch bounds enforce this, so the planner can count on it.
 NORMD_HOST_DEVICE constexpr int ResidentThreads(Walk walk, bool backward, int elements_per_thread) {
-  const bool lean = walk == Walk::kRuns || elements_per_thread <= 4 ||
-                    (!backward && elements_per_thread <= 16);
+  const bool lean =
+      walk == Walk::kRuns || elements_per_thread <= 4 || (!backward && elements_per_thread <= 16);
   return lean ? 2 * kMaxThreads : kMaxThreads;
 }
 
@@ -76,14 +78,14 @@ struct Tiling {
   // Rows that are taken as one, to fill whole packets.
   int fold;
   int packets_per_run;
-  int slices;  // Partials that the block has for each channel.
+  int slices;               // Partials that the block has for each channel.
   int elements_per_thread;  // In each step.
   int steps;                // Of the busiest thread.
   int slots;                // Steps that stay in shared memory.
   int streams;              // Tensors that are read.
   bool aligned;             // No packet straddles an edge.
   int resident;             // Blocks on one multiprocessor.
-  bool rereads;  // Rows: ColumnSum finds dscale and dbias.
+  bool rereads;             // Rows: ColumnSum finds dscale and dbias.
   bool admits_early;        // The next kernel may start beside this one.
   SharedLayout shared;
 

@@ -42,8 +42,9 @@ Dims DenseInOrderOf(const TensorSpec& x) {
 
 absl::Status CheckOutputStrides(const TensorSpec& out) {
   if (out.strides.size() != out.shape.size() || !out.Validate("").ok()) {
-    return Invalid("output_strides is ", ToString(out.strides), "; expected a stride for each axis of ",
-                   ToString(out.shape), ", none negative, with offsets below 2^48");
+    return Invalid("output_strides is ", ToString(out.strides),
+                   "; expected a stride for each axis of ", ToString(out.shape),
+                   ", none negative, with offsets below 2^48");
   }
   if (out.Elements() == 0) return absl::OkStatus();
   int64_t covered = 1;
@@ -88,8 +89,8 @@ class Binder {
     const Dims axes = spec_.norm.axes.empty() ? Dims{-1} : spec_.norm.axes;
     for (const int64_t axis : axes) {
       if (axis < -rank_ || axis >= rank_) {
-        return Invalid("norm.axes holds ", axis, "; expected ", -rank_, " to ", rank_ - 1, " for x of shape ",
-                       ToString(x_.shape));
+        return Invalid("norm.axes holds ", axis, "; expected ", -rank_, " to ", rank_ - 1,
+                       " for x of shape ", ToString(x_.shape));
       }
       bool& reduced = form_.axes[axis < 0 ? axis + rank_ : axis].reduced;
       if (reduced) return Invalid("norm.axes is ", ToString(axes), "; expected each axis once");
@@ -99,14 +100,16 @@ class Binder {
       const bool reduced = form_.axes[i].reduced;
       statistic_shape_.push_back(reduced ? 1 : x_.shape[i]);
       if (!reduced) statistic_axes_.push_back(i);
-      if (reduced || !parameter_shape_.empty()) parameter_shape_.push_back(reduced ? x_.shape[i] : 1);
+      if (reduced || !parameter_shape_.empty())
+        parameter_shape_.push_back(reduced ? x_.shape[i] : 1);
     }
     return absl::OkStatus();
   }
 
   absl::Status ReduceByKind() {
     if (rank_ < 2) {
-      return Invalid("x.shape is ", ToString(x_.shape), "; ", Name(kind_), " norm needs at least the axes N and C");
+      return Invalid("x.shape is ", ToString(x_.shape), "; ", Name(kind_),
+                     " norm needs at least the axes N and C");
     }
     channel_ = spec_.norm.layout == Layout::kChannelsLast ? rank_ - 1 : 1;
     parameter_axes_ = {channel_};
@@ -125,8 +128,8 @@ class Binder {
     if (kind_ == Kind::kGroup) {
       const int64_t channels = x_.shape[channel_];
       if (channels % spec_.norm.groups != 0 || spec_.norm.groups > std::max<int64_t>(channels, 1)) {
-        return Invalid("norm.groups is ", spec_.norm.groups, "; expected a divisor of the ", channels,
-                       " channels on axis ", channel_, " of x");
+        return Invalid("norm.groups is ", spec_.norm.groups, "; expected a divisor of the ",
+                       channels, " channels on axis ", channel_, " of x");
       }
       statistic_shape_[1] = spec_.norm.groups;
     }
@@ -168,14 +171,17 @@ class Binder {
       case kDscale:
       case kDbias:
         if (!by_axes()) {
-          return Expect(Match(operand, parameter_axes_, parameter_shape_), operand, parameter_shape_);
+          return Expect(Match(operand, parameter_axes_, parameter_shape_), operand,
+                        parameter_shape_);
         }
-        return Expect(Broadcast(operand, AllAxes(), x_.shape), operand, x_.shape, "a shape that broadcasts to ");
+        return Expect(Broadcast(operand, AllAxes(), x_.shape), operand, x_.shape,
+                      "a shape that broadcasts to ");
       case kSavedMean:
       case kSavedInvVariance:
       case kSavedMeanOut:
       case kSavedInvVarianceOut:
-        return Expect(by_axes() ? BindLayerStatistic(operand) : Match(operand, statistic_axes_, statistic_shape_),
+        return Expect(by_axes() ? BindLayerStatistic(operand)
+                                : Match(operand, statistic_axes_, statistic_shape_),
                       operand, statistic_shape_);
       case kRunningMean:
       case kRunningVariance:
@@ -187,10 +193,11 @@ class Binder {
       case kShardOut:
         return Expect(tensor.dtype == DType::kFloat64 && tensor.strides.empty() &&
                           tensor.shape == specs_[kShardOut].shape,
-                      operand, specs_[kShardOut].shape, "dense float64 with a row for each channel: ");
+                      operand, specs_[kShardOut].shape,
+                      "dense float64 with a row for each channel: ");
       default:
-        return Expect(tensor.shape == x_.shape && Broadcast(operand, AllAxes(), x_.shape), operand, x_.shape,
-                      "the shape of x, ");
+        return Expect(tensor.shape == x_.shape && Broadcast(operand, AllAxes(), x_.shape), operand,
+                      x_.shape, "the shape of x, ");
     }
   }
 
@@ -201,8 +208,8 @@ class Binder {
       return Expect(false, operand, statistic_shape_, ToString(parameter_shape_) + " or ");
     }
     if (operand == kRunningMean) form_.settings.averages_running = !per_statistic;
-    return Expect(form_.settings.averages_running != per_statistic, operand, specs_[kRunningMean].shape,
-                  "the shape of running_mean, ");
+    return Expect(form_.settings.averages_running != per_statistic, operand,
+                  specs_[kRunningMean].shape, "the shape of running_mean, ");
   }
 
   bool BindLayerStatistic(Operand operand) {
@@ -214,8 +221,9 @@ class Binder {
     }
     // It may have been expanded to the shape of x, but may not vary there.
     return Broadcast(operand, AllAxes(), x_.shape) &&
-           std::none_of(form_.axes, form_.axes + rank_,
-                        [&](const Axis& axis) { return axis.reduced && axis.stride[operand] != 0; });
+           std::none_of(form_.axes, form_.axes + rank_, [&](const Axis& axis) {
+             return axis.reduced && axis.stride[operand] != 0;
+           });
   }
 
   // Binds a tensor whose shape is `extents`, give or take axes of size 1.
@@ -260,10 +268,11 @@ class Binder {
     return axes;
   }
 
-  absl::Status Expect(bool bound, Operand operand, const Dims& shape, absl::string_view prefix = "") const {
+  absl::Status Expect(bool bound, Operand operand, const Dims& shape,
+                      absl::string_view prefix = "") const {
     if (bound) return absl::OkStatus();
-    return Invalid(Name(operand), ".shape is ", ToString(specs_[operand].shape), "; expected ", prefix,
-                   ToString(shape));
+    return Invalid(Name(operand), ".shape is ", ToString(specs_[operand].shape), "; expected ",
+                   prefix, ToString(shape));
   }
 
   void SplitChannelsIntoGroups() {
@@ -275,7 +284,8 @@ class Binder {
     group.extent = spec_.norm.groups;
     for (int i = 0; i < kNumOperands; ++i) {
       // Saved statistics were bound by group, everything else by channel.
-      if (i == kSavedMean || i == kSavedInvVariance || i == kSavedMeanOut || i == kSavedInvVarianceOut) {
+      if (i == kSavedMean || i == kSavedInvVariance || i == kSavedMeanOut ||
+          i == kSavedInvVarianceOut) {
         member.stride[i] = 0;
       } else {
         group.stride[i] *= std::max<int64_t>(member.extent, 1);
@@ -298,7 +308,8 @@ class Binder {
 
 }  // namespace
 
-absl::Status BindOperands(const ProblemSpec& spec, std::array<TensorSpec, kNumOperands>& specs, Form& form) {
+absl::Status BindOperands(const ProblemSpec& spec, std::array<TensorSpec, kNumOperands>& specs,
+                          Form& form) {
   return Binder(spec, specs, form).Run();
 }
 

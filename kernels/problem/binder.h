@@ -14,7 +14,8 @@ namespace normd::internal {
 //
 // `spec` must have passed CheckFields, whose result is in form.present. Fills
 // `specs`, and leaves form.axes in the caller's order, not yet collapsed.
-absl::Status BindOperands(const ProblemSpec& spec, std::array<TensorSpec, kNumOperands>& specs, Form& form);
+absl::Status BindOperands(const ProblemSpec& spec, std::array<TensorSpec, kNumOperands>& specs,
+                          Form& form);
 
 }  // namespace normd::internal
 

@@ -45,13 +45,15 @@ uint32_t InputsOf(Kind kind) {
 absl::Status CheckDescriptor(const Descriptor& norm) {
   const char* kind = Name(norm.kind);
   if (norm.kind != Kind::kGroup && norm.groups != 0) {
-    return Invalid("norm.groups is ", norm.groups, "; expected none, because ", kind, " norm has no groups");
+    return Invalid("norm.groups is ", norm.groups, "; expected none, because ", kind,
+                   " norm has no groups");
   }
   if (norm.kind == Kind::kGroup && norm.groups < 1) {
     return Invalid("norm.groups is ", norm.groups, "; group norm needs at least 1");
   }
   if (norm.kind != Kind::kLayer && norm.kind != Kind::kRms && !norm.axes.empty()) {
-    return Invalid("norm.axes is ", ToString(norm.axes), "; expected none, because only layer and rms norm take axes");
+    return Invalid("norm.axes is ", ToString(norm.axes),
+                   "; expected none, because only layer and rms norm take axes");
   }
   if (!(norm.epsilon >= 0 && std::isfinite(norm.epsilon))) {
     return Invalid("norm.epsilon is ", norm.epsilon, "; expected a finite number of at least 0");
@@ -65,7 +67,8 @@ absl::Status CheckDescriptor(const Descriptor& norm) {
   }
   if (const auto& alpha = norm.activation_alpha) {
     if (norm.activation != Activation::kLeakyRelu) {
-      return Invalid("norm.activation_alpha is ", *alpha, "; expected none, because only LEAKY_RELU uses it");
+      return Invalid("norm.activation_alpha is ", *alpha,
+                     "; expected none, because only LEAKY_RELU uses it");
     }
     if (!std::isfinite(*alpha)) {
       return Invalid("norm.activation_alpha is ", *alpha, "; expected a finite number");
@@ -87,11 +90,13 @@ absl::Status CheckStatistics(const ProblemSpec& spec, uint32_t sent) {
     NORMD_RETURN_IF_ERROR(CheckPair(sent, kSavedMean, kSavedInvVariance));
   }
   if ((sent & kRunningIn) != 0 && (sent & kSavedIn) != 0) {
-    return Invalid("saved_mean and running_mean were both sent; expected the saved pair or the running pair");
+    return Invalid(
+        "saved_mean and running_mean were both sent; expected the saved pair or the running pair");
   }
   if ((sent & kRunningIn) != 0 && !spec.norm.mode) {
     return Invalid(
-        "norm.mode is unset but running statistics were sent; expected MODE_TRAINING to update them, or "
+        "norm.mode is unset but running statistics were sent; expected MODE_TRAINING to update "
+        "them, or "
         "MODE_INFERENCE to normalize with them");
   }
   const bool shard = spec.pass == Pass::kMoments || spec.pass == Pass::kGradientSums;
@@ -104,7 +109,8 @@ absl::Status CheckStatistics(const ProblemSpec& spec, uint32_t sent) {
     return Invalid("norm.mode is MODE_INFERENCE; synchronized batch norm needs MODE_TRAINING");
   }
   if ((sent & Bits(kDy)) != 0 && (sent & (kSavedIn | Bits(kGlobalMoments))) == 0) {
-    return Invalid("saved_mean is missing; synchronized gradients need the saved pair, or all ranks' moments");
+    return Invalid(
+        "saved_mean is missing; synchronized gradients need the saved pair, or all ranks' moments");
   }
   if (spec.pass == Pass::kBackward && (sent & Bits(kGlobalSums)) == 0) {
     return Invalid("gradient_sums is missing; expected all ranks' sums beside moments");
@@ -132,7 +138,8 @@ absl::StatusOr<uint32_t> CheckInputs(const ProblemSpec& spec) {
       return Invalid(Name(operand), ".dtype is int8; expected a float type");
     }
     if (input->dtype == DType::kInt8 && (InputsOf(spec.pass) & Bits(kDy)) != 0) {
-      return Invalid("x.dtype is int8, which is forward only; ", Name(spec.pass), " needs a float type");
+      return Invalid("x.dtype is int8, which is forward only; ", Name(spec.pass),
+                     " needs a float type");
     }
     NORMD_RETURN_IF_ERROR(input->Validate(Name(operand)));
     sent |= Bits(operand);
@@ -179,7 +186,8 @@ absl::Status CheckOutputType(const ProblemSpec& spec, DType x_dtype, uint32_t ou
   const auto& scale = spec.norm.output_quant_scale;
   if (dtype != DType::kInt8) {
     if (!scale) return absl::OkStatus();
-    return Invalid("norm.output_quant_scale is ", *scale, "; expected none, because the output type is ", Name(dtype));
+    return Invalid("norm.output_quant_scale is ", *scale,
+                   "; expected none, because the output type is ", Name(dtype));
   }
   if (spec.pass == Pass::kBackward) {
     return Invalid("norm.output_dtype is int8, which is forward only; Backward needs a float type");
@@ -207,7 +215,8 @@ absl::Status CheckWorkspace(const void* workspace, size_t bytes) {
   if (bytes == 0 || (workspace != nullptr && reinterpret_cast<uintptr_t>(workspace) % 16 == 0)) {
     return absl::OkStatus();
   }
-  return Invalid("the workspace is missing or misaligned; expected ", bytes, " bytes at a multiple of 16");
+  return Invalid("the workspace is missing or misaligned; expected ", bytes,
+                 " bytes at a multiple of 16");
 }
 
 }  // namespace normd::internal

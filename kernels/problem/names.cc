@@ -8,7 +8,8 @@ const char* Name(DType dtype) {
 }
 
 const char* Name(Kind kind) {
-  constexpr const char* kNames[] = {"batch", "batch_per_activation", "group", "instance", "layer", "rms"};
+  constexpr const char* kNames[] = {"batch", "batch_per_activation", "group", "instance", "layer",
+                                    "rms"};
   return kNames[static_cast<int>(kind)];
 }
 
@@ -18,10 +19,27 @@ const char* Name(Pass pass) {
 }
 
 const char* Name(Operand operand) {
-  constexpr const char* kNames[kNumOperands] = {
-      "x", "dy", "residual", "scale", "bias", "running_mean", "running_variance", "saved_mean",
-      "saved_inv_variance", "moments", "gradient_sums", "y", "dx", "dresidual", "dscale", "dbias",
-      "saved_mean", "saved_inv_variance", "running_mean", "running_variance", "shard"};
+  constexpr const char* kNames[kNumOperands] = {"x",
+                                                "dy",
+                                                "residual",
+                                                "scale",
+                                                "bias",
+                                                "running_mean",
+                                                "running_variance",
+                                                "saved_mean",
+                                                "saved_inv_variance",
+                                                "moments",
+                                                "gradient_sums",
+                                                "y",
+                                                "dx",
+                                                "dresidual",
+                                                "dscale",
+                                                "dbias",
+                                                "saved_mean",
+                                                "saved_inv_variance",
+                                                "running_mean",
+                                                "running_variance",
+                                                "shard"};
   return kNames[operand];
 }
 

@@ -25,7 +25,8 @@ bool CanMerge(const Axis& outer, const Axis& inner) {
 // layout has one form however the caller described it.
 void Collapse(Form& form) {
   Axis* const begin = form.axes;
-  Axis* const end = std::remove_if(begin, begin + form.rank, [](const Axis& axis) { return axis.extent == 1; });
+  Axis* const end =
+      std::remove_if(begin, begin + form.rank, [](const Axis& axis) { return axis.extent == 1; });
   // An insertion sort: stable, and unlike std::stable_sort it never allocates.
   const auto outside = [](const Axis& a, const Axis& b) { return a.stride[kX] > b.stride[kX]; };
   for (Axis* axis = begin; axis != end; ++axis) {
@@ -69,7 +70,8 @@ void Configure(const ProblemSpec& spec, const TensorSpec& x, Form& form) {
   } else {
     settings.source = inference && form.has(kRunningMean) ? Source::kRunning : Source::kData;
   }
-  const bool may_freeze = norm.kind != Kind::kGroup && norm.kind != Kind::kLayer && norm.kind != Kind::kRms;
+  const bool may_freeze =
+      norm.kind != Kind::kGroup && norm.kind != Kind::kLayer && norm.kind != Kind::kRms;
   settings.frozen = inference && may_freeze && settings.source != Source::kData;
   settings.averages_running =
       settings.averages_running && (form.has(kRunningMeanOut) || form.has(kRunningVarianceOut));
@@ -95,7 +97,8 @@ absl::Status Problem::CheckBuffers(const Buffers& buffers) const {
     const int size = SizeOf(specs_[i].dtype);
     if (address == 0 || address % size != 0) {
       return Invalid("the ", i < kNumInputs ? "input " : "output ", Name(operand), " has ",
-                     address == 0 ? "no" : "a misaligned", " buffer; expected an address that is a multiple of ", size);
+                     address == 0 ? "no" : "a misaligned",
+                     " buffer; expected an address that is a multiple of ", size);
     }
   }
   return absl::OkStatus();

@@ -38,15 +38,18 @@ absl::Status TensorSpec::Validate(absl::string_view name) const {
     product *= std::max<int64_t>(extent, 1);
   }
   if (!strides.empty() && strides.size() != shape.size()) {
-    return Invalid(name, ".strides is ", ToString(strides), "; expected one stride for each axis of ", ToString(shape));
+    return Invalid(name, ".strides is ", ToString(strides),
+                   "; expected one stride for each axis of ", ToString(shape));
   }
   for (size_t i = 0; i < strides.size(); ++i) {
     if (strides[i] < 0 || strides[i] > kMaxElements / std::max<int64_t>(shape[i], 1)) {
-      return Invalid(name, ".strides is ", ToString(strides), "; expected none negative, and offsets below 2^48");
+      return Invalid(name, ".strides is ", ToString(strides),
+                     "; expected none negative, and offsets below 2^48");
     }
   }
   if (dtype != DType::kInt8 && quant_scale != 0) {
-    return Invalid(name, ".quant_scale is ", quant_scale, "; expected none, because the type is ", Name(dtype));
+    return Invalid(name, ".quant_scale is ", quant_scale, "; expected none, because the type is ",
+                   Name(dtype));
   }
   if (dtype == DType::kInt8 && !(quant_scale > 0 && std::isfinite(quant_scale))) {
     return Invalid(name, ".quant_scale is ", quant_scale, "; int8 needs a positive, finite scale");
@@ -57,7 +60,8 @@ absl::Status TensorSpec::Validate(absl::string_view name) const {
 absl::Status TensorSpec::CheckPayload(absl::string_view name, int64_t bytes) const {
   if (strides.empty() ? bytes == Bytes() : bytes >= Bytes()) return absl::OkStatus();
   return Invalid(name, " holds ", bytes, " bytes; ", Name(dtype), " of shape ", ToString(shape),
-                 strides.empty() ? " needs exactly " : " with strides " + ToString(strides) + " needs at least ",
+                 strides.empty() ? " needs exactly "
+                                 : " with strides " + ToString(strides) + " needs at least ",
                  Bytes());
 }
 

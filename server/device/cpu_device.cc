@@ -11,7 +11,9 @@ namespace normd::device {
 namespace {
 
 struct CpuKernel : Kernel {
-  explicit CpuKernel(Problem from) : problem(std::move(from)) { workspace_bytes = cpu::WorkspaceBytes(problem); }
+  explicit CpuKernel(Problem from) : problem(std::move(from)) {
+    workspace_bytes = cpu::WorkspaceBytes(problem);
+  }
   Problem problem;
 };
 
@@ -58,16 +60,18 @@ int UsableCores() {
 absl::StatusOr<std::unique_ptr<Device>> OpenCpu(const DeviceOptions& options) {
   // Pages cost nothing until a request first touches them.
   const size_t bytes = options.host_bytes;
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) {
-    return absl::ResourceExhaustedError(absl::StrCat("cannot reserve ", bytes, " bytes for --host-memory"));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("cannot reserve ", bytes, " bytes for --host-memory"));
   }
   const int threads = options.cpu_threads > 0 ? options.cpu_threads : UsableCores();
   auto device = std::make_unique<CpuDevice>(threads);
   device->name = "cpu";
   device->description = absl::StrCat("CPU, ", threads, threads == 1 ? " thread" : " threads");
-  device->host_pool =
-      std::make_shared<Pool>(Block(static_cast<char*>(memory), [bytes](char* start) { munmap(start, bytes); }), bytes);
+  device->host_pool = std::make_shared<Pool>(
+      Block(static_cast<char*>(memory), [bytes](char* start) { munmap(start, bytes); }), bytes);
   return device;
 }
 

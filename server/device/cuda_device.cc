@@ -20,7 +20,9 @@ struct CudaKernel : Kernel {
   cuda::Plan plan;
 };
 
-const cuda::Plan& PlanOf(const Launch& launch) { return static_cast<const CudaKernel*>(launch.kernel)->plan; }
+const cuda::Plan& PlanOf(const Launch& launch) {
+  return static_cast<const CudaKernel*>(launch.kernel)->plan;
+}
 
 class CudaStream : public Stream {
  public:
@@ -28,19 +30,25 @@ class CudaStream : public Stream {
 
   absl::Status Run(const Batch& batch) override {
     NORMD_CUDA(cudaSetDevice(index_));
-    const auto in_table = [&](const Launch& launch) { return batch.table.bytes > 0 && launch.kernel->table_bytes > 0; };
+    const auto in_table = [&](const Launch& launch) {
+      return batch.table.bytes > 0 && launch.kernel->table_bytes > 0;
+    };
     int entries = 0;
     for (const Launch& launch : batch.launches) {
       if (!in_table(launch)) continue;
       char* entry = batch.table.host + entries++ * cuda::Plan::table_entry_bytes();
-      NORMD_RETURN_IF_ERROR(PlanOf(launch).WriteTableEntry(launch.buffers, launch.workspace, entry));
+      NORMD_RETURN_IF_ERROR(
+          PlanOf(launch).WriteTableEntry(launch.buffers, launch.workspace, entry));
     }
     cudaStream_t stream = stream_.get();
-    NORMD_CUDA(cudaMemcpyAsync(batch.in.device, batch.in.host, batch.in.bytes, cudaMemcpyHostToDevice, stream));
-    for (const Mirror& gaps : batch.zeroed) NORMD_CUDA(cudaMemsetAsync(gaps.device, 0, gaps.bytes, stream));
+    NORMD_CUDA(cudaMemcpyAsync(batch.in.device, batch.in.host, batch.in.bytes,
+                               cudaMemcpyHostToDevice, stream));
+    for (const Mirror& gaps : batch.zeroed)
+      NORMD_CUDA(cudaMemsetAsync(gaps.device, 0, gaps.bytes, stream));
     NORMD_RETURN_IF_ERROR(cuda::Plan::LaunchTable(batch.table.device, entries, stream));
     for (const Launch& launch : batch.launches) {
-      if (!in_table(launch)) NORMD_RETURN_IF_ERROR(PlanOf(launch).Launch(launch.buffers, launch.workspace, stream));
+      if (!in_table(launch))
+        NORMD_RETURN_IF_ERROR(PlanOf(launch).Launch(launch.buffers, launch.workspace, stream));
     }
     for (const Mirror& out : batch.out) {
       NORMD_CUDA(cudaMemcpyAsync(out.host, out.device, out.bytes, cudaMemcpyDeviceToHost, stream));
@@ -56,7 +64,8 @@ class CudaStream : public Stream {
     while (true) {
       const cudaError_t state = cudaStreamQuery(stream_.get());
       if (state != cudaErrorNotReady) return ToStatus(state, "the stream");
-      if (std::chrono::steady_clock::now() > patience) std::this_thread::sleep_for(std::chrono::microseconds(20));
+      if (std::chrono::steady_clock::now() > patience)
+        std::this_thread::sleep_for(std::chrono::microseconds(20));
     }
   }
 
@@ -79,7 +88,8 @@ class CudaDevice : public Device {
     int highest = 0;
     NORMD_CUDA(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
     cudaStream_t stream = nullptr;
-    NORMD_CUDA(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? highest : lowest));
+    NORMD_CUDA(
+        cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? highest : lowest));
     return std::make_unique<CudaStream>(index_, StreamHandle(stream, cudaStreamDestroy));
   }
 
@@ -92,7 +102,8 @@ class CudaDevice : public Device {
 
 absl::StatusOr<int> CountGpus() {
   int driver = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return absl::NotFoundError("there is no NVIDIA driver");
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
+    return absl::NotFoundError("there is no NVIDIA driver");
   int count = 0;
   if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
     return absl::NotFoundError(cudaGetErrorString(error));
@@ -102,24 +113,30 @@ absl::StatusOr<int> CountGpus() {
 
 absl::StatusOr<std::unique_ptr<Device>> OpenGpu(int index, const DeviceOptions& options) {
   NORMD_ASSIGN_OR_RETURN(const int count, CountGpus());
-  if (index >= count) return absl::NotFoundError(absl::StrCat("this machine has ", count, count == 1 ? " GPU" : " GPUs"));
+  if (index >= count)
+    return absl::NotFoundError(
+        absl::StrCat("this machine has ", count, count == 1 ? " GPU" : " GPUs"));
   NORMD_CUDA(cudaSetDevice(index));
   cudaDeviceProp properties{};
   NORMD_CUDA(cudaGetDeviceProperties(&properties, index));
   const absl::StatusOr<cuda::DeviceInfo> info = cuda::Initialize();
   if (!info.ok()) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "the kernels do not load on compute ", properties.major, ".", properties.minor,
-        "; build with NORMD_CUDA_ARCHS=release (", info.status().message(), ")"));
+    return absl::FailedPreconditionError(
+        absl::StrCat("the kernels do not load on compute ", properties.major, ".", properties.minor,
+                     "; build with NORMD_CUDA_ARCHS=release (", info.status().message(), ")"));
   }
   auto device = std::make_unique<CudaDevice>(index, *info);
   device->name = absl::StrCat("cuda:", index);
   device->description = properties.name;
   void* memory = nullptr;
-  NORMD_RETURN_IF_ERROR(ToStatus(cudaMalloc(&memory, options.device_bytes), "allocating --device-memory"));
-  device->device_pool = std::make_shared<Pool>(Block(static_cast<char*>(memory), cudaFree), options.device_bytes);
-  NORMD_RETURN_IF_ERROR(ToStatus(cudaMallocHost(&memory, options.host_bytes), "pinning --host-memory"));
-  device->host_pool = std::make_shared<Pool>(Block(static_cast<char*>(memory), cudaFreeHost), options.host_bytes);
+  NORMD_RETURN_IF_ERROR(
+      ToStatus(cudaMalloc(&memory, options.device_bytes), "allocating --device-memory"));
+  device->device_pool =
+      std::make_shared<Pool>(Block(static_cast<char*>(memory), cudaFree), options.device_bytes);
+  NORMD_RETURN_IF_ERROR(
+      ToStatus(cudaMallocHost(&memory, options.host_bytes), "pinning --host-memory"));
+  device->host_pool =
+      std::make_shared<Pool>(Block(static_cast<char*>(memory), cudaFreeHost), options.host_bytes);
   return device;
 }
 

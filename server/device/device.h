@@ -28,7 +28,9 @@ struct Mirror {
   char* device = nullptr;
   size_t bytes = 0;
 
-  Mirror Part(size_t offset, size_t length) const { return {host + offset, device + offset, length}; }
+  Mirror Part(size_t offset, size_t length) const {
+    return {host + offset, device + offset, length};
+  }
 };
 
 struct Launch {

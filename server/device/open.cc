@@ -21,18 +21,22 @@ absl::StatusOr<Selection> OpenDevices(const std::string& list, const DeviceOptio
     const absl::StatusOr<int> gpus = CountGpus();
     names.clear();
     for (int i = 0; i < gpus.value_or(0); ++i) names.push_back(absl::StrCat("cuda:", i));
-    selection.reason = names.empty() ? absl::StrCat("no GPU: ", gpus.status().message()) : "every GPU that was found";
+    selection.reason = names.empty() ? absl::StrCat("no GPU: ", gpus.status().message())
+                                     : "every GPU that was found";
     if (names.empty()) names = {"cpu"};
   }
   for (const std::string& name : names) {
     absl::string_view rest = name;
     int index = 0;
-    if (name != "cpu" && !(absl::ConsumePrefix(&rest, "cuda:") && absl::SimpleAtoi(rest, &index) && index >= 0)) {
-      return Invalid("--device lists '", name, "'; expected auto alone, or a list of cpu and cuda:N");
+    if (name != "cpu" &&
+        !(absl::ConsumePrefix(&rest, "cuda:") && absl::SimpleAtoi(rest, &index) && index >= 0)) {
+      return Invalid("--device lists '", name,
+                     "'; expected auto alone, or a list of cpu and cuda:N");
     }
     auto device = name == "cpu" ? OpenCpu(options) : OpenGpu(index, options);
     if (!device.ok()) {
-      return absl::Status(device.status().code(), absl::StrCat("cannot use ", name, ": ", device.status().message()));
+      return absl::Status(device.status().code(),
+                          absl::StrCat("cannot use ", name, ": ", device.status().message()));
     }
     selection.devices.push_back(*std::move(device));
   }

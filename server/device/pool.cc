@@ -8,7 +8,8 @@ namespace {
 
 // The first fit keeps reusing the same pages, and the far end whole.
 std::optional<size_t> Take(std::map<size_t, size_t>& free, size_t bytes) {
-  const auto stretch = std::find_if(free.begin(), free.end(), [&](const auto& entry) { return entry.second >= bytes; });
+  const auto stretch = std::find_if(free.begin(), free.end(),
+                                    [&](const auto& entry) { return entry.second >= bytes; });
   if (stretch == free.end()) return std::nullopt;
   const size_t offset = stretch->first;
   if (stretch->second > bytes) free.emplace(offset + bytes, stretch->second - bytes);
@@ -40,16 +41,18 @@ std::vector<Block> Pool::TryAllocate(std::initializer_list<size_t> sizes) {
   std::vector<Block> blocks;
   for (const auto& stretch : taken) {
     used_ += stretch.second;
-    blocks.emplace_back(memory_.get() + stretch.first,
-                        [pool = shared_from_this(), stretch](char*) { pool->Release(stretch.first, stretch.second); });
+    blocks.emplace_back(memory_.get() + stretch.first, [pool = shared_from_this(), stretch](char*) {
+      pool->Release(stretch.first, stretch.second);
+    });
   }
   return blocks;
 }
 
 bool Pool::HasRoom(size_t bytes) const {
   const MutexLock lock(mutex_);
-  return std::any_of(free_.begin(), free_.end(),
-                     [&](const auto& stretch) { return stretch.second >= Padded(std::max<size_t>(bytes, 1)); });
+  return std::any_of(free_.begin(), free_.end(), [&](const auto& stretch) {
+    return stretch.second >= Padded(std::max<size_t>(bytes, 1));
+  });
 }
 
 void Pool::Release(size_t offset, size_t bytes) {
@@ -61,7 +64,8 @@ void Pool::Release(size_t offset, size_t bytes) {
       free_.erase(next);
     }
     const auto stretch = free_.emplace(offset, bytes).first;
-    if (stretch != free_.begin() && std::prev(stretch)->first + std::prev(stretch)->second == offset) {
+    if (stretch != free_.begin() &&
+        std::prev(stretch)->first + std::prev(stretch)->second == offset) {
       std::prev(stretch)->second += bytes;
       free_.erase(stretch);
     }

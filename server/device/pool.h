@@ -22,7 +22,9 @@ class Pool : public std::enable_shared_from_this<Pool> {
  public:
   // A multiple of every packet and cache line.
   static constexpr size_t kAlignment = 256;
-  static constexpr size_t Padded(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+  static constexpr size_t Padded(size_t bytes) {
+    return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  }
 
   Pool(Block memory, size_t bytes);
 

@@ -17,14 +17,17 @@ absl::Status Cancelled() { return absl::CancelledError("the call was cancelled")
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::vector<std::unique_ptr<device::Device>> devices,
-                                                       Options options) {
-  if (devices.empty() || options.small_streams < 1 || options.large_streams < 1 || options.max_batch_size < 1) {
-    return Invalid("the engine needs a device, a stream of each size and a batch size of at least 1");
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(
+    std::vector<std::unique_ptr<device::Device>> devices, Options options) {
+  if (devices.empty() || options.small_streams < 1 || options.large_streams < 1 ||
+      options.max_batch_size < 1) {
+    return Invalid(
+        "the engine needs a device, a stream of each size and a batch size of at least 1");
   }
   std::unique_ptr<Engine> engine(new Engine(std::move(options)));
   for (auto& device : devices) {
-    NORMD_ASSIGN_OR_RETURN(auto scheduler, Scheduler::Create(std::move(device), engine->options_, *engine));
+    NORMD_ASSIGN_OR_RETURN(auto scheduler,
+                           Scheduler::Create(std::move(device), engine->options_, *engine));
     engine->schedulers_.push_back(std::move(scheduler));
   }
   return engine;
@@ -73,16 +76,19 @@ absl::StatusOr<JobPtr> Engine::Admit(Request request) {
   if (request.sync) NORMD_RETURN_IF_ERROR(SyncGroups::Validate(*request.sync));
   NORMD_ASSIGN_OR_RETURN(JobPtr job, Job::Create(std::move(request)));
   NORMD_RETURN_IF_ERROR(CheckSizes(*job));
-  Scheduler& scheduler = **std::min_element(schedulers_.begin(), schedulers_.end(),
-                                            [](const auto& a, const auto& b) { return a->load < b->load; });
+  Scheduler& scheduler =
+      **std::min_element(schedulers_.begin(), schedulers_.end(),
+                         [](const auto& a, const auto& b) { return a->load < b->load; });
   NORMD_RETURN_IF_ERROR(job->Plan(scheduler.device()));
   NORMD_RETURN_IF_ERROR(scheduler.CheckFits(*job));
   const size_t bytes = QueuedBytes(*job);
-  if (const size_t before = queued_bytes_.fetch_add(bytes); before + bytes > options_.max_queued_bytes) {
+  if (const size_t before = queued_bytes_.fetch_add(bytes);
+      before + bytes > options_.max_queued_bytes) {
     queued_bytes_ -= bytes;
-    return absl::ResourceExhaustedError(absl::StrCat("the call's ", bytes, " bytes and the ", before,
-                                                     " already queued pass --max-queued-bytes, ",
-                                                     options_.max_queued_bytes, before > 0 ? "; try again shortly" : ""));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the call's ", bytes, " bytes and the ", before,
+                     " already queued pass --max-queued-bytes, ", options_.max_queued_bytes,
+                     before > 0 ? "; try again shortly" : ""));
   }
   scheduler.load += Load(*job);
   job->scheduler = &scheduler;
@@ -97,15 +103,18 @@ absl::Status Engine::CheckSizes(const Job& job) const {
   for (int i = kNumInputs; i < kNumOperands; ++i) {
     if (!problem.has(static_cast<Operand>(i))) continue;
     const TensorSpec& spec = problem.spec(static_cast<Operand>(i));
-    bytes += spec.Bytes() / SizeOf(spec.dtype) * std::max(job.request().encoded_element_bytes, SizeOf(spec.dtype));
+    bytes += spec.Bytes() / SizeOf(spec.dtype) *
+             std::max(job.request().encoded_element_bytes, SizeOf(spec.dtype));
   }
   if (bytes > options_.max_message_bytes) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the outputs would take ", bytes, " bytes; --max-message-bytes is ", options_.max_message_bytes));
+    return absl::ResourceExhaustedError(absl::StrCat("the outputs would take ", bytes,
+                                                     " bytes; --max-message-bytes is ",
+                                                     options_.max_message_bytes));
   }
   if (static_cast<size_t>(problem.elements()) > options_.max_message_bytes) {
-    return absl::ResourceExhaustedError(absl::StrCat("x has ", problem.elements(), " elements, more than a message of ",
-                                                     "--max-message-bytes, ", options_.max_message_bytes, ", could hold"));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("x has ", problem.elements(), " elements, more than a message of ",
+                     "--max-message-bytes, ", options_.max_message_bytes, ", could hold"));
   }
   return absl::OkStatus();
 }
@@ -126,7 +135,8 @@ void Engine::Tick() {
   Settle(groups_.Expire(now, closed_ ? closed_reason_ : absl::OkStatus()));
   for (const auto& scheduler : schedulers_) {
     if (scheduler->StuckSince(now - options_.hang_timeout)) {
-      Fault(absl::InternalError(absl::StrCat(scheduler->device().name, " has run one batch past --hang-timeout")));
+      Fault(absl::InternalError(
+          absl::StrCat(scheduler->device().name, " has run one batch past --hang-timeout")));
     }
     scheduler->Purge();
   }

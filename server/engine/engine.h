@@ -17,8 +17,8 @@ class Engine : private Scheduler::Sink {
   // Names a submitted request, for as long as it is in the engine.
   using Ticket = std::weak_ptr<Job>;
 
-  static absl::StatusOr<std::unique_ptr<Engine>> Create(std::vector<std::unique_ptr<device::Device>> devices,
-                                                        Options options);
+  static absl::StatusOr<std::unique_ptr<Engine>> Create(
+      std::vector<std::unique_ptr<device::Device>> devices, Options options);
   // Whatever has not run ends with kUnavailable.
   ~Engine() override;
 

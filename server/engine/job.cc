@@ -21,7 +21,8 @@ ProblemSpec ShardPass(const ProblemSpec& spec, Pass pass) {
   shard.inputs[kX] = spec.inputs[kX];
   if (pass == Pass::kGradientSums) {
     shard.inputs = spec.inputs;
-    for (const Operand unused : {kRunningMean, kRunningVariance, kGlobalSums}) shard.inputs[unused].reset();
+    for (const Operand unused : {kRunningMean, kRunningVariance, kGlobalSums})
+      shard.inputs[unused].reset();
   }
   return shard;
 }
@@ -46,7 +47,8 @@ absl::Status Job::AddPhases() {
 
   ProblemSpec spec = request_.spec;
   if (spec.inputs[kGlobalMoments] || spec.inputs[kGlobalSums]) {
-    return Invalid("sync was sent beside moments or gradient_sums; expected one way to synchronize");
+    return Invalid(
+        "sync was sent beside moments or gradient_sums; expected one way to synchronize");
   }
   NORMD_ASSIGN_OR_RETURN(const Problem moments, Problem::Create(ShardPass(spec, Pass::kMoments)));
   const TensorSpec& shard = moments.spec(kShardOut);
@@ -68,7 +70,8 @@ absl::Status Job::CheckPayloads() {
     const size_t bytes = Length(request_.payloads[i]);
     payload_bytes_ += bytes;
     if (static_cast<int64_t>(bytes) == input->Bytes()) continue;
-    NORMD_RETURN_IF_ERROR(input->CheckPayload(absl::StrCat(Name(static_cast<Operand>(i)), ".data"), static_cast<int64_t>(bytes)));
+    NORMD_RETURN_IF_ERROR(input->CheckPayload(absl::StrCat(Name(static_cast<Operand>(i)), ".data"),
+                                              static_cast<int64_t>(bytes)));
   }
   return absl::OkStatus();
 }
@@ -76,7 +79,8 @@ absl::Status Job::CheckPayloads() {
 void Job::LayOut() {
   for (int i = 0; i < kNumOperands; ++i) {
     const auto operand = static_cast<Operand>(i);
-    const auto user = std::find_if(phases_.begin(), phases_.end(), [&](const Problem& p) { return p.has(operand); });
+    const auto user = std::find_if(phases_.begin(), phases_.end(),
+                                   [&](const Problem& p) { return p.has(operand); });
     if (user == phases_.end()) continue;
     size_t& size = i < kNumInputs ? sizes_.in : sizes_.out;
     offsets_[i] = std::exchange(size, size + device::Pool::Padded(user->spec(operand).Bytes()));
@@ -93,16 +97,21 @@ absl::Status Job::Plan(const device::Device& device) {
 }
 
 device::Mirror Job::Stage(device::Batch& batch) {
-  device::Launch& launch = batch.launches.emplace_back(device::Launch{kernels_[phase_].get(), {}, place.workspace});
+  device::Launch& launch =
+      batch.launches.emplace_back(device::Launch{kernels_[phase_].get(), {}, place.workspace});
   for (int i = 0; i < kNumOperands; ++i) {
     const auto operand = static_cast<Operand>(i);
     if (!phase().has(operand)) continue;
     const TensorSpec& spec = phase().spec(operand);
-    const device::Mirror bytes = (i < kNumInputs ? place.in : place.out).Part(offsets_[i], spec.Bytes());
+    const device::Mirror bytes =
+        (i < kNumInputs ? place.in : place.out).Part(offsets_[i], spec.Bytes());
     launch.buffers.Set(operand, bytes.device);
-    if (i >= kNumInputs && spec.Bytes() != spec.Elements() * SizeOf(spec.dtype)) batch.zeroed.push_back(bytes);
+    if (i >= kNumInputs && spec.Bytes() != spec.Elements() * SizeOf(spec.dtype))
+      batch.zeroed.push_back(bytes);
   }
-  batch.out.push_back(in_last_phase() ? place.out : place.out.Part(offsets_[kShardOut], phase().spec(kShardOut).Bytes()));
+  batch.out.push_back(in_last_phase()
+                          ? place.out
+                          : place.out.Part(offsets_[kShardOut], phase().spec(kShardOut).Bytes()));
   if (phase_ > 0) return exchanged_;
 
   for (int i = 0; i < kNumInputs; ++i) {
@@ -137,7 +146,8 @@ Reply Job::MakeReply(const char* out, std::shared_ptr<const void> lease) const {
   Reply reply{.lease = std::move(lease), .timing = timing};
   for (int i = kNumInputs; i < kNumOperands; ++i) {
     const auto operand = static_cast<Operand>(i);
-    if (problem().has(operand)) reply.outputs.push_back({operand, problem().spec(operand), out + offsets_[i]});
+    if (problem().has(operand))
+      reply.outputs.push_back({operand, problem().spec(operand), out + offsets_[i]});
   }
   return reply;
 }

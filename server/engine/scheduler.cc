@@ -11,14 +11,19 @@ namespace {
 using device::Mirror;
 using device::Pool;
 
-size_t BatchedBytes(const Job& job) { return job.sizes().total() + Pool::Padded(job.table_bytes()); }
+size_t BatchedBytes(const Job& job) {
+  return job.sizes().total() + Pool::Padded(job.table_bytes());
+}
 
 // Lays a batch out as [table][all inputs][all outputs][all workspaces], so that
 // it takes one copy each way.
 void PlaceBatch(const Job::Memory& memory, const std::vector<JobPtr>& jobs, device::Batch& batch) {
-  const Mirror block{memory.host_in.get(), memory.device ? memory.device.get() : memory.host_in.get()};
+  const Mirror block{memory.host_in.get(),
+                     memory.device ? memory.device.get() : memory.host_in.get()};
   size_t next = 0;
-  const auto take = [&](size_t bytes) { return block.Part(std::exchange(next, next + bytes), bytes); };
+  const auto take = [&](size_t bytes) {
+    return block.Part(std::exchange(next, next + bytes), bytes);
+  };
   size_t table = 0;
   for (const JobPtr& job : jobs) table += job->table_bytes();
   // A lone launch carries its own arguments.
@@ -66,9 +71,12 @@ absl::Status Scheduler::AddLane(bool small) {
   NORMD_ASSIGN_OR_RETURN(lane.stream, device_->NewStream(small));
   if (small) {
     lane.memory.host_in = device_->host_pool->TryAllocate(options_.max_batch_bytes);
-    if (device_->device_pool) lane.memory.device = device_->device_pool->TryAllocate(options_.max_batch_bytes);
+    if (device_->device_pool)
+      lane.memory.device = device_->device_pool->TryAllocate(options_.max_batch_bytes);
     if (!lane.memory.host_in || (device_->device_pool && !lane.memory.device)) {
-      return Invalid("--host-memory and --device-memory must each hold --max-batch-bytes for every small stream");
+      return Invalid(
+          "--host-memory and --device-memory must each hold --max-batch-bytes for every small "
+          "stream");
     }
     set_aside_ += Pool::Padded(options_.max_batch_bytes);
   }
@@ -93,7 +101,8 @@ void Scheduler::Stop() {
 bool Scheduler::IsSmall(const Job& job) const {
   // Broadcast inputs can make much work out of few bytes.
   const size_t most = options_.max_batch_bytes / 8;
-  return job.phases() == 1 && BatchedBytes(job) <= most && static_cast<size_t>(job.problem().elements()) <= most;
+  return job.phases() == 1 && BatchedBytes(job) <= most &&
+         static_cast<size_t>(job.problem().elements()) <= most;
 }
 
 absl::Status Scheduler::CheckFits(const Job& job) const {
@@ -102,12 +111,15 @@ absl::Status Scheduler::CheckFits(const Job& job) const {
     // Reserve gives even an empty region a place.
     bytes += 2 * Pool::kAlignment;
     if (bytes <= pool.capacity() - set_aside_) return absl::OkStatus();
-    return absl::ResourceExhaustedError(absl::StrCat("the call needs ", bytes, " bytes of memory; ", flag, " leaves ",
-                                                     pool.capacity() - set_aside_, " for large calls"));
+    return absl::ResourceExhaustedError(absl::StrCat("the call needs ", bytes, " bytes of memory; ",
+                                                     flag, " leaves ", pool.capacity() - set_aside_,
+                                                     " for large calls"));
   };
   const Job::Sizes& sizes = job.sizes();
-  if (device_->device_pool) NORMD_RETURN_IF_ERROR(check(*device_->device_pool, sizes.total(), "--device-memory"));
-  return check(*device_->host_pool, device_->device_pool ? sizes.in + sizes.out : sizes.total(), "--host-memory");
+  if (device_->device_pool)
+    NORMD_RETURN_IF_ERROR(check(*device_->device_pool, sizes.total(), "--device-memory"));
+  return check(*device_->host_pool, device_->device_pool ? sizes.in + sizes.out : sizes.total(),
+               "--host-memory");
 }
 
 void Scheduler::Enqueue(JobPtr job) {
@@ -146,7 +158,8 @@ void Scheduler::Purge() {
 }
 
 bool Scheduler::StuckSince(Time limit) const {
-  return std::any_of(lanes_.begin(), lanes_.end(), [&](const Lane& lane) { return lane.busy_since.load() < limit; });
+  return std::any_of(lanes_.begin(), lanes_.end(),
+                     [&](const Lane& lane) { return lane.busy_since.load() < limit; });
 }
 
 std::vector<JobPtr> Scheduler::TakeSmall() {
@@ -154,7 +167,8 @@ std::vector<JobPtr> Scheduler::TakeSmall() {
   const MutexLock lock(queues.mutex);
   while (queues.small.empty() && !queues.stopping) queues.mutex.Wait(queues.small_ready);
   std::vector<JobPtr> jobs;
-  for (size_t bytes = 0; !queues.stopping && !queues.small.empty() && std::ssize(jobs) < options_.max_batch_size;) {
+  for (size_t bytes = 0;
+       !queues.stopping && !queues.small.empty() && std::ssize(jobs) < options_.max_batch_size;) {
     bytes += BatchedBytes(*queues.small.front());
     if (bytes > options_.max_batch_bytes) break;
     jobs.push_back(std::move(queues.small.front()));
@@ -188,7 +202,8 @@ std::vector<JobPtr> Scheduler::TakeLarge() {
   Queues& queues = *queues_;
   const MutexLock lock(queues.mutex);
   while (!queues.stopping) {
-    if (!queues.large.empty() && (queues.large.front()->memory.host_in || Reserve(*queues.large.front()))) {
+    if (!queues.large.empty() &&
+        (queues.large.front()->memory.host_in || Reserve(*queues.large.front()))) {
       JobPtr job = std::move(queues.large.front());
       queues.large.pop_front();
       return {std::move(job)};
@@ -227,7 +242,8 @@ void Scheduler::Run(Lane& lane, const std::vector<JobPtr>& jobs) {
   const Time ran = options_.clock();
   options_.on_batch(static_cast<int>(jobs.size()));
   // Once this is latched nothing runs, so the batch's memory is not used again.
-  if (!status.ok()) sink_.Fault(absl::InternalError(absl::StrCat(device_->name, " failed: ", status.message())));
+  if (!status.ok())
+    sink_.Fault(absl::InternalError(absl::StrCat(device_->name, " failed: ", status.message())));
 
   for (const JobPtr& job : jobs) {
     job->timing.batch_size = static_cast<int>(jobs.size());
@@ -240,7 +256,8 @@ void Scheduler::Run(Lane& lane, const std::vector<JobPtr>& jobs) {
       job->waiting_since = ran;
       sink_.Park(job);
     } else {
-      sink_.Finish(job, lane.small ? CopyReply(*job) : job->MakeReply(job->place.out.host, job->memory.host_out));
+      sink_.Finish(job, lane.small ? CopyReply(*job)
+                                   : job->MakeReply(job->place.out.host, job->memory.host_out));
     }
   }
 }

@@ -28,7 +28,8 @@ namespace {
 
 // What ranks must agree on to get the same statistics.
 std::string Traits(const Job& job) {
-  return absl::StrFormat("size %d, %d channels, epsilon %.15g%s", job.request().sync.value_or(Rank{}).size,
+  return absl::StrFormat("size %d, %d channels, epsilon %.15g%s",
+                         job.request().sync.value_or(Rank{}).size,
                          job.phase().spec(kShardOut).shape[0], job.request().spec.norm.epsilon,
                          job.problem().has(kSavedMean) ? ", saved statistics" : "");
 }
@@ -43,8 +44,9 @@ absl::Status Missing(const SyncGroup& group) {
     if (++count <= kNamed) absl::StrAppend(&ranks, count > 1 ? ", " : "", rank);
   }
   if (count > kNamed) absl::StrAppend(&ranks, " and ", count - kNamed, " more");
-  return absl::DeadlineExceededError(absl::StrCat(count == 1 ? "rank " : "ranks ", ranks, " of ", group.size,
-                                                  all_joined ? " did not get to run in time" : " did not come in time"));
+  return absl::DeadlineExceededError(
+      absl::StrCat(count == 1 ? "rank " : "ranks ", ranks, " of ", group.size,
+                   all_joined ? " did not get to run in time" : " did not come in time"));
 }
 
 absl::Status Blame(int rank, const absl::Status& cause) {
@@ -59,7 +61,8 @@ absl::Status SyncGroups::Validate(const Rank& rank) {
   if (rank.group_id.empty() || rank.group_id.size() > 128) {
     return Invalid("sync.group_id has ", rank.group_id.size(), " bytes; expected 1 to 128");
   }
-  if (rank.size < 1 || rank.size > kMaxRanks) return Invalid("sync.size is ", rank.size, "; expected 1 to ", kMaxRanks);
+  if (rank.size < 1 || rank.size > kMaxRanks)
+    return Invalid("sync.size is ", rank.size, "; expected 1 to ", kMaxRanks);
   if (rank.rank < 0 || rank.rank >= rank.size) {
     return Invalid("sync.rank is ", rank.rank, "; expected 0 to ", rank.size - 1);
   }
@@ -70,7 +73,8 @@ std::shared_ptr<SyncGroup> SyncGroups::Find(const Rank& rank, Pass pass, Time no
   const Key key{rank.group_id, rank.sequence, pass};
   if (const auto found = groups_.find(key); found != groups_.end()) return found->second;
   if (groups_.size() >= kMaxGroups) return nullptr;
-  return groups_[key] = std::make_shared<SyncGroup>(SyncGroup{key, rank.size, now + timeout_, now + timeout_});
+  return groups_[key] =
+             std::make_shared<SyncGroup>(SyncGroup{key, rank.size, now + timeout_, now + timeout_});
 }
 
 absl::Status SyncGroups::Join(const JobPtr& job, Time now, Outcome& outcome) {
@@ -80,20 +84,25 @@ absl::Status SyncGroups::Join(const JobPtr& job, Time now, Outcome& outcome) {
   const MutexLock lock(mutex_);
   const std::shared_ptr<SyncGroup> group = Find(rank, request.spec.pass, now);
   if (group == nullptr) {
-    return absl::ResourceExhaustedError(absl::StrCat("the server already has its limit of ", kMaxGroups, " sync groups"));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the server already has its limit of ", kMaxGroups, " sync groups"));
   }
-  if (group->traits.empty()) std::tie(group->traits, group->first_rank) = std::tie(traits, rank.rank);
+  if (group->traits.empty())
+    std::tie(group->traits, group->first_rank) = std::tie(traits, rank.rank);
   if (!group->joined.insert(rank.rank).second) {
     Fail(*group, Invalid("rank ", rank.rank, " came twice"), outcome);
   } else if (traits != group->traits) {
-    Fail(*group, Invalid("rank ", rank.rank, " has ", traits, ", but rank ", group->first_rank, " has ", group->traits),
+    Fail(*group,
+         Invalid("rank ", rank.rank, " has ", traits, ", but rank ", group->first_rank, " has ",
+                 group->traits),
          outcome);
   }
   if (!group->failure.ok()) return group->failure;
   if (request.deadline != Time::max()) {
     // Early enough for the error, which names the missing ranks, to arrive
     // before the caller gives up.
-    const Duration margin = std::min<Duration>((request.deadline - now) / 4, std::chrono::milliseconds(250));
+    const Duration margin =
+        std::min<Duration>((request.deadline - now) / 4, std::chrono::milliseconds(250));
     group->expires = std::min(group->expires, request.deadline - margin);
   }
   job->group = group;
@@ -108,22 +117,27 @@ SyncGroups::Outcome SyncGroups::Park(const JobPtr& job) {
     if (!group.failure.ok()) return {.failed = {{job, group.failure}}};
     group.parked[RankOf(*job)] = job;
     if (std::ssize(group.parked) < group.size) return {};
-    for (const auto& [rank, parked] : std::exchange(group.parked, {})) outcome.resumed.push_back(parked);
+    for (const auto& [rank, parked] : std::exchange(group.parked, {}))
+      outcome.resumed.push_back(parked);
     // After the last exchange, no rank depends on another.
-    group.complete = job->problem().pass() == Pass::kForward || job->phase().pass() == Pass::kGradientSums;
+    group.complete =
+        job->problem().pass() == Pass::kForward || job->phase().pass() == Pass::kGradientSums;
     if (group.complete) groups_.erase(group.key);
   }
   std::vector<Partial> merged(job->Shard().size());
-  for (const JobPtr& member : outcome.resumed) MergeShard(job->phase().pass(), member->Shard(), absl::MakeSpan(merged));
+  for (const JobPtr& member : outcome.resumed)
+    MergeShard(job->phase().pass(), member->Shard(), absl::MakeSpan(merged));
   for (const JobPtr& member : outcome.resumed) member->Advance(merged);
   return outcome;
 }
 
 void SyncGroups::Fail(SyncGroup& group, const absl::Status& cause, Outcome& outcome) {
   if (group.complete || !group.failure.ok()) return;
-  group.failure = {cause.code(), absl::StrCat("sync group \"", absl::CHexEscape(std::get<0>(group.key)), "\", sequence ",
-                                              std::get<1>(group.key), ": ", cause.message())};
-  for (const auto& [rank, job] : std::exchange(group.parked, {})) outcome.failed.emplace_back(job, group.failure);
+  group.failure = {cause.code(),
+                   absl::StrCat("sync group \"", absl::CHexEscape(std::get<0>(group.key)),
+                                "\", sequence ", std::get<1>(group.key), ": ", cause.message())};
+  for (const auto& [rank, job] : std::exchange(group.parked, {}))
+    outcome.failed.emplace_back(job, group.failure);
 }
 
 SyncGroups::Outcome SyncGroups::Abandon(const Job& job, const absl::Status& cause) {
@@ -133,11 +147,13 @@ SyncGroups::Outcome SyncGroups::Abandon(const Job& job, const absl::Status& caus
   return outcome;
 }
 
-SyncGroups::Outcome SyncGroups::Refuse(const Rank& rank, Pass pass, const absl::Status& cause, Time now) {
+SyncGroups::Outcome SyncGroups::Refuse(const Rank& rank, Pass pass, const absl::Status& cause,
+                                       Time now) {
   Outcome outcome;
   const MutexLock lock(mutex_);
   // A call whose own rank makes no sense does not get to start a group.
-  if (!Validate(rank).ok() && !groups_.contains({rank.group_id, rank.sequence, pass})) return outcome;
+  if (!Validate(rank).ok() && !groups_.contains({rank.group_id, rank.sequence, pass}))
+    return outcome;
   if (const auto group = Find(rank, pass, now)) Fail(*group, Blame(rank.rank, cause), outcome);
   return outcome;
 }

@@ -44,8 +44,10 @@ class SyncGroups {
   using Key = std::tuple<std::string, uint64_t, Pass>;
 
   // Null if there are too many.
-  std::shared_ptr<SyncGroup> Find(const Rank& rank, Pass pass, Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Fail(SyncGroup& group, const absl::Status& cause, Outcome& outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<SyncGroup> Find(const Rank& rank, Pass pass, Time now)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Fail(SyncGroup& group, const absl::Status& cause, Outcome& outcome)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Duration timeout_;
   mutable Mutex mutex_;  // Also guards every SyncGroup.

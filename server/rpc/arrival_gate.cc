@@ -6,9 +6,11 @@
 namespace normd::rpc {
 
 bool ArrivalGate::HasSlotFor(const std::string& caller) const {
-  return std::ssize(holding_) < options_.slots &&
-         std::count_if(holding_.begin(), holding_.end(), [&](const Entry& entry) { return entry.caller == caller; }) <
-             options_.slots_per_caller;
+  return std::ssize(holding_) < options_.slots && std::count_if(
+                                                      holding_.begin(), holding_.end(),
+                                                      [&](const Entry& entry) {
+                                                        return entry.caller == caller;
+                                                      }) < options_.slots_per_caller;
 }
 
 void ArrivalGate::Enter(std::shared_ptr<Guest> guest, std::string caller) {
@@ -25,7 +27,8 @@ void ArrivalGate::Leave(const Guest* guest) {
   std::shared_ptr<Guest> next;
   {
     const MutexLock lock(mutex_);
-    if (holding_.remove_if([&](const Entry& entry) { return entry.guest.get() == guest; }) == 0) return;
+    if (holding_.remove_if([&](const Entry& entry) { return entry.guest.get() == guest; }) == 0)
+      return;
     auto entry = waiting_.begin();
     while (entry != waiting_.end() && !HasSlotFor(entry->caller)) ++entry;
     if (entry == waiting_.end()) return;

@@ -30,7 +30,8 @@ class ArrivalGate {
     virtual void OnTimeout() = 0;
   };
 
-  ArrivalGate(const Options& options, engine::Clock clock) : options_(options), clock_(std::move(clock)) {}
+  ArrivalGate(const Options& options, engine::Clock clock)
+      : options_(options), clock_(std::move(clock)) {}
 
   // The guest gets a slot now or when its turn comes.
   void Enter(std::shared_ptr<Guest> guest, std::string caller);

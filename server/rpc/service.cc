@@ -13,7 +13,8 @@ v1::GetServerInfoResponse Describe(const engine::Engine& engine) {
     entry.set_name(device->name);
     entry.set_description(device->description);
     entry.set_host_memory_bytes(static_cast<int64_t>(device->host_pool->capacity()));
-    if (device->device_pool) entry.set_device_memory_bytes(static_cast<int64_t>(device->device_pool->capacity()));
+    if (device->device_pool)
+      entry.set_device_memory_bytes(static_cast<int64_t>(device->device_pool->capacity()));
   }
   const engine::Options& options = engine.options();
   v1::Limits& limits = *info.mutable_limits();
@@ -21,7 +22,8 @@ v1::GetServerInfoResponse Describe(const engine::Engine& engine) {
   limits.set_max_queued_bytes(static_cast<int64_t>(options.max_queued_bytes));
   limits.set_max_batch_bytes(static_cast<int64_t>(options.max_batch_bytes));
   limits.set_sync_timeout_seconds(Seconds(options.sync_timeout));
-  for (const char* feature : {"forward", "backward", "float64", "int8", "strides", "sync_batch_norm"}) {
+  for (const char* feature :
+       {"forward", "backward", "float64", "int8", "strides", "sync_batch_norm"}) {
     info.add_features(feature);
   }
   return info;
@@ -42,20 +44,25 @@ class NormService : public grpc::Service {
           {"/normd.v1.NormService/ComputeMoments", Pass::kMoments},
           {"/normd.v1.NormService/ComputeGradientSums", Pass::kGradientSums}}) {
       AddMethod(new RpcServiceMethod(path, RpcMethod::BIDI_STREAMING, nullptr));
-      MarkMethodRawCallback(index++, new grpc::internal::CallbackBidiHandler<grpc::ByteBuffer, grpc::ByteBuffer>(
-                                         [backend, pass = method_pass](grpc::CallbackServerContext* context) {
-                                           return StartTensorCall(pass, *context, backend);
-                                         }));
+      MarkMethodRawCallback(
+          index++, new grpc::internal::CallbackBidiHandler<grpc::ByteBuffer, grpc::ByteBuffer>(
+                       [backend, pass = method_pass](grpc::CallbackServerContext* context) {
+                         return StartTensorCall(pass, *context, backend);
+                       }));
     }
-    AddMethod(new RpcServiceMethod("/normd.v1.NormService/GetServerInfo", RpcMethod::NORMAL_RPC, nullptr));
-    MarkMethodCallback(index, new grpc::internal::CallbackUnaryHandler<v1::GetServerInfoRequest, v1::GetServerInfoResponse>(
-                                  [this, backend](grpc::CallbackServerContext* context, const auto*, auto* response) {
-                                    *response = info_;
-                                    backend.metrics.CountCall(std::nullopt, std::nullopt, absl::StatusCode::kOk);
-                                    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
-                                    reactor->Finish(grpc::Status::OK);
-                                    return reactor;
-                                  }));
+    AddMethod(new RpcServiceMethod("/normd.v1.NormService/GetServerInfo", RpcMethod::NORMAL_RPC,
+                                   nullptr));
+    MarkMethodCallback(
+        index,
+        new grpc::internal::CallbackUnaryHandler<v1::GetServerInfoRequest,
+                                                 v1::GetServerInfoResponse>(
+            [this, backend](grpc::CallbackServerContext* context, const auto*, auto* response) {
+              *response = info_;
+              backend.metrics.CountCall(std::nullopt, std::nullopt, absl::StatusCode::kOk);
+              grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+              reactor->Finish(grpc::Status::OK);
+              return reactor;
+            }));
   }
 
  private:
@@ -64,6 +71,8 @@ class NormService : public grpc::Service {
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeService(const Backend& backend) { return std::make_unique<NormService>(backend); }
+std::unique_ptr<grpc::Service> MakeService(const Backend& backend) {
+  return std::make_unique<NormService>(backend);
+}
 
 }  // namespace normd::rpc

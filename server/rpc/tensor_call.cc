@@ -17,9 +17,12 @@ Time DeadlineOf(const grpc::CallbackServerContext& context) {
   return left > std::chrono::hours(24 * 365) ? Time::max() : Now() + left;
 }
 
-class TensorCall : public RawReactor, public ArrivalGate::Guest, public std::enable_shared_from_this<TensorCall> {
+class TensorCall : public RawReactor,
+                   public ArrivalGate::Guest,
+                   public std::enable_shared_from_this<TensorCall> {
  public:
-  TensorCall(Pass pass, Time deadline, const Backend& backend) : pass_(pass), deadline_(deadline), backend_(backend) {}
+  TensorCall(Pass pass, Time deadline, const Backend& backend)
+      : pass_(pass), deadline_(deadline), backend_(backend) {}
 
   void Begin(std::string caller) {
     self_ = shared_from_this();
@@ -30,7 +33,8 @@ class TensorCall : public RawReactor, public ArrivalGate::Guest, public std::ena
   void OnSlot() override { StartRead(&message_); }
 
   void OnTimeout() override {
-    if (!read_over_.exchange(true)) End(absl::DeadlineExceededError("the request did not arrive within --arrival-timeout"));
+    if (!read_over_.exchange(true))
+      End(absl::DeadlineExceededError("the request did not arrive within --arrival-timeout"));
   }
 
   void OnReadDone(bool ok) override {
@@ -59,7 +63,8 @@ class TensorCall : public RawReactor, public ArrivalGate::Guest, public std::ena
     }
     decoded.request.deadline = deadline_;
     const engine::Engine::Ticket ticket = backend_.engine.Submit(
-        std::move(decoded.request), [self = shared_from_this()](const absl::StatusOr<engine::Reply>& reply) {
+        std::move(decoded.request),
+        [self = shared_from_this()](const absl::StatusOr<engine::Reply>& reply) {
           if (reply.ok()) return self->Answer(*reply);
           self->End(reply.status());
         });
@@ -133,7 +138,8 @@ class TensorCall : public RawReactor, public ArrivalGate::Guest, public std::ena
 
 }  // namespace
 
-RawReactor* StartTensorCall(Pass pass, grpc::CallbackServerContext& context, const Backend& backend) {
+RawReactor* StartTensorCall(Pass pass, grpc::CallbackServerContext& context,
+                            const Backend& backend) {
   const auto call = std::make_shared<TensorCall>(pass, DeadlineOf(context), backend);
   call->Begin(context.peer());
   return call.get();

@@ -24,7 +24,8 @@ using RawReactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
 //
 // These methods are unary on the wire, but are served as streams: a unary
 // handler runs only once the whole message is in memory, too late to say no.
-RawReactor* StartTensorCall(Pass pass, grpc::CallbackServerContext& context, const Backend& backend);
+RawReactor* StartTensorCall(Pass pass, grpc::CallbackServerContext& context,
+                            const Backend& backend);
 
 }  // namespace normd::rpc
 

@@ -22,11 +22,13 @@ struct Storage {
   std::list<std::string> made;
 };
 
-absl::StatusOr<std::string> PackValues(const v1::Tensor& tensor, const TensorSpec& spec, const char* name) {
+absl::StatusOr<std::string> PackValues(const v1::Tensor& tensor, const TensorSpec& spec,
+                                       const char* name) {
   NORMD_RETURN_IF_ERROR(spec.Validate(name));
   const int64_t needed = spec.Bytes() / SizeOf(spec.dtype);
   if (spec.strides.empty() ? tensor.values_size() != needed : tensor.values_size() < needed) {
-    return Invalid(name, ".values holds ", tensor.values_size(), " numbers; shape ", ToString(spec.shape), " needs ",
+    return Invalid(name, ".values holds ", tensor.values_size(), " numbers; shape ",
+                   ToString(spec.shape), " needs ",
                    spec.strides.empty() ? "exactly " : "with its strides at least ", needed);
   }
   std::string bytes(spec.Bytes(), 0);
@@ -34,14 +36,16 @@ absl::StatusOr<std::string> PackValues(const v1::Tensor& tensor, const TensorSpe
     const double value = tensor.values(i);
     if (spec.dtype == DType::kInt8) {
       if (!(value == std::trunc(value) && value >= -128 && value <= 127)) {
-        return Invalid(name, ".values holds ", value, "; int8 takes whole numbers from -128 to 127");
+        return Invalid(name, ".values holds ", value,
+                       "; int8 takes whole numbers from -128 to 127");
       }
       bytes[i] = static_cast<char>(static_cast<int8_t>(value));
       continue;
     }
     StoreElement(bytes.data(), spec.dtype, i, value);
     if (std::isfinite(value) && !std::isfinite(LoadElement(bytes.data(), spec.dtype, i))) {
-      return Invalid(name, ".values holds ", value, ", which is past the range of ", Name(spec.dtype));
+      return Invalid(name, ".values holds ", value, ", which is past the range of ",
+                     Name(spec.dtype));
     }
   }
   return bytes;
@@ -54,12 +58,15 @@ absl::Status DecodeTensor(Operand operand, Storage<Message>& storage, Decoded& d
   const char* name = Name(operand);
   NORMD_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(*tensor, name));
   engine::Payload& payload = decoded.request.payloads[operand];
-  payload = std::move(storage.payloads.by_field[wire::FindField(storage.message, operand)->number()]);
+  payload =
+      std::move(storage.payloads.by_field[wire::FindField(storage.message, operand)->number()]);
   if (!tensor->data().empty()) payload = {tensor->data()};
 
   const bool typed = tensor->dtype() != v1::DATA_TYPE_UNSPECIFIED;
-  if (!payload.empty() && tensor->values_size() > 0) return Invalid(name, " has both data and values; expected one");
-  if (!payload.empty() && !typed) return Invalid(name, ".dtype is unset; expected the type of ", name, ".data");
+  if (!payload.empty() && tensor->values_size() > 0)
+    return Invalid(name, " has both data and values; expected one");
+  if (!payload.empty() && !typed)
+    return Invalid(name, ".dtype is unset; expected the type of ", name, ".data");
   if (tensor->values_size() > 0 || !typed) {
     NORMD_ASSIGN_OR_RETURN(std::string bytes, PackValues(*tensor, spec, name));
     payload = {storage.made.emplace_back(std::move(bytes))};
@@ -71,7 +78,8 @@ absl::Status DecodeTensor(Operand operand, Storage<Message>& storage, Decoded& d
 
 // Merges all ranks' shards into the input `operand`.
 template <typename Shards>
-absl::Status DecodeShards(Operand operand, const Shards& shards, std::list<std::string>& made, engine::Request& request) {
+absl::Status DecodeShards(Operand operand, const Shards& shards, std::list<std::string>& made,
+                          engine::Request& request) {
   const std::optional<TensorSpec>& x = request.spec.inputs[kX];
   if (shards.empty() || !x) return absl::OkStatus();
   std::vector<Partial> total;
@@ -80,24 +88,29 @@ absl::Status DecodeShards(Operand operand, const Shards& shards, std::list<std::
     NORMD_ASSIGN_OR_RETURN(const std::vector<Partial> shard, wire::FromProto(shards[rank], name));
     if (rank == 0) total.resize(shard.size());
     if (shard.size() != total.size()) {
-      return Invalid(name, " has ", shard.size(), " channels; expected the ", total.size(), " of rank 0");
+      return Invalid(name, " has ", shard.size(), " channels; expected the ", total.size(),
+                     " of rank 0");
     }
-    MergeShard(operand == kGlobalMoments ? Pass::kMoments : Pass::kGradientSums, shard, absl::MakeSpan(total));
+    MergeShard(operand == kGlobalMoments ? Pass::kMoments : Pass::kGradientSums, shard,
+               absl::MakeSpan(total));
   }
   NORMD_RETURN_IF_ERROR(x->Validate("x"));
   const size_t axis = request.spec.norm.layout == Layout::kChannelsLast ? x->shape.size() - 1 : 1;
   if (axis < x->shape.size() && request.spec.norm.kind == Kind::kBatch) {
     if (std::ssize(total) != x->shape[axis]) {
-      return Invalid(Name(operand), " has ", total.size(), " channels; expected the ", x->shape[axis], " of x");
+      return Invalid(Name(operand), " has ", total.size(), " channels; expected the ",
+                     x->shape[axis], " of x");
     }
     const int64_t own = total.empty() ? 0 : x->Elements() / std::ssize(total);
     if (!total.empty() && total[0].count < static_cast<double>(own)) {
-      return Invalid(Name(operand), " counts ", total[0].count, " elements for each channel, and x alone has ", own,
+      return Invalid(Name(operand), " counts ", total[0].count,
+                     " elements for each channel, and x alone has ", own,
                      "; expected every rank, this one too");
     }
   }
   request.spec.inputs[operand] = ShardSpec(std::ssize(total));
-  request.payloads[operand] = {made.emplace_back(reinterpret_cast<const char*>(total.data()), total.size() * sizeof(Partial))};
+  request.payloads[operand] = {made.emplace_back(reinterpret_cast<const char*>(total.data()),
+                                                 total.size() * sizeof(Partial))};
   return absl::OkStatus();
 }
 
@@ -110,8 +123,10 @@ absl::Status DecodeAs(const grpc::ByteBuffer& buffer, Decoded& decoded) {
   NORMD_ASSIGN_OR_RETURN(storage->payloads, wire::Parse(buffer, storage->message));
   if constexpr (requires { message.sync(); }) {
     const v1::Sync& sync = message.sync();
-    if (message.has_sync()) request.sync = {sync.group_id(), sync.sequence(), sync.rank(), sync.size()};
-    request.spec.output_strides.assign(message.output_strides().begin(), message.output_strides().end());
+    if (message.has_sync())
+      request.sync = {sync.group_id(), sync.sequence(), sync.rank(), sync.size()};
+    request.spec.output_strides.assign(message.output_strides().begin(),
+                                       message.output_strides().end());
     for (const int output : message.outputs()) {
       NORMD_ASSIGN_OR_RETURN(const Operand operand, wire::OutputFromProto(output));
       request.spec.outputs.push_back(operand);
@@ -119,12 +134,14 @@ absl::Status DecodeAs(const grpc::ByteBuffer& buffer, Decoded& decoded) {
   }
   NORMD_ASSIGN_OR_RETURN(request.spec.norm, wire::FromProto(message.norm()));
   decoded.kind = request.spec.norm.kind;
-  for (int i = 0; i < kGlobalMoments; ++i) NORMD_RETURN_IF_ERROR(DecodeTensor(static_cast<Operand>(i), *storage, decoded));
+  for (int i = 0; i < kGlobalMoments; ++i)
+    NORMD_RETURN_IF_ERROR(DecodeTensor(static_cast<Operand>(i), *storage, decoded));
   if constexpr (requires { message.moments(); }) {
     NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalMoments, message.moments(), storage->made, request));
   }
   if constexpr (requires { message.gradient_sums(); }) {
-    NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalSums, message.gradient_sums(), storage->made, request));
+    NORMD_RETURN_IF_ERROR(
+        DecodeShards(kGlobalSums, message.gradient_sums(), storage->made, request));
   }
   if (decoded.as_values) request.encoded_element_bytes = sizeof(double);
   return absl::OkStatus();
@@ -133,11 +150,13 @@ absl::Status DecodeAs(const grpc::ByteBuffer& buffer, Decoded& decoded) {
 grpc::Slice Lend(const engine::Output& output, const std::shared_ptr<const void>& lease) {
   const auto bytes = static_cast<size_t>(output.spec.Bytes());
   using Lease = std::shared_ptr<const void>;
-  return {const_cast<char*>(output.data), bytes, [](void* held) { delete static_cast<Lease*>(held); }, new Lease(lease)};
+  return {const_cast<char*>(output.data), bytes,
+          [](void* held) { delete static_cast<Lease*>(held); }, new Lease(lease)};
 }
 
 template <typename Message>
-grpc::ByteBuffer EncodeAs(const engine::Reply& reply, bool as_values, engine::Duration decode_time) {
+grpc::ByteBuffer EncodeAs(const engine::Reply& reply, bool as_values,
+                          engine::Duration decode_time) {
   Message message;
   v1::Timing& timing = *message.mutable_timing();
   timing.set_device(std::string(reply.timing.device));
@@ -149,7 +168,8 @@ grpc::ByteBuffer EncodeAs(const engine::Reply& reply, bool as_values, engine::Du
   std::vector<wire::LooseTensor> tensors;
   for (const engine::Output& output : reply.outputs) {
     const TensorSpec& spec = output.spec;
-    const absl::Span<const Partial> shard(reinterpret_cast<const Partial*>(output.data), spec.shape[0]);
+    const absl::Span<const Partial> shard(reinterpret_cast<const Partial*>(output.data),
+                                          spec.shape[0]);
     if constexpr (requires { message.moments(); }) {
       wire::ToProto(shard, *message.mutable_moments());
     } else if constexpr (requires { message.gradient_sums(); }) {
@@ -158,9 +178,11 @@ grpc::ByteBuffer EncodeAs(const engine::Reply& reply, bool as_values, engine::Du
       v1::Tensor& tensor = *wire::AddTensor(message, output.operand);
       wire::Describe(spec, tensor);
       const int64_t count = spec.Bytes() / SizeOf(spec.dtype);
-      for (int64_t i = 0; i < count; ++i) tensor.add_values(LoadElement(output.data, spec.dtype, i));
+      for (int64_t i = 0; i < count; ++i)
+        tensor.add_values(LoadElement(output.data, spec.dtype, i));
     } else {
-      tensors.push_back({wire::FindField(message, output.operand)->number(), {}, Lend(output, reply.lease)});
+      tensors.push_back(
+          {wire::FindField(message, output.operand)->number(), {}, Lend(output, reply.lease)});
       wire::Describe(spec, tensors.back().description);
     }
   }
@@ -171,14 +193,17 @@ grpc::ByteBuffer EncodeAs(const engine::Reply& reply, bool as_values, engine::Du
 
 absl::Status Decode(Pass pass, const grpc::ByteBuffer& message, Decoded& decoded) {
   constexpr std::array kDecoders = {DecodeAs<v1::ForwardRequest>, DecodeAs<v1::BackwardRequest>,
-                                    DecodeAs<v1::ComputeMomentsRequest>, DecodeAs<v1::ComputeGradientSumsRequest>};
+                                    DecodeAs<v1::ComputeMomentsRequest>,
+                                    DecodeAs<v1::ComputeGradientSumsRequest>};
   decoded.request.spec.pass = pass;
   return kDecoders[static_cast<size_t>(pass)](message, decoded);
 }
 
-grpc::ByteBuffer Encode(Pass pass, const engine::Reply& reply, bool as_values, engine::Duration decode_time) {
+grpc::ByteBuffer Encode(Pass pass, const engine::Reply& reply, bool as_values,
+                        engine::Duration decode_time) {
   constexpr std::array kEncoders = {EncodeAs<v1::ForwardResponse>, EncodeAs<v1::BackwardResponse>,
-                                    EncodeAs<v1::ComputeMomentsResponse>, EncodeAs<v1::ComputeGradientSumsResponse>};
+                                    EncodeAs<v1::ComputeMomentsResponse>,
+                                    EncodeAs<v1::ComputeGradientSumsResponse>};
   return kEncoders[static_cast<size_t>(pass)](reply, as_values, decode_time);
 }
 

@@ -23,7 +23,8 @@ struct Decoded {
 absl::Status Decode(Pass pass, const grpc::ByteBuffer& message, Decoded& decoded);
 
 // Large outputs go out as they lie, under the reply's lease.
-grpc::ByteBuffer Encode(Pass pass, const engine::Reply& reply, bool as_values, engine::Duration decode_time);
+grpc::ByteBuffer Encode(Pass pass, const engine::Reply& reply, bool as_values,
+                        engine::Duration decode_time);
 
 }  // namespace normd::rpc
 

@@ -15,7 +15,9 @@
 namespace normd::bench {
 namespace {
 
-const char* Name(Layout layout) { return layout == Layout::kChannelsLast ? "channels_last" : "channels_first"; }
+const char* Name(Layout layout) {
+  return layout == Layout::kChannelsLast ? "channels_last" : "channels_first";
+}
 
 const char* Name(Activation activation) {
   constexpr const char* kNames[] = {"", "relu", "leaky_relu", "silu"};
@@ -24,8 +26,8 @@ const char* Name(Activation activation) {
 
 template <typename Enum>
 bool Parse(const std::string& text, Enum last, Enum& value) {
-  using normd::Name;
   using bench::Name;
+  using normd::Name;
   for (int i = 0; i <= static_cast<int>(last); ++i) {
     value = static_cast<Enum>(i);
     if (text == Name(value)) return true;
@@ -39,7 +41,8 @@ bool ParseRow(const std::vector<std::string>& fields, Case& c) {
   for (const absl::string_view extent : absl::StrSplit(fields[4], 'x')) {
     if (!absl::SimpleAtoi(extent, &c.shape.emplace_back())) return false;
   }
-  return c.shape.size() >= 2 && Parse(fields[1], Kind::kRms, c.norm.kind) && Parse(fields[2], DType::kInt8, c.dtype) &&
+  return c.shape.size() >= 2 && Parse(fields[1], Kind::kRms, c.norm.kind) &&
+         Parse(fields[2], DType::kInt8, c.dtype) &&
          Parse(fields[3], Layout::kChannelsLast, c.norm.layout) &&
          (fields[5].empty() || absl::SimpleAtoi(fields[5], &c.norm.groups)) &&
          Parse(fields[6], Activation::kSilu, c.norm.activation);
@@ -50,10 +53,12 @@ bool ParseRow(const std::vector<std::string>& fields, Case& c) {
 absl::StatusOr<ProblemSpec> Case::Spec(const std::string& variant) const {
   ProblemSpec spec{.norm = norm};
   TensorSpec x{dtype, shape};
-  if (norm.layout == Layout::kChannelsLast) std::rotate(x.shape.begin() + 1, x.shape.begin() + 2, x.shape.end());
+  if (norm.layout == Layout::kChannelsLast)
+    std::rotate(x.shape.begin() + 1, x.shape.begin() + 2, x.shape.end());
   const bool by_axes = norm.kind == Kind::kLayer || norm.kind == Kind::kRms;
   TensorSpec parameter{DType::kFloat32, {by_axes ? x.shape.back() : shape[1]}};
-  if (norm.kind == Kind::kBatchPerActivation) parameter.shape.assign(x.shape.begin() + 1, x.shape.end());
+  if (norm.kind == Kind::kBatchPerActivation)
+    parameter.shape.assign(x.shape.begin() + 1, x.shape.end());
   if (variant == "int8") {
     x = {DType::kInt8, x.shape, {}, 0.03};
     spec.norm.output_quant_scale = 0.04;
@@ -77,8 +82,9 @@ absl::StatusOr<ProblemSpec> Case::Spec(const std::string& variant) const {
 }
 
 std::string Case::ToCsv() const {
-  return absl::StrCat(name, ",", normd::Name(norm.kind), ",", normd::Name(dtype), ",", Name(norm.layout), ",",
-                      absl::StrJoin(shape, "x"), ",", norm.groups == 0 ? "" : absl::StrCat(norm.groups), ",",
+  return absl::StrCat(name, ",", normd::Name(norm.kind), ",", normd::Name(dtype), ",",
+                      Name(norm.layout), ",", absl::StrJoin(shape, "x"), ",",
+                      norm.groups == 0 ? "" : absl::StrCat(norm.groups), ",",
                       Name(norm.activation));
 }
 
@@ -90,7 +96,8 @@ absl::StatusOr<std::vector<Case>> ReadCases(const std::string& path) {
   while (std::getline(file, line)) {
     const absl::string_view row = absl::StripAsciiWhitespace(line);
     if (!row.empty() && !ParseRow(absl::StrSplit(row, ','), cases.emplace_back())) {
-      return Invalid(path, " has the row '", row, "'; expected name,kind,dtype,layout,NxCx...,groups,activation");
+      return Invalid(path, " has the row '", row,
+                     "'; expected name,kind,dtype,layout,NxCx...,groups,activation");
     }
   }
   return cases;
@@ -103,13 +110,14 @@ std::vector<Case> RandomCases(int count, uint64_t seed) {
   };
   // Uniform in the logarithm.
   const auto between = [&](double low, double high) {
-    return static_cast<int64_t>(low * std::pow(high / low, static_cast<double>(random() >> 11) * 0x1p-53));
+    return static_cast<int64_t>(
+        low * std::pow(high / low, static_cast<double>(random() >> 11) * 0x1p-53));
   };
   std::vector<Case> cases;
   while (std::ssize(cases) < count) {
     Case c{absl::StrCat("random_", seed, "_", cases.size())};
-    c.norm.kind = pick({Kind::kBatch, Kind::kBatch, Kind::kGroup, Kind::kGroup, Kind::kInstance, Kind::kInstance,
-                        Kind::kLayer, Kind::kRms});
+    c.norm.kind = pick({Kind::kBatch, Kind::kBatch, Kind::kGroup, Kind::kGroup, Kind::kInstance,
+                        Kind::kInstance, Kind::kLayer, Kind::kRms});
     c.dtype = pick({DType::kFloat32, DType::kFloat16, DType::kBFloat16});
     const int64_t elements = between(1 << 20, 1 << 28) / SizeOf(c.dtype);
     const int64_t multiple = pick({1, 32});
@@ -122,10 +130,13 @@ std::vector<Case> RandomCases(int count, uint64_t seed) {
       c.norm.activation = pick({Activation::kNone, Activation::kRelu, Activation::kSilu});
       const int64_t channels = between(multiple == 1 ? 3 : 32, 2048) / multiple * multiple;
       const int64_t samples = between(1, 256);
-      const double side = std::sqrt(static_cast<double>(elements) / static_cast<double>(channels * samples));
+      const double side =
+          std::sqrt(static_cast<double>(elements) / static_cast<double>(channels * samples));
       if (side < 6) continue;
-      c.shape = {samples, channels, between(side * 0.8, side * 1.3), between(side * 0.8, side * 1.3)};
-      if (c.norm.kind == Kind::kGroup) c.norm.groups = std::gcd<int64_t>(channels, pick({32, 8, 30}));
+      c.shape = {samples, channels, between(side * 0.8, side * 1.3),
+                 between(side * 0.8, side * 1.3)};
+      if (c.norm.kind == Kind::kGroup)
+        c.norm.groups = std::gcd<int64_t>(channels, pick({32, 8, 30}));
     }
     const int64_t bytes = TensorSpec{c.dtype, c.shape}.Bytes();
     if (bytes >= (1 << 20) && bytes <= (1 << 28)) cases.push_back(c);

@@ -23,7 +23,8 @@ absl::StatusOr<double> Time(const Problem& problem, int threads) {
   for (int i = 0; i < kNumOperands; ++i) {
     const auto operand = static_cast<Operand>(i);
     if (!problem.has(operand)) continue;
-    tensors[operand] = test::HostTensor::Make(problem.spec(operand), test::Uniform(i, operand <= kDy ? -2 : 0.5, 2));
+    tensors[operand] = test::HostTensor::Make(problem.spec(operand),
+                                              test::Uniform(i, operand <= kDy ? -2 : 0.5, 2));
     buffers.Set(operand, tensors[operand].bytes.data());
   }
   std::vector<char> workspace(cpu::WorkspaceBytes(problem));
@@ -31,7 +32,9 @@ absl::StatusOr<double> Time(const Problem& problem, int threads) {
   for (int i = 0; i < 9; ++i) {
     const auto start = std::chrono::steady_clock::now();
     NORMD_RETURN_IF_ERROR(cpu::Run(problem, buffers, workspace.data(), threads));
-    times.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count());
+    times.push_back(
+        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+            .count());
   }
   std::sort(times.begin(), times.end());
   return times[times.size() / 2];
@@ -58,7 +61,8 @@ absl::Status Run(const std::string& path, int threads) {
 int main(int argc, char** argv) {
   int threads = 0;
   const bool usable = argc == 3 && absl::SimpleAtoi(argv[2], &threads);
-  const absl::Status status = usable ? normd::bench::Run(argv[1], threads) : normd::Invalid("usage: cpu_bench CASES.csv THREADS");
+  const absl::Status status = usable ? normd::bench::Run(argv[1], threads)
+                                     : normd::Invalid("usage: cpu_bench CASES.csv THREADS");
   if (!status.ok()) std::cerr << status.message() << '\n';
   return status.ok() ? 0 : 1;
 }

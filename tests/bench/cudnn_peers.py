@@ -90,7 +90,9 @@ def persistent(layer: Layer, backward: bool) -> float | None:
         sets = [[layer.random("cuda") for _ in range(4)] for _ in range(layer.sets(backward))]
         forwards = [functools.partial(run_forward, *tensors[:2]) for tensors in sets]
         forwards[0]()
-        return time_gpu([functools.partial(run_backward, *t) for t in sets] if backward else forwards)
+        return time_gpu(
+            [functools.partial(run_backward, *t) for t in sets] if backward else forwards
+        )
     except UnsupportedError:
         return None
 
@@ -162,7 +164,9 @@ def graph(layer: Layer, backward: bool) -> float | None:
             attributes[prefix + name] = ("BACKEND_DESCRIPTOR", [described])
         kind = "OPERATION_NORM_BACKWARD" if backward else "OPERATION_NORM_FORWARD"
         operation = ("BACKEND_DESCRIPTOR", [_describe(kind, **attributes)])
-        whole = _describe("OPERATIONGRAPH", OPERATIONGRAPH_HANDLE=handle, OPERATIONGRAPH_OPS=operation)
+        whole = _describe(
+            "OPERATIONGRAPH", OPERATIONGRAPH_HANDLE=handle, OPERATIONGRAPH_OPS=operation
+        )
         heuristics = _describe(
             "ENGINEHEUR",
             ENGINEHEUR_MODE=("HEUR_MODE", [HEUR_MODE_A]),
@@ -196,6 +200,8 @@ def _time_engine(config: ctypes.c_void_p, sets: list[dict[str, torch.Tensor]]) -
             )
             for tensors in sets
         ]
-        return time_gpu([functools.partial(_call, "BackendExecute", _handle(), plan, p) for p in packs])
+        return time_gpu(
+            [functools.partial(_call, "BackendExecute", _handle(), plan, p) for p in packs]
+        )
     except UnsupportedError:
         return None

@@ -20,12 +20,14 @@ __device__ void Set(DeviceArray array, int64_t i, float value) {
   if (array.dtype == DType::kFloat32) static_cast<float*>(array.data)[i] = value;
   if (array.dtype == DType::kFloat16) static_cast<__half*>(array.data)[i] = value;
   if (array.dtype == DType::kBFloat16) static_cast<__nv_bfloat16*>(array.data)[i] = value;
-  if (array.dtype == DType::kInt8) static_cast<int8_t*>(array.data)[i] = static_cast<int8_t>(value * 50);
+  if (array.dtype == DType::kInt8)
+    static_cast<int8_t*>(array.data)[i] = static_cast<int8_t>(value * 50);
 }
 
 template <typename Body>
 __device__ void ForEach(int64_t size, Body body) {
-  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < size; i += kBlocks * kThreads) body(i);
+  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < size; i += kBlocks * kThreads)
+    body(i);
 }
 
 __global__ void FillKernel(DeviceArray array, uint64_t seed, float low, float high) {
@@ -62,8 +64,11 @@ __global__ void LargestKernel(DeviceArray array) {
 }
 
 __global__ void CompareKernel(DeviceArray actual, DeviceArray expected, float tolerance) {
-  const float relative = actual.dtype == DType::kFloat16 ? 0x1p-10F : actual.dtype == DType::kBFloat16 ? 0x1p-7F : 0x1p-23F;
-  const float allowance = tolerance * __uint_as_float(largest) + (actual.dtype == DType::kInt8 ? 1 : 0);
+  const float relative = actual.dtype == DType::kFloat16    ? 0x1p-10F
+                         : actual.dtype == DType::kBFloat16 ? 0x1p-7F
+                                                            : 0x1p-23F;
+  const float allowance =
+      tolerance * __uint_as_float(largest) + (actual.dtype == DType::kInt8 ? 1 : 0);
   ForEach(actual.size, [&](int64_t i) {
     const float want = Get(expected, i);
     if (!(fabsf(Get(actual, i) - want) <= relative * fabsf(want) + allowance)) atomicAdd(&wrong, 1);
@@ -79,7 +84,8 @@ void Fill(DeviceArray array, uint64_t seed, float low, float high, cudaStream_t 
 void Copy(const void* a, const void* b, void* out, int64_t bytes, cudaStream_t stream) {
   const int64_t packets = (bytes + 15) / 16;
   CopyKernel<<<static_cast<unsigned>((packets + kThreads - 1) / kThreads), kThreads, 0, stream>>>(
-      static_cast<const uint4*>(a), static_cast<const uint4*>(b), static_cast<uint4*>(out), packets);
+      static_cast<const uint4*>(a), static_cast<const uint4*>(b), static_cast<uint4*>(out),
+      packets);
 }
 
 void ZeroNearKink(DeviceArray z, DeviceArray dy, cudaStream_t stream) {
@@ -91,7 +97,8 @@ int64_t CountWrong(DeviceArray actual, DeviceArray expected, float tolerance, cu
   LargestKernel<<<kBlocks, kThreads, 0, stream>>>(expected);
   CompareKernel<<<kBlocks, kThreads, 0, stream>>>(actual, expected, tolerance);
   unsigned long long count = 0;
-  if (cudaStreamSynchronize(stream) != cudaSuccess || cudaMemcpyFromSymbol(&count, wrong, sizeof(count)) != cudaSuccess) {
+  if (cudaStreamSynchronize(stream) != cudaSuccess ||
+      cudaMemcpyFromSymbol(&count, wrong, sizeof(count)) != cudaSuccess) {
     return actual.size;
   }
   return static_cast<int64_t>(count);

@@ -25,20 +25,24 @@ absl::StatusOr<double> Measure(const Case& c, const std::string& pass, const Rig
   };
   NORMD_ASSIGN_OR_RETURN(const double time, rig.Time(call, plan.workspace_bytes(), kReplays));
   NORMD_RETURN_IF_ERROR(rig.Check());
-  absl::PrintF("%s,%s,%d,%.2f,%.2f,%d,%s\n", c.ToCsv(), pass, rig.problem().spec(kX).Bytes(), copy, time,
-               plan.workspace_bytes(), plan.Describe());
+  absl::PrintF("%s,%s,%d,%.2f,%.2f,%d,%s\n", c.ToCsv(), pass, rig.problem().spec(kX).Bytes(), copy,
+               time, plan.workspace_bytes(), plan.Describe());
   return time / copy;
 }
 
 // Times every tiling that the planner could choose. Returns the best.
-absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& rig, double prune, const std::string& only) {
+absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& rig, double prune,
+                             const std::string& only) {
   NORMD_ASSIGN_OR_RETURN(const double copy, rig.TimeCopy(3));
   const auto task = internal::FindTask(rig.problem().form());
   if (!task) return Invalid("no tuned path takes this case");
   const cuda::DeviceInfo& device = *test::Gpu();
   std::vector<std::pair<double, internal::Tiling>> tilings;
-  internal::ForEachTiling(*task, device, [&](const auto& t) { tilings.emplace_back(internal::Cost(*task, t, device), t); });
-  std::stable_sort(tilings.begin(), tilings.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
+  internal::ForEachTiling(*task, device, [&](const auto& t) {
+    tilings.emplace_back(internal::Cost(*task, t, device), t);
+  });
+  std::stable_sort(tilings.begin(), tilings.end(),
+                   [](const auto& a, const auto& b) { return a.first < b.first; });
   double best = 1e30;
   const auto run = [&](const internal::Tiling& t) -> absl::StatusOr<double> {
     const internal::Schedule schedule = *internal::MakeSchedule(*task, t, device);
@@ -50,16 +54,19 @@ absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& 
       if (absl::Status status = rig.Check(); !status.ok()) time = status;
     }
     if (!time.ok()) {
-      std::cerr << c.ToCsv() << ' ' << pass << ' ' << internal::Describe(schedule) << ": " << time.status() << '\n';
+      std::cerr << c.ToCsv() << ' ' << pass << ' ' << internal::Describe(schedule) << ": "
+                << time.status() << '\n';
       return time;
     }
-    absl::PrintF("%s,%s,%d,%.2f,%.2f,%d,%s,%s\n", c.ToCsv(), pass, rig.problem().spec(kX).Bytes(), copy, *time,
-                 schedule.workspace_bytes, internal::Describe(schedule), absl::StrJoin(internal::TermsOf(*task, t, device), " "));
+    absl::PrintF("%s,%s,%d,%.2f,%.2f,%d,%s,%s\n", c.ToCsv(), pass, rig.problem().spec(kX).Bytes(),
+                 copy, *time, schedule.workspace_bytes, internal::Describe(schedule),
+                 absl::StrJoin(internal::TermsOf(*task, t, device), " "));
     return time;
   };
   for (const auto& [cost, t] : tilings) {
     if (cost > tilings[0].first * prune) break;
-    if (!absl::StrContains(internal::Describe(*internal::MakeSchedule(*task, t, device)), only)) continue;
+    if (!absl::StrContains(internal::Describe(*internal::MakeSchedule(*task, t, device)), only))
+      continue;
     const auto time = run(t);
     if (time.ok()) best = std::min(best, *time);
   }
@@ -67,10 +74,12 @@ absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& 
   return best / copy;
 }
 
-absl::Status Run(const std::vector<Case>& cases, const std::vector<std::string>& passes, double sweep, const std::string& only) {
+absl::Status Run(const std::vector<Case>& cases, const std::vector<std::string>& passes,
+                 double sweep, const std::string& only) {
   NORMD_RETURN_IF_ERROR(test::Gpu().status());
-  std::cout << "name,kind,dtype,layout,shape,groups,activation,pass,bytes,copy_us,normd_us,workspace_bytes,plan"
- << (sweep > 0 ? ",terms\n" : "\n");
+  std::cout << "name,kind,dtype,layout,shape,groups,activation,pass,bytes,copy_us,normd_us,"
+               "workspace_bytes,plan"
+            << (sweep > 0 ? ",terms\n" : "\n");
   absl::Status failure;
   for (const std::string& pass : passes) {
     std::vector<double> ratios;
@@ -91,8 +100,9 @@ absl::Status Run(const std::vector<Case>& cases, const std::vector<std::string>&
     if (ratios.empty()) continue;
     double logs = 0;
     for (const double ratio : ratios) logs += std::log(ratio);
-    absl::FPrintF(stderr, "%s: %d cases, %.3fx the copy (geometric mean), worst %.2fx\n", pass, ratios.size(),
-                  std::exp(logs / static_cast<double>(ratios.size())), *std::max_element(ratios.begin(), ratios.end()));
+    absl::FPrintF(stderr, "%s: %d cases, %.3fx the copy (geometric mean), worst %.2fx\n", pass,
+                  ratios.size(), std::exp(logs / static_cast<double>(ratios.size())),
+                  *std::max_element(ratios.begin(), ratios.end()));
   }
   return failure;
 }
@@ -113,11 +123,14 @@ int main(int argc, char** argv) try {
   source->add_option("--random", random, "This many random dense shapes");
   app.add_option("--seed", seed, "Of the random shapes");
   app.add_option("--passes", passes, "Any of forward, backward, inference, int8")->delimiter(',');
-  app.add_option("--sweep", sweep, "Time every tiling predicted to be within this factor of the best");
+  app.add_option("--sweep", sweep,
+                 "Time every tiling predicted to be within this factor of the best");
   app.add_option("--only", only, "Sweep only the plans that contain this text, as for a profiler");
   CLI11_PARSE(app, argc, argv);
-  const auto cases = path.empty() ? normd::bench::RandomCases(random, seed) : normd::bench::ReadCases(path);
-  const absl::Status status = cases.ok() ? normd::bench::Run(*cases, passes, sweep, only) : cases.status();
+  const auto cases =
+      path.empty() ? normd::bench::RandomCases(random, seed) : normd::bench::ReadCases(path);
+  const absl::Status status =
+      cases.ok() ? normd::bench::Run(*cases, passes, sweep, only) : cases.status();
   if (!status.ok()) std::cerr << status.message() << '\n';
   return status.ok() ? 0 : 1;
 } catch (const std::exception& error) {

@@ -35,12 +35,14 @@ cudaStream_t Stream() { return GetShared().stream; }
 
 }  // namespace
 
-Rig::Rig(const ProblemSpec& spec) : problem_(*Problem::Create(spec)), workspace_(GetShared().memory.get()) {
+Rig::Rig(const ProblemSpec& spec)
+    : problem_(*Problem::Create(spec)), workspace_(GetShared().memory.get()) {
   const int64_t input_bytes = problem_.spec(kX).Bytes() * (problem_.has(kDy) ? 2 : 1);
   sets_.resize(std::clamp<int64_t>(CeilDiv<int64_t>(300'000'000, input_bytes), 3, 200));
   size_t used = 0;
   const auto take = [&](Operand operand) {
-    const size_t offset = std::exchange(used, used + RoundUp<int64_t>(problem_.spec(operand).Bytes(), 512));
+    const size_t offset =
+        std::exchange(used, used + RoundUp<int64_t>(problem_.spec(operand).Bytes(), 512));
     Must(used <= GetShared().bytes ? cudaSuccess : cudaErrorMemoryAllocation);
     return workspace_ + offset;
   };
@@ -50,11 +52,13 @@ Rig::Rig(const ProblemSpec& spec) : problem_(*Problem::Create(spec)), workspace_
     if (!problem_.has(operand)) continue;
     // As in a model, the tensors change from call to call and the rest stays.
     const bool rotates = operand == kX || operand == kDy || operand == kY || operand == kDx;
-    const bool positive = operand == kScale || operand == kRunningVariance || operand == kSavedInvVariance;
+    const bool positive =
+        operand == kScale || operand == kRunningVariance || operand == kSavedInvVariance;
     for (Buffers& set : sets_) {
       const bool fresh = rotates || &set == sets_.data();
       set.Set(operand, fresh ? take(operand) : sets_[0][operand]);
-      if (fresh && i < kNumInputs) Fill(Array(set, operand), ++seed, positive ? 0.5F : -1.5F, 2, Stream());
+      if (fresh && i < kNumInputs)
+        Fill(Array(set, operand), ++seed, positive ? 0.5F : -1.5F, 2, Stream());
     }
     expected_.Set(operand, i < kNumInputs ? sets_.back()[operand] : take(operand));
   }
@@ -79,7 +83,8 @@ void Rig::PrepareBackward(const ProblemSpec& spec) const {
   ProblemSpec forward = spec;
   forward.pass = Pass::kForward;
   forward.norm.activation = Activation::kNone;
-  for (const Operand operand : {kDy, kSavedMean, kSavedInvVariance}) forward.inputs[operand].reset();
+  for (const Operand operand : {kDy, kSavedMean, kSavedInvVariance})
+    forward.inputs[operand].reset();
   Buffers buffers = expected_;
   buffers.Set(kY, expected_[kDx]).Set(kSavedMeanOut, expected_[kSavedMean]);
   buffers.Set(kSavedInvVarianceOut, expected_[kSavedInvVariance]);
@@ -87,18 +92,23 @@ void Rig::PrepareBackward(const ProblemSpec& spec) const {
   ZeroNearKink(Array(expected_, kDx), Array(expected_, kDy), Stream());
 }
 
-absl::StatusOr<double> Rig::Time(const Call& call, size_t workspace_bytes, int replays, double give_up) const {
-  if (workspace_bytes > workspace_room_) return absl::ResourceExhaustedError("no room for the workspace");
+absl::StatusOr<double> Rig::Time(const Call& call, size_t workspace_bytes, int replays,
+                                 double give_up) const {
+  if (workspace_bytes > workspace_room_)
+    return absl::ResourceExhaustedError("no room for the workspace");
   for (int i = kNumInputs; i < kNumOperands; ++i) {
     const auto output = static_cast<Operand>(i);
-    if (problem_.has(output)) NORMD_CUDA(cudaMemsetAsync(sets_.back()[output], 0xff, problem_.spec(output).Bytes(), Stream()));
+    if (problem_.has(output))
+      NORMD_CUDA(
+          cudaMemsetAsync(sets_.back()[output], 0xff, problem_.spec(output).Bytes(), Stream()));
   }
   // Enough calls to hide the cost of starting a replay.
   const auto calls = RoundUp<size_t>(replays > 3 ? 12 : 6, sets_.size());
   cudaGraph_t graph = nullptr;
   absl::Status status;
   NORMD_CUDA(cudaStreamBeginCapture(Stream(), cudaStreamCaptureModeGlobal));
-  for (size_t i = 0; i < calls && status.ok(); ++i) status = call(sets_[i % sets_.size()], workspace_, Stream());
+  for (size_t i = 0; i < calls && status.ok(); ++i)
+    status = call(sets_[i % sets_.size()], workspace_, Stream());
   status.Update(internal::ToStatus(cudaStreamEndCapture(Stream(), &graph), "capture"));
   NORMD_RETURN_IF_ERROR(status);
   cudaGraphExec_t replay = nullptr;
@@ -139,8 +149,10 @@ absl::Status Rig::Check() const {
   for (int i = kNumInputs; i < kNumOperands; ++i) {
     const auto output = static_cast<Operand>(i);
     if (!problem_.has(output)) continue;
-    const int64_t wrong = CountWrong(Array(sets_.back(), output), Array(expected_, output), 1e-5F, Stream());
-    if (wrong > 0) return absl::InternalError(absl::StrCat(wrong, " elements of ", Name(output), " are wrong"));
+    const int64_t wrong =
+        CountWrong(Array(sets_.back(), output), Array(expected_, output), 1e-5F, Stream());
+    if (wrong > 0)
+      return absl::InternalError(absl::StrCat(wrong, " elements of ", Name(output), " are wrong"));
   }
   return absl::OkStatus();
 }

@@ -23,7 +23,8 @@ class Rig {
 
   // The median time of one call, in microseconds. Stops after one replay if
   // that was slower than `give_up`.
-  absl::StatusOr<double> Time(const Call& call, size_t workspace_bytes, int replays, double give_up = 1e30) const;
+  absl::StatusOr<double> Time(const Call& call, size_t workspace_bytes, int replays,
+                              double give_up = 1e30) const;
   absl::StatusOr<double> TimeCopy(int replays) const;
 
   // Compares the last call's outputs with the float64 general path's.

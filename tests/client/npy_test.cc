@@ -7,7 +7,8 @@ namespace {
 
 std::string Npy(const std::string& descr, const std::string& rest, const std::string& data) {
   const std::string header = "{'descr': " + descr + ", 'fortran_order': " + rest + ", }\n";
-  return std::string("\x93NUMPY\x01\0", 8) + static_cast<char>(header.size()) + '\0' + header + data;
+  return std::string("\x93NUMPY\x01\0", 8) + static_cast<char>(header.size()) + '\0' + header +
+         data;
 }
 
 std::vector<double> ValuesOf(const std::string& file) {
@@ -16,9 +17,11 @@ std::vector<double> ValuesOf(const std::string& file) {
 }
 
 TEST(NpyTest, ReadsBigEndianIntegersInFortranOrder) {
-  EXPECT_THAT(ValuesOf(Npy("'>i2'", "True, 'shape': (2, 2)", std::string("\0\1\0\2\1\0\xff\xfe", 8))),
-              testing::ElementsAre(1, 256, 2, -2));
-  EXPECT_THAT(ValuesOf(Npy("'|u1'", "False, 'shape': (2L,)", "\x05\xff")), testing::ElementsAre(5, 255));
+  EXPECT_THAT(
+      ValuesOf(Npy("'>i2'", "True, 'shape': (2, 2)", std::string("\0\1\0\2\1\0\xff\xfe", 8))),
+      testing::ElementsAre(1, 256, 2, -2));
+  EXPECT_THAT(ValuesOf(Npy("'|u1'", "False, 'shape': (2L,)", "\x05\xff")),
+              testing::ElementsAre(5, 255));
 }
 
 TEST(NpyTest, WhatItWritesItReads) {
@@ -33,7 +36,8 @@ TEST(NpyTest, NamesWhatIsWrong) {
            {"", "not a .npy file"},
            {"PK\3\4", ".npz"},
            {Npy("'<c8'", "False, 'shape': (1,)", ""), "<c8"},
-           {Npy("'<f4'", "False, 'shape': (2,)", "abcd"), "it has 4 bytes of data; shape [2] needs 8"},
+           {Npy("'<f4'", "False, 'shape': (2,)", "abcd"),
+            "it has 4 bytes of data; shape [2] needs 8"},
            {Npy("'<f4'", "False, 'shape': (x,)", ""), "damaged"},
            {Npy("'<f4'", "False, 'shape': (4294967296, 4294967296)", ""), "at most 2^48"},
            {Npy("'<f4'", "False, 'shape': (1,)", "").substr(0, 20), "ends inside its header"}}) {

@@ -16,7 +16,9 @@ BUILD = Path(os.environ.get("NORMD_BUILD_DIR", ROOT / "build"))
 DTYPES = [None, torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int8]
 
 POOL = descriptor_pool.DescriptorPool()
-DESCRIPTORS = descriptor_pb2.FileDescriptorSet.FromString((BUILD / "proto/normd.binpb").read_bytes())
+DESCRIPTORS = descriptor_pb2.FileDescriptorSet.FromString(
+    (BUILD / "proto/normd.binpb").read_bytes()
+)
 for file in DESCRIPTORS.file:
     POOL.Add(file)
 

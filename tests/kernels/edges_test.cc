@@ -16,9 +16,12 @@ Filler Listed(std::vector<double> values) {
 }
 
 TEST_P(EdgesTest, AnEmptyTensorChangesNothing) {
-  Example example = MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {0, 3, 4}, Noise(1)).Affine({3});
+  Example example =
+      MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {0, 3, 4}, Noise(1))
+          .Affine({3});
   example.spec.norm.mode = Mode::kTraining;
-  example.Set(kRunningMean, {DType::kFloat32, {3}}, Noise(2)).Set(kRunningVariance, {DType::kFloat32, {3}}, Uniform(3, 1, 2));
+  example.Set(kRunningMean, {DType::kFloat32, {3}}, Noise(2))
+      .Set(kRunningVariance, {DType::kFloat32, {3}}, Uniform(3, 1, 2));
   for (const Tensors& outputs : Verify(example)) {
     EXPECT_EQ(outputs.at(kRunningMeanOut).bytes, example.inputs.at(kRunningMean).bytes);
     EXPECT_EQ(outputs.at(kRunningVarianceOut).bytes, example.inputs.at(kRunningVariance).bytes);
@@ -29,25 +32,34 @@ TEST_P(EdgesTest, AnEmptyTensorChangesNothing) {
 }
 
 TEST_P(EdgesTest, NoVarianceAndNoEpsilonGiveNan) {
-  Example example = MakeExample(Kind::kInstance, Layout::kChannelsFirst, DType::kFloat32, {1, 2, 64}, Listed({0.3}));
+  Example example = MakeExample(Kind::kInstance, Layout::kChannelsFirst, DType::kFloat32,
+                                {1, 2, 64}, Listed({0.3}));
   example.spec.norm.epsilon = 0;
-  for (const Tensors& outputs : RunAll(example)) EXPECT_THAT(outputs.at(kY).Values().values, testing::Each(testing::IsNan()));
+  for (const Tensors& outputs : RunAll(example))
+    EXPECT_THAT(outputs.at(kY).Values().values, testing::Each(testing::IsNan()));
 }
 
 TEST_P(EdgesTest, Int8RoundsHalfToEvenClampsAndZeroesNan) {
-  Example example = MakeExample(Kind::kInstance, Layout::kChannelsLast, DType::kFloat16, {1, 8, 4}, Listed({1}));
+  Example example =
+      MakeExample(Kind::kInstance, Layout::kChannelsLast, DType::kFloat16, {1, 8, 4}, Listed({1}));
   example.spec.norm.output_dtype = DType::kInt8;
   example.spec.norm.output_quant_scale = 0.5;
-  example.Set(kBias, {DType::kFloat32, {8}}, Listed({0.25, 0.75, 1.25, -0.75, 1000, -1000, NAN, -63.9}));
+  example.Set(kBias, {DType::kFloat32, {8}},
+              Listed({0.25, 0.75, 1.25, -0.75, 1000, -1000, NAN, -63.9}));
   for (const Tensors& outputs : RunAll(example)) {
-    EXPECT_THAT(outputs.at(kY).bytes.substr(8, 8), testing::ElementsAre(0, 2, 2, -2, 127, -127, 0, -127));
+    EXPECT_THAT(outputs.at(kY).bytes.substr(8, 8),
+                testing::ElementsAre(0, 2, 2, -2, 127, -127, 0, -127));
   }
 }
 
 TEST_P(EdgesTest, TheSlopeAtZeroIsThatBelowIt) {
   for (const Activation activation : {Activation::kRelu, Activation::kLeakyRelu}) {
-    Example example = MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {16, 1}, Listed({5}));
-    example.spec = {.pass = Pass::kBackward, .norm = {.activation = activation}, .inputs = example.spec.inputs, .outputs = {kDbias}};
+    Example example =
+        MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {16, 1}, Listed({5}));
+    example.spec = {.pass = Pass::kBackward,
+                    .norm = {.activation = activation},
+                    .inputs = example.spec.inputs,
+                    .outputs = {kDbias}};
     example.Set(kDy, {DType::kFloat32, {16, 1}}, Listed({1}));
     for (const Tensors& outputs : RunAll(example)) {
       EXPECT_NEAR(outputs.at(kDbias).Get(0), activation == Activation::kRelu ? 0 : 0.16, 1e-6);
@@ -65,7 +77,9 @@ TEST(ElementsTest, EverySixteenBitValueSurvivesTheRoundTripAndTiesGoToEven) {
   }
   for (uint16_t bits = 0; bits < 0x7f80; ++bits) {
     const double value = BFloat16ToFloat(bits);
-    ASSERT_EQ(FloatToBFloat16(static_cast<float>(value + reference::Ulp(DType::kBFloat16, value) / 2)), bits + bits % 2);
+    ASSERT_EQ(
+        FloatToBFloat16(static_cast<float>(value + reference::Ulp(DType::kBFloat16, value) / 2)),
+        bits + bits % 2);
   }
 }
 

@@ -28,7 +28,9 @@ struct Loaded {
         device(example, problem),
         workspace(Allocate(plan.workspace_bytes())) {}
 
-  absl::Status Launch(cudaStream_t stream) const { return plan.Launch(device.buffers(), workspace.get(), stream); }
+  absl::Status Launch(cudaStream_t stream) const {
+    return plan.Launch(device.buffers(), workspace.get(), stream);
+  }
 
   Example example;
   Problem problem;
@@ -54,16 +56,20 @@ TEST_F(GpuTest, EveryKindOfTilingMeetsTheBound) {
       device.shared_bytes_per_block = 40 << 10;
     }
     std::vector<internal::Tiling> tilings;
-    internal::ForEachTiling(*task, device, [&](const internal::Tiling& tiling) { tilings.push_back(tiling); });
+    internal::ForEachTiling(*task, device,
+                            [&](const internal::Tiling& tiling) { tilings.push_back(tiling); });
     std::shuffle(tilings.begin(), tilings.end(), random);
     const reference::Result expected = example.Expected();
     const DeviceExample loaded(example, problem);
     std::set<std::tuple<internal::Walk, Tier, bool, bool, bool>> tried;
     for (const internal::Tiling& t : tilings) {
-      if (!tried.emplace(t.walk, t.tier, t.slots < t.steps, t.parts > 1, t.fold > 1 || t.rereads).second) continue;
+      if (!tried.emplace(t.walk, t.tier, t.slots < t.steps, t.parts > 1, t.fold > 1 || t.rereads)
+               .second)
+        continue;
       const auto schedule = internal::MakeSchedule(*task, t, device);
       if (!schedule) continue;
-      SCOPED_TRACE(absl::StrCat(seed, " ", internal::Describe(*schedule), ": ", example.Describe()));
+      SCOPED_TRACE(
+          absl::StrCat(seed, " ", internal::Describe(*schedule), ": ", example.Describe()));
       const DeviceMemory workspace = Allocate(schedule->workspace_bytes);
       ASSERT_OK(internal::Launch(*schedule, loaded.buffers(), workspace.get(), nullptr));
       const auto outputs = loaded.TakeOutputs();
@@ -84,7 +90,8 @@ TEST_F(GpuTest, ATableGivesTheBitsOfLoneLaunches) {
   std::vector<char> table(count * Plan::table_entry_bytes());
   for (int i = 0; i < count; ++i) {
     const Loaded& one = all.emplace_back(RandomExample(20000 + i, 1500, false), Tier::kSmall);
-    ASSERT_OK(one.plan.WriteTableEntry(one.device.buffers(), one.workspace.get(), &table[i * Plan::table_entry_bytes()]));
+    ASSERT_OK(one.plan.WriteTableEntry(one.device.buffers(), one.workspace.get(),
+                                       &table[i * Plan::table_entry_bytes()]));
   }
   const DeviceMemory device_table = Allocate(table.size());
   Must(cudaMemcpy(device_table.get(), table.data(), table.size(), cudaMemcpyDefault));
@@ -97,8 +104,9 @@ TEST_F(GpuTest, ATableGivesTheBitsOfLoneLaunches) {
 }
 
 Example MediumBatchNorm(int seed) {
-  Example example = MakeExample(Kind::kBatch, seed % 2 == 0 ? Layout::kChannelsLast : Layout::kChannelsFirst,
-                                DType::kFloat16, {16, 24, 40, 40}, Noise(seed));
+  Example example =
+      MakeExample(Kind::kBatch, seed % 2 == 0 ? Layout::kChannelsLast : Layout::kChannelsFirst,
+                  DType::kFloat16, {16, 24, 40, 40}, Noise(seed));
   example.Affine({24});
   if (seed % 4 >= 2) example.Backward(seed + 100);
   return example;
@@ -107,7 +115,8 @@ Example MediumBatchNorm(int seed) {
 TEST_F(GpuTest, EveryTierCanBeCapturedInAGraph) {
   cudaStream_t stream = nullptr;
   Must(cudaStreamCreate(&stream));
-  for (const Tier tier : {Tier::kBlock, Tier::kCluster, Tier::kGrid, Tier::kSplit, Tier::kGeneral}) {
+  for (const Tier tier :
+       {Tier::kBlock, Tier::kCluster, Tier::kGrid, Tier::kSplit, Tier::kGeneral}) {
     if (tier == Tier::kCluster && Gpu()->max_cluster_blocks == 1) continue;
     SCOPED_TRACE(Name(tier));
     const Loaded one(MediumBatchNorm(3), tier);
@@ -134,7 +143,8 @@ TEST_F(GpuTest, EightStreamsRunGridTiersAtOnce) {
   std::array<cudaStream_t, 8> streams{};
   for (cudaStream_t& stream : streams) {
     Must(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    const Loaded& one = all.emplace_back(MediumBatchNorm(static_cast<int>(all.size())), Tier::kGrid);
+    const Loaded& one =
+        all.emplace_back(MediumBatchNorm(static_cast<int>(all.size())), Tier::kGrid);
     ASSERT_OK(one.Launch(nullptr));
     alone.push_back(*one.device.TakeOutputs());
   }

@@ -22,17 +22,21 @@ class LargeTest : public BackendTest {
   void SetUp() override {
     BackendTest::SetUp();
     if (Thinned(10) < 10) GTEST_SKIP() << "thinned";
-    if (sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) < int64_t{15} << 30) GTEST_SKIP() << "needs 15 GiB of memory";
+    if (sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) < int64_t{15} << 30)
+      GTEST_SKIP() << "needs 15 GiB of memory";
   }
 
   // Checks the statistics of a group norm, and y here and there.
-  static void VerifyGroups(Layout layout, DType dtype, const Dims& shape, int64_t groups, const Filler& fill) {
+  static void VerifyGroups(Layout layout, DType dtype, const Dims& shape, int64_t groups,
+                           const Filler& fill) {
     const Example example = MakeExample(Kind::kGroup, layout, dtype, shape, fill, groups);
     const HostTensor& x = example.inputs.at(kX);
     const int64_t elements = x.spec.Elements();
     const int64_t count = elements / shape[0] / groups;
     const int64_t stretch = layout == Layout::kChannelsFirst ? count : shape[1] / groups;
-    const auto statistic = [&](int64_t i) { return i / (count * groups) * groups + i / stretch % groups; };
+    const auto statistic = [&](int64_t i) {
+      return i / (count * groups) * groups + i / stretch % groups;
+    };
     std::vector<double> mean(shape[0] * groups), squares(mean.size());
     for (int64_t start = 0; start < elements; start += stretch) {
       const int64_t s = statistic(start);
@@ -46,7 +50,8 @@ class LargeTest : public BackendTest {
       for (int64_t i = elements - 1; i >= 0; i -= 10007) {
         const int64_t s = statistic(i);
         const double center = mean[s] / static_cast<double>(count);
-        const double inv = 1 / std::sqrt(squares[s] / static_cast<double>(count) - center * center + 1e-5);
+        const double inv =
+            1 / std::sqrt(squares[s] / static_cast<double>(count) - center * center + 1e-5);
         const double y = (x.Get(i) - center) * inv;
         ASSERT_NEAR(outputs.at(kSavedMeanOut).Get(s), center, 1e-5 / inv);
         ASSERT_NEAR(outputs.at(kSavedInvVarianceOut).Get(s), inv, 1e-5 * inv);
@@ -66,7 +71,8 @@ class LargeTest : public BackendTest {
 #ifdef NORMD_CUDA_ENABLED
     const int64_t bytes = problem.spec(kX).Bytes();
     const cuda::Plan plan = *cuda::Plan::Create(problem, *Gpu());
-    const DeviceMemory in = Allocate(bytes), out = Allocate(bytes), workspace = Allocate(plan.workspace_bytes());
+    const DeviceMemory in = Allocate(bytes), out = Allocate(bytes),
+                       workspace = Allocate(plan.workspace_bytes());
     Must(cudaMemcpy(in.get(), x, bytes, cudaMemcpyDefault));
     ASSERT_OK(plan.Launch(buffers.Set(kX, in.get()).Set(kY, out.get()), workspace.get(), nullptr));
     Must(cudaMemcpy(y, out.get(), bytes, cudaMemcpyDefault));
@@ -76,11 +82,13 @@ class LargeTest : public BackendTest {
 INSTANTIATE_TEST_SUITE_P(, LargeTest, testing::Bool(), BackendName);
 
 TEST_P(LargeTest, LongSumsDoNotDrift) {
-  for (const Layout layout : kLayouts) VerifyGroups(layout, DType::kFloat32, {1, 32, 256, 256, 72}, 4, Uniform(1, 0, 1));
+  for (const Layout layout : kLayouts)
+    VerifyGroups(layout, DType::kFloat32, {1, 32, 256, 256, 72}, 4, Uniform(1, 0, 1));
 }
 
 TEST_P(LargeTest, NoLaunchSizeRoundsToZero) {
-  for (const Layout layout : kLayouts) VerifyGroups(layout, DType::kFloat16, {512, 640, 16, 16}, 32, Noise(2));
+  for (const Layout layout : kLayouts)
+    VerifyGroups(layout, DType::kFloat16, {512, 640, 16, 16}, 32, Noise(2));
 }
 
 // Group g holds g + 1 and g - 1 in turn, so y is +-1 only with the right statistics.
@@ -100,9 +108,12 @@ TEST_P(LargeTest, OffsetsPassThirtyTwoBits) {
         std::copy_n(&x[start], std::min(done, stretch - done), &x[start + done]);
       }
     }
-    ProblemSpec spec{.norm = {.kind = Kind::kGroup, .layout = layout, .groups = 32}, .outputs = {kY}};
-    spec.inputs[kX] = {DType::kBFloat16, last ? Dims{1, 16128, 1200, kChannels} : Dims{1, kChannels, 16128, 1200}};
-    RunOnHostBuffers(*Problem::Create(spec), reinterpret_cast<char*>(x.data()), reinterpret_cast<char*>(y.data()));
+    ProblemSpec spec{.norm = {.kind = Kind::kGroup, .layout = layout, .groups = 32},
+                     .outputs = {kY}};
+    spec.inputs[kX] = {DType::kBFloat16,
+                       last ? Dims{1, 16128, 1200, kChannels} : Dims{1, kChannels, 16128, 1200}};
+    RunOnHostBuffers(*Problem::Create(spec), reinterpret_cast<char*>(x.data()),
+                     reinterpret_cast<char*>(y.data()));
     for (int64_t i = std::ssize(y) - 1; i >= 0; i -= 100003) {
       ASSERT_EQ(BFloat16ToFloat(std::exchange(y[i], 0)), i % 2 == 0 ? 1 : -1) << i;
     }

@@ -11,7 +11,8 @@ constexpr cuda::DeviceInfo kH100{132, 233472, 232448, 2048, 50 << 20, 16, true, 
 constexpr cuda::DeviceInfo kT4{40, 65536, 65536, 1024, 4 << 20, 1, true, false};
 
 internal::Schedule ScheduleOf(const ProblemSpec& spec, const cuda::DeviceInfo& device = kH100) {
-  return internal::MakeSchedule(Problem::Create(spec)->form(), device, std::nullopt).value_or(internal::Schedule{});
+  return internal::MakeSchedule(Problem::Create(spec)->form(), device, std::nullopt)
+      .value_or(internal::Schedule{});
 }
 
 TEST(PlannerTest, DenseShapesGetTunedPlansThatFitTheDevice) {
@@ -25,9 +26,11 @@ TEST(PlannerTest, DenseShapesGetTunedPlansThatFitTheDevice) {
         ASSERT_TRUE(schedule.tuned());
         ASSERT_LE(t.shared.bytes, device.shared_bytes_per_block);
         ASSERT_LE(t.tier == cuda::Tier::kCluster ? t.team() : 1, device.max_cluster_blocks);
-        ASSERT_LE(t.tier == cuda::Tier::kGrid ? t.blocks() : 0, device.multiprocessors * t.resident);
+        ASSERT_LE(t.tier == cuda::Tier::kGrid ? t.blocks() : 0,
+                  device.multiprocessors * t.resident);
         const size_t allowed = Problem::Create(spec)->spec(kX).Bytes() / 20 + (4 << 20);
-        ASSERT_LT(device.multiprocessors == kH100.multiprocessors ? schedule.workspace_bytes : 0, allowed);
+        ASSERT_LT(device.multiprocessors == kH100.multiprocessors ? schedule.workspace_bytes : 0,
+                  allowed);
       }
     }
   }
@@ -41,13 +44,19 @@ TEST(PlannerTest, OneMemoryLayoutHasOnePlanHoweverItIsDescribed) {
     if (x.dtype == DType::kInt8) spec.norm.output_quant_scale = 1;
     return Describe(ScheduleOf(spec));
   };
-  const std::string last = plan({.kind = Kind::kGroup, .layout = Layout::kChannelsLast, .groups = 8},
-                                {DType::kFloat16, {4, 32, 32, 64}}, {64});
+  const std::string last =
+      plan({.kind = Kind::kGroup, .layout = Layout::kChannelsLast, .groups = 8},
+           {DType::kFloat16, {4, 32, 32, 64}}, {64});
   EXPECT_THAT(last, testing::HasSubstr("interleaved"));
-  EXPECT_EQ(plan({.kind = Kind::kGroup, .groups = 8}, {DType::kFloat16, {4, 64, 32, 32}, {65536, 1, 2048, 64}}, {64}), last);
-  EXPECT_EQ(plan({.kind = Kind::kLayer, .axes = {1, 2, 4}}, {DType::kFloat16, {4, 32, 32, 8, 8}}, {8, 8}), last);
+  EXPECT_EQ(plan({.kind = Kind::kGroup, .groups = 8},
+                 {DType::kFloat16, {4, 64, 32, 32}, {65536, 1, 2048, 64}}, {64}),
+            last);
+  EXPECT_EQ(
+      plan({.kind = Kind::kLayer, .axes = {1, 2, 4}}, {DType::kFloat16, {4, 32, 32, 8, 8}}, {8, 8}),
+      last);
   // TensorRT's blocked format.
-  EXPECT_THAT(plan({.kind = Kind::kLayer, .axes = {2, 3, 4}}, {DType::kInt8, {2, 4, 16, 16, 16, 32}, {}, 1}, {4, 1, 1, 1, 32}),
+  EXPECT_THAT(plan({.kind = Kind::kLayer, .axes = {2, 3, 4}},
+                   {DType::kInt8, {2, 4, 16, 16, 16, 32}, {}, 1}, {4, 1, 1, 1, 32}),
               testing::HasSubstr("interleaved"));
   EXPECT_EQ(plan({}, {DType::kFloat64, {4, 64, 32, 32}}, {64}), "general");
   EXPECT_EQ(plan({}, {DType::kFloat16, {4, 64, 4}}, {64}), "small");

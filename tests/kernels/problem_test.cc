@@ -7,7 +7,9 @@
 namespace normd::test {
 namespace {
 
-TensorSpec Floats(Dims shape, Dims strides = {}) { return {DType::kFloat32, std::move(shape), std::move(strides)}; }
+TensorSpec Floats(Dims shape, Dims strides = {}) {
+  return {DType::kFloat32, std::move(shape), std::move(strides)};
+}
 
 ProblemSpec SpecOf(Kind kind, const TensorSpec& x) {
   ProblemSpec spec{.norm = {.kind = kind}};
@@ -28,15 +30,18 @@ TEST(ProblemTest, ARefusalNamesTheFieldAndWhatItHeld) {
       {"x.shape has rank 9", [](S& s) { s.inputs[kX] = Floats(Dims(9, 1)); }},
       {"x.shape is [6]; batch norm needs", [](S& s) { s.inputs[kX] = Floats({6}); }},
       {"x.shape is [2, -1]", [](S& s) { s.inputs[kX] = Floats({2, -1}); }},
-      {"expected a product of at most", [](S& s) { s.inputs[kX] = Floats({1LL << 32, 1LL << 32}); }},
-      {"expected a product of at most", [](S& s) { s.inputs[kX] = Floats({0, 1LL << 40, 1LL << 40}); }},
+      {"expected a product of at most",
+       [](S& s) { s.inputs[kX] = Floats({1LL << 32, 1LL << 32}); }},
+      {"expected a product of at most",
+       [](S& s) { s.inputs[kX] = Floats({0, 1LL << 40, 1LL << 40}); }},
       {"x.strides is [1]", [](S& s) { s.inputs[kX] = Floats({2, 2}, {1}); }},
       {"x.strides is [-1, 1]", [](S& s) { s.inputs[kX] = Floats({2, 2}, {-1, 1}); }},
       {"offsets below 2^48", [](S& s) { s.inputs[kX] = Floats({3, 2}, {1LL << 62, 1}); }},
       {"x.quant_scale is 0", [](S& s) { s.inputs[kX] = {DType::kInt8, {2, 2}}; }},
       {"x.quant_scale is 2", [](S& s) { s.inputs[kX] = {DType::kFloat32, {2, 2}, {}, 2}; }},
       {"norm.groups is 0", [](S& s) { s.norm.kind = Kind::kGroup; }},
-      {"norm.groups is 4; expected a divisor of the 6", [](S& s) { s.norm = {.kind = Kind::kGroup, .groups = 4}; }},
+      {"norm.groups is 4; expected a divisor of the 6",
+       [](S& s) { s.norm = {.kind = Kind::kGroup, .groups = 4}; }},
       {"norm.groups is 2; expected none", [](S& s) { s.norm.groups = 2; }},
       {"norm.axes is [1]; expected none", [](S& s) { s.norm.axes = {1}; }},
       {"norm.axes holds 3", [](S& s) { s.norm = {.kind = Kind::kLayer, .axes = {3}}; }},
@@ -53,25 +58,33 @@ TEST(ProblemTest, ARefusalNamesTheFieldAndWhatItHeld) {
       {"running_variance is missing", [](S& s) { s.inputs[kRunningMean] = Floats({6}); }},
       {"MODE_TRAINING to update them, or MODE_INFERENCE",
        [](S& s) { s.inputs[kRunningMean] = s.inputs[kRunningVariance] = Floats({6}); }},
-      {"layer norm does not use it", [](S& s) { s.norm.kind = Kind::kLayer, s.inputs[kRunningMean] = Floats({6}); }},
-      {"a shape that broadcasts to", [](S& s) { s.norm.kind = Kind::kLayer, s.inputs[kBias] = Floats({6}); }},
+      {"layer norm does not use it",
+       [](S& s) { s.norm.kind = Kind::kLayer, s.inputs[kRunningMean] = Floats({6}); }},
+      {"a shape that broadcasts to",
+       [](S& s) { s.norm.kind = Kind::kLayer, s.inputs[kBias] = Floats({6}); }},
       {"outputs lists running_mean", [](S& s) { s.outputs = {kRunningMeanOut}; }},
       {"may overlap", [](S& s) { s.output_strides = {24, 3, 1}; }},
       {"dy is missing", [](S& s) { s.pass = Pass::kBackward; }},
       {"dy.shape is [0, 128]", [](S& s) { MakeBackward(s), s.inputs[kDy] = Floats({0, 128}); }},
-      {"saved_inv_variance is missing", [](S& s) { MakeBackward(s), s.inputs[kSavedMean] = Floats({6}); }},
-      {"forward only", [](S& s) { MakeBackward(s), s.inputs[kX] = {DType::kInt8, {2, 6, 4}, {}, 1}; }},
-      {"only batch norm can be synchronized", [](S& s) { s.pass = Pass::kMoments, s.norm.kind = Kind::kInstance; }},
+      {"saved_inv_variance is missing",
+       [](S& s) { MakeBackward(s), s.inputs[kSavedMean] = Floats({6}); }},
+      {"forward only",
+       [](S& s) { MakeBackward(s), s.inputs[kX] = {DType::kInt8, {2, 6, 4}, {}, 1}; }},
+      {"only batch norm can be synchronized",
+       [](S& s) { s.pass = Pass::kMoments, s.norm.kind = Kind::kInstance; }},
   };
   for (const auto& [text, spoil] : cases) {
     ProblemSpec spec = SpecOf(Kind::kBatch, Floats({2, 6, 4}));
     spoil(spec);
-    EXPECT_THAT(Problem::Create(spec).status(), FailsWith(absl::StatusCode::kInvalidArgument, text)) << text;
+    EXPECT_THAT(Problem::Create(spec).status(), FailsWith(absl::StatusCode::kInvalidArgument, text))
+        << text;
   }
 }
 
 TEST(ProblemTest, YIsDenseInTheStrideOrderOfX) {
-  const auto strides = [](const TensorSpec& x) { return Problem::Create(SpecOf(Kind::kBatch, x))->spec(kY).strides; };
+  const auto strides = [](const TensorSpec& x) {
+    return Problem::Create(SpecOf(Kind::kBatch, x))->spec(kY).strides;
+  };
   EXPECT_EQ(strides(Floats({2, 3, 4}, {40, 1, 5})), (Dims{12, 1, 3}));
   EXPECT_EQ(strides(Floats({2, 3, 4}, {100, 10, 2})), Dims{});
   EXPECT_EQ(strides(Floats({2, 3, 4}, {0, 1, 3})), Dims{});
@@ -87,7 +100,8 @@ TEST(ProblemTest, GradientsTakeTheShapeThatWasSentOrTheUsualOne) {
 }
 
 TEST(ProblemTest, LayerBackwardTakesSavedStatisticsInThreeShapes) {
-  Example example = MakeExample(Kind::kLayer, Layout::kChannelsFirst, DType::kFloat32, {2, 6, 4}, Noise(1));
+  Example example =
+      MakeExample(Kind::kLayer, Layout::kChannelsFirst, DType::kFloat32, {2, 6, 4}, Noise(1));
   example.spec.norm.axes = {1};
   example.Backward(2).Saved();
   const Tensors expected = *test::Run({}, example);

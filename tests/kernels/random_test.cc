@@ -27,7 +27,8 @@ TEST_P(RandomTest, AlignmentAndThreadsLeaveTheBitsAlone) {
   for (int seed = 0; seed < Thinned(200); ++seed) {
     const Example example = RandomExample(5000 + seed, 150000, seed % 4 != 0);
     const auto plain = test::Run({.gpu = GetParam()}, example);
-    const auto shifted = test::Run({.gpu = GetParam(), .threads = 2 + seed % 3, .shift = 1}, example);
+    const auto shifted =
+        test::Run({.gpu = GetParam(), .threads = 2 + seed % 3, .shift = 1}, example);
     ASSERT_OK(plain.status());
     ASSERT_OK(shifted.status());
     ASSERT_OK(CheckSameBits(*plain, *shifted)) << example.Describe();

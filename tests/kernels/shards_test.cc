@@ -15,14 +15,18 @@ void Exchange(bool gpu, Pass pass, std::vector<Example>& ranks) {
   for (Example rank : ranks) {
     rank.spec.pass = pass;
     for (int i = kDy; i < kNumInputs; ++i) {
-      if (pass == Pass::kMoments || i == kRunningMean || i == kRunningVariance) rank.Remove(static_cast<Operand>(i));
+      if (pass == Pass::kMoments || i == kRunningMean || i == kRunningVariance)
+        rank.Remove(static_cast<Operand>(i));
     }
     const auto outputs = Run({.gpu = gpu}, rank);
     ASSERT_OK(outputs.status());
-    MergeShard(pass, {reinterpret_cast<const Partial*>(outputs->at(kShardOut).bytes.data()), 3}, absl::MakeSpan(total));
+    MergeShard(pass, {reinterpret_cast<const Partial*>(outputs->at(kShardOut).bytes.data()), 3},
+               absl::MakeSpan(total));
   }
-  const HostTensor merged{ShardSpec(3), std::string(reinterpret_cast<const char*>(total.data()), 3 * sizeof(Partial))};
-  for (Example& rank : ranks) rank.Set(pass == Pass::kMoments ? kGlobalMoments : kGlobalSums, merged);
+  const HostTensor merged{
+      ShardSpec(3), std::string(reinterpret_cast<const char*>(total.data()), 3 * sizeof(Partial))};
+  for (Example& rank : ranks)
+    rank.Set(pass == Pass::kMoments ? kGlobalMoments : kGlobalSums, merged);
 }
 
 TEST_P(ShardsTest, UnevenAndEmptyRanksMatchTheJoinedBatch) {
@@ -30,12 +34,15 @@ TEST_P(ShardsTest, UnevenAndEmptyRanksMatchTheJoinedBatch) {
     for (const int64_t side : {8, 300}) {
       for (const Example& joined : Ranks::Passes(layout, side)) {
         Ranks ranks(joined);
-        if (!joined.inputs.contains(kSavedMean)) Exchange(GetParam(), Pass::kMoments, ranks.examples);
-        if (joined.spec.pass == Pass::kBackward) Exchange(GetParam(), Pass::kGradientSums, ranks.examples);
+        if (!joined.inputs.contains(kSavedMean))
+          Exchange(GetParam(), Pass::kMoments, ranks.examples);
+        if (joined.spec.pass == Pass::kBackward)
+          Exchange(GetParam(), Pass::kGradientSums, ranks.examples);
         std::vector<Tensors> outputs;
         for (const Example& rank : ranks.examples) outputs.push_back(RunAll(rank).at(0));
         EXPECT_OK(ranks.Check(outputs)) << joined.Describe();
-        for (const Tensors& tier : RunAll(ranks.examples[2])) EXPECT_OK(ranks.Check({outputs[0], outputs[1], tier}));
+        for (const Tensors& tier : RunAll(ranks.examples[2]))
+          EXPECT_OK(ranks.Check({outputs[0], outputs[1], tier}));
       }
     }
   }

@@ -92,7 +92,8 @@ class Solver {
       for (int32_t& id : id_) id /= static_cast<int32_t>(shape_[channel_] / norm_.groups);
     }
     statistics_ = Product(statistic_shape_);
-    count_ = statistics_ == 0 ? 0 : static_cast<double>(x_.size()) / static_cast<double>(statistics_);
+    count_ =
+        statistics_ == 0 ? 0 : static_cast<double>(x_.size()) / static_cast<double>(statistics_);
   }
 
   // A sent statistic for statistic s; instance norm's may be per channel.
@@ -106,15 +107,19 @@ class Solver {
     for (size_t i = x_.size(); i-- > 0;) first[id_[i]] = x_[i];
     for (size_t i = 0; i < x_.size(); ++i) sum[id_[i]] += x_[i] - first[id_[i]];
     const double divisor = std::max(count_, 1.0);
-    for (size_t s = 0; s < statistics_; ++s) sum[s] = norm_.kind == Kind::kRms ? 0 : first[s] + sum[s] / divisor;
-    for (size_t i = 0; i < x_.size(); ++i) squares[id_[i]] += (x_[i] - sum[id_[i]]) * (x_[i] - sum[id_[i]]);
+    for (size_t s = 0; s < statistics_; ++s)
+      sum[s] = norm_.kind == Kind::kRms ? 0 : first[s] + sum[s] / divisor;
+    for (size_t i = 0; i < x_.size(); ++i)
+      squares[id_[i]] += (x_[i] - sum[id_[i]]) * (x_[i] - sum[id_[i]]);
 
     const bool running = norm_.mode == Mode::kInference && Has(kRunningMean);
     const bool saved = Has(kSavedInvVariance);
-    frozen_ = norm_.mode == Mode::kInference && (running || saved) && !by_axes_ && norm_.kind != Kind::kGroup;
+    frozen_ = norm_.mode == Mode::kInference && (running || saved) && !by_axes_ &&
+              norm_.kind != Kind::kGroup;
     for (size_t s = 0; s < statistics_; ++s) {
       mean_.push_back(running ? Sent(kRunningMean, s) : static_cast<double>(sum[s]));
-      variance_.push_back(running ? Sent(kRunningVariance, s) : static_cast<double>(squares[s] / divisor));
+      variance_.push_back(running ? Sent(kRunningVariance, s)
+                                  : static_cast<double>(squares[s] / divisor));
       const double spread = variance_[s] + norm_.epsilon;
       inv_.push_back(spread > 0 && std::isfinite(spread) ? 1 / std::sqrt(spread) : NAN);
       if (saved) inv_[s] = Sent(kSavedInvVariance, s);
@@ -147,12 +152,14 @@ class Solver {
     const Vector residual = Expand(kResidual, 0);
     z_size_.assign(statistics_, 0);
     for (size_t i = 0; i < x_.size(); ++i) {
-      Raise(z_size_[id_[i]], (1 + std::abs(Hat(i))) * std::abs(scale_[i]) + std::abs(z_[i]) + std::abs(residual[i]));
+      Raise(z_size_[id_[i]],
+            (1 + std::abs(Hat(i))) * std::abs(scale_[i]) + std::abs(z_[i]) + std::abs(residual[i]));
       z_[i] += Hat(i) * scale_[i] + residual[i];
     }
     if (norm_.activation != Activation::kRelu && norm_.activation != Activation::kLeakyRelu) return;
     for (size_t i = 0; i < x_.size(); ++i) {
-      if (std::abs(z_[i]) <= tolerance_[id_[i]] * z_size_[id_[i]]) result_.near_kink.push_back(static_cast<int64_t>(i));
+      if (std::abs(z_[i]) <= tolerance_[id_[i]] * z_size_[id_[i]])
+        result_.near_kink.push_back(static_cast<int64_t>(i));
     }
   }
 
@@ -164,7 +171,9 @@ class Solver {
     result_.outputs[operand] = {{shape_, std::move(values)}, std::move(allowance)};
   }
 
-  double Leak() const { return norm_.activation == Activation::kRelu ? 0 : norm_.activation_alpha.value_or(0.01); }
+  double Leak() const {
+    return norm_.activation == Activation::kRelu ? 0 : norm_.activation_alpha.value_or(0.01);
+  }
 
   void Forward() {
     for (double& z : z_) {
@@ -178,7 +187,8 @@ class Solver {
     Expectation mean{{statistic_shape_, mean_}};
     Expectation inv{{statistic_shape_, inv_}};
     for (size_t s = 0; s < statistics_; ++s) {
-      mean.allowance.push_back(tolerance_[s] * std::max(std::abs(mean_[s]), std::sqrt(variance_[s])));
+      mean.allowance.push_back(tolerance_[s] *
+                               std::max(std::abs(mean_[s]), std::sqrt(variance_[s])));
       inv.allowance.push_back(tolerance_[s] * inv_[s]);
     }
     if (norm_.mode == Mode::kTraining && Has(kRunningMean)) {
@@ -199,7 +209,8 @@ class Solver {
     const Array& old = inputs_.at(in);
     Expectation updated{old, Vector(old.values.size())};
     if (!x_.empty()) {
-      const double samples = static_cast<double>(statistics_) / static_cast<double>(old.values.size());
+      const double samples =
+          static_cast<double>(statistics_) / static_cast<double>(old.values.size());
       for (size_t i = 0; i < old.values.size(); ++i) {
         updated.array.values[i] *= 1 - norm_.momentum;
         updated.allowance[i] = tolerance_[i] * std::abs(updated.array.values[i]);
@@ -231,7 +242,8 @@ class Solver {
     }
     Vector dx(x_.size());
     for (size_t i = 0; i < x_.size(); ++i) {
-      const long double pull = ((norm_.kind == Kind::kRms ? 0 : sum[id_[i]]) + Hat(i) * moment[id_[i]]) / count_;
+      const long double pull =
+          ((norm_.kind == Kind::kRms ? 0 : sum[id_[i]]) + Hat(i) * moment[id_[i]]) / count_;
       dx[i] = static_cast<double>(gradient[i] * scale_[i] - (frozen_ ? 0 : pull)) * inv_[id_[i]];
     }
     Emit(kDx, std::move(dx), dx_size);
@@ -254,7 +266,8 @@ class Solver {
     const auto count = static_cast<size_t>(count_);
     Index order(x_.size());
     Index filled(statistics_);
-    for (size_t i = 0; i < x_.size(); ++i) order[id_[i] * count + filled[id_[i]]++] = static_cast<int32_t>(i);
+    for (size_t i = 0; i < x_.size(); ++i)
+      order[id_[i] * count + filled[id_[i]]++] = static_cast<int32_t>(i);
     Wide total(outputs);
     Vector allowance(outputs);
     std::vector<Share> shares(outputs);
@@ -269,11 +282,13 @@ class Solver {
         const int32_t output = index[order[k]];
         const Share share = std::exchange(shares[output], {});
         total[output] += share.value;
-        allowance[output] += tolerance_[s] * std::max(static_cast<double>(std::abs(share.value)),
-                                                      std::sqrt(share.squares) + std::abs(share.sum));
+        allowance[output] +=
+            tolerance_[s] * std::max(static_cast<double>(std::abs(share.value)),
+                                     std::sqrt(share.squares) + std::abs(share.sum));
       }
     }
-    result_.outputs[out] = {{inputs_.at(in).shape, Vector(total.begin(), total.end())}, std::move(allowance)};
+    result_.outputs[out] = {{inputs_.at(in).shape, Vector(total.begin(), total.end())},
+                            std::move(allowance)};
   }
 
   const Descriptor& norm_;
@@ -301,7 +316,9 @@ Result Compute(const ProblemSpec& spec, const Inputs& inputs, bool precise) {
 
 double Ulp(DType dtype, double value) {
   const auto spacing = [&](int fraction_bits, int least_exponent) {
-    return std::ldexp(1.0, std::max(value == 0 ? least_exponent : std::ilogb(value), least_exponent) - fraction_bits);
+    return std::ldexp(
+        1.0,
+        std::max(value == 0 ? least_exponent : std::ilogb(value), least_exponent) - fraction_bits);
   };
   switch (dtype) {
     case DType::kFloat16:

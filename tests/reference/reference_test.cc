@@ -13,7 +13,8 @@ TEST(ReferenceTest, MatchesAWorkedExample) {
   // Channel 0 holds 1, 3, 5, 7: mean 4 and variance 5.
   Example example = MakeExample(Kind::kBatch, Layout::kChannelsLast, DType::kFloat64, {2, 2, 2},
                                 [](int64_t i) { return static_cast<double>(i + 1); });
-  example.spec.norm = {.layout = Layout::kChannelsLast, .epsilon = 4, .mode = Mode::kTraining, .momentum = 0.25};
+  example.spec.norm = {
+      .layout = Layout::kChannelsLast, .epsilon = 4, .mode = Mode::kTraining, .momentum = 0.25};
   for (const Operand operand : {kScale, kBias, kRunningMean, kRunningVariance}) {
     example.Set(operand, {DType::kFloat64, {2}}, [](int64_t) { return 2; });
   }
@@ -28,7 +29,8 @@ TEST(ReferenceTest, GradientsMatchFiniteDifferences) {
   int compared = 0;
   for (int seed = 0; seed < 600; ++seed) {
     Example example = RandomExample(seed, 40, false);
-    if (example.spec.pass != Pass::kBackward || example.inputs.contains(kSavedInvVariance)) continue;
+    if (example.spec.pass != Pass::kBackward || example.inputs.contains(kSavedInvVariance))
+      continue;
     example.spec.norm.epsilon = 0.01;
     reference::Inputs inputs;
     for (const auto& [operand, tensor] : example.inputs) inputs[operand] = tensor.Values();
@@ -36,10 +38,12 @@ TEST(ReferenceTest, GradientsMatchFiniteDifferences) {
     if (!gradients.near_kink.empty()) continue;
     example.spec.pass = Pass::kForward;
     const auto loss = [&] {
-      const std::vector<double> y = reference::Compute(example.spec, inputs, true).outputs.at(kY).array.values;
+      const std::vector<double> y =
+          reference::Compute(example.spec, inputs, true).outputs.at(kY).array.values;
       return std::inner_product(y.begin(), y.end(), inputs.at(kDy).values.begin(), 0.0);
     };
-    for (const auto& [in, out] : {std::pair{kX, kDx}, {kScale, kDscale}, {kBias, kDbias}, {kResidual, kDresidual}}) {
+    for (const auto& [in, out] :
+         {std::pair{kX, kDx}, {kScale, kDscale}, {kBias, kDbias}, {kResidual, kDresidual}}) {
       for (size_t i = 0; inputs.contains(in) && i < inputs[in].values.size(); i += 3, ++compared) {
         constexpr double kStep = 1e-7;
         const double value = inputs[in].values[i];
@@ -57,7 +61,8 @@ TEST(ReferenceTest, GradientsMatchFiniteDifferences) {
 }
 
 TEST(ReferenceTest, TheCheckCatchesSmallErrorsAndNan) {
-  const Example example = MakeExample(Kind::kInstance, Layout::kChannelsFirst, DType::kFloat32, {2, 3, 50}, Noise(1));
+  const Example example =
+      MakeExample(Kind::kInstance, Layout::kChannelsFirst, DType::kFloat32, {2, 3, 50}, Noise(1));
   const Tensors right = *test::Run({}, example);
   EXPECT_OK(Check(example.Expected(), right));
   for (const double error : {1e-4, double{NAN}}) {

@@ -15,7 +15,8 @@ TEST(ArrivalGateTest, SlotsAreCappedForEachCallerAndTimeOut) {
   engine::Time now;
   rpc::ArrivalGate gate({3, 2, std::chrono::seconds(5)}, [&] { return now; });
   std::vector<std::shared_ptr<RecordingGuest>> guests;
-  for (const char* caller : {"a", "a", "a", "b", "b", "c"}) gate.Enter(guests.emplace_back(new RecordingGuest), caller);
+  for (const char* caller : {"a", "a", "a", "b", "b", "c"})
+    gate.Enter(guests.emplace_back(new RecordingGuest), caller);
   const auto events = [&] {
     std::string all;
     for (const auto& guest : guests) all += std::exchange(guest->events, "") + "|";

@@ -58,7 +58,9 @@ class FakeDevice : public device::Device {
     device_pool = cpu_->host_pool;
   }
 
-  absl::StatusOr<std::unique_ptr<device::Kernel>> Plan(const Problem& problem) const override { return cpu_->Plan(problem); }
+  absl::StatusOr<std::unique_ptr<device::Kernel>> Plan(const Problem& problem) const override {
+    return cpu_->Plan(problem);
+  }
 
   absl::StatusOr<std::unique_ptr<device::Stream>> NewStream(bool urgent) override {
     return std::make_unique<Stream>(*cpu_->NewStream(urgent), turnstile_);
@@ -66,7 +68,8 @@ class FakeDevice : public device::Device {
 
  private:
   struct Stream : device::Stream {
-    Stream(std::unique_ptr<device::Stream> inner, Turnstile& gate) : cpu(std::move(inner)), turnstile(gate) {}
+    Stream(std::unique_ptr<device::Stream> inner, Turnstile& gate)
+        : cpu(std::move(inner)), turnstile(gate) {}
 
     absl::Status Run(const device::Batch& batch) override {
       absl::Status status = turnstile.Pass();
@@ -91,13 +94,16 @@ class EngineFixture : public testing::Test {
     std::shared_future<absl::StatusOr<engine::Reply>> reply;
     engine::Engine::Ticket ticket;
 
-    bool ended() const { return reply.wait_for(std::chrono::seconds(0)) == std::future_status::ready; }
+    bool ended() const {
+      return reply.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    }
     absl::Status status() const { return reply.get().status(); }
     const engine::Timing& timing() const { return reply.get()->timing; }
     Tensors outputs() const {
       EXPECT_OK(status());
       Tensors tensors;
-      for (const engine::Output& out : status().ok() ? reply.get()->outputs : std::vector<engine::Output>()) {
+      for (const engine::Output& out :
+           status().ok() ? reply.get()->outputs : std::vector<engine::Output>()) {
         tensors[out.operand] = {out.spec, std::string(out.data, out.spec.Bytes())};
       }
       return tensors;
@@ -117,20 +123,25 @@ class EngineFixture : public testing::Test {
 
   void Start(int count = 1, size_t pool_bytes = 64 << 20) {
     std::vector<std::unique_ptr<device::Device>> devices(count);
-    for (int i = 0; i < count; ++i) devices[i] = std::make_unique<FakeDevice>("fake" + std::to_string(i), pool_bytes, turnstile_);
+    for (int i = 0; i < count; ++i)
+      devices[i] = std::make_unique<FakeDevice>("fake" + std::to_string(i), pool_bytes, turnstile_);
     engine_ = *engine::Engine::Create(std::move(devices), options_);
   }
 
-  Call Submit(const Example& example, std::optional<engine::Rank> rank = {}, engine::Time deadline = engine::Time::max()) {
+  Call Submit(const Example& example, std::optional<engine::Rank> rank = {},
+              engine::Time deadline = engine::Time::max()) {
     const auto inputs = std::make_shared<Tensors>(example.inputs);
-    engine::Request request{.spec = example.spec, .lease = inputs, .sync = std::move(rank), .deadline = deadline};
+    engine::Request request{
+        .spec = example.spec, .lease = inputs, .sync = std::move(rank), .deadline = deadline};
     for (const auto& [operand, tensor] : *inputs) {
       const std::string_view bytes = tensor.bytes;
-      request.payloads[operand] = {bytes.substr(0, bytes.size() / 3), bytes.substr(bytes.size() / 3)};
+      request.payloads[operand] = {bytes.substr(0, bytes.size() / 3),
+                                   bytes.substr(bytes.size() / 3)};
     }
     const auto promise = std::make_shared<std::promise<absl::StatusOr<engine::Reply>>>();
     Call call{promise->get_future()};
-    call.ticket = engine_->Submit(std::move(request), [promise](auto reply) { promise->set_value(std::move(reply)); });
+    call.ticket = engine_->Submit(std::move(request),
+                                  [promise](auto reply) { promise->set_value(std::move(reply)); });
     return call;
   }
 
@@ -141,7 +152,8 @@ class EngineFixture : public testing::Test {
 
   // A float32 batch norm with three channels.
   static Example Sized(int64_t bytes) {
-    return MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {1, 3, bytes / 12}, Noise(bytes));
+    return MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {1, 3, bytes / 12},
+                       Noise(bytes));
   }
 
   std::atomic<engine::Time> now_ = engine::Time() + std::chrono::hours(1);

@@ -73,15 +73,19 @@ TEST_F(EngineTest, EachLimitIsNamed) {
   options_.max_queued_bytes = 3 << 20;
   options_.max_message_bytes = 6 << 20;
   Start(1, 9 << 20);
-  EXPECT_THAT(Submit(Sized(5 << 20)).status(), FailsWith(StatusCode::kResourceExhausted, "--device-memory"));
+  EXPECT_THAT(Submit(Sized(5 << 20)).status(),
+              FailsWith(StatusCode::kResourceExhausted, "--device-memory"));
   Example broadcast = Sized(12);
   broadcast.spec.inputs[kX] = {DType::kFloat32, {1 << 30, 3}, {0, 1}};
-  EXPECT_THAT(Submit(broadcast).status(), FailsWith(StatusCode::kResourceExhausted, "the outputs would take"));
+  EXPECT_THAT(Submit(broadcast).status(),
+              FailsWith(StatusCode::kResourceExhausted, "the outputs would take"));
   broadcast.spec.outputs = {kSavedMeanOut};
-  EXPECT_THAT(Submit(broadcast).status(), FailsWith(StatusCode::kResourceExhausted, "--max-message-bytes"));
+  EXPECT_THAT(Submit(broadcast).status(),
+              FailsWith(StatusCode::kResourceExhausted, "--max-message-bytes"));
   turnstile_.Close();
   const Call held = Submit(Sized(2 << 20));
-  EXPECT_THAT(Submit(Sized(2 << 20)).status(), FailsWith(StatusCode::kResourceExhausted, "--max-queued-bytes"));
+  EXPECT_THAT(Submit(Sized(2 << 20)).status(),
+              FailsWith(StatusCode::kResourceExhausted, "--max-queued-bytes"));
   turnstile_.Open();
   EXPECT_OK(held.status());
 }
@@ -113,7 +117,8 @@ TEST_F(EngineTest, ADeviceFaultIsLatched) {
   options_.on_fault = [&](const absl::Status&) { ++faults; };
   Start();
   turnstile_.Open(absl::InternalError("illegal address"));
-  EXPECT_THAT(Submit(Sized(120)).status(), FailsWith(StatusCode::kUnavailable, "fake0 failed: illegal address"));
+  EXPECT_THAT(Submit(Sized(120)).status(),
+              FailsWith(StatusCode::kUnavailable, "fake0 failed: illegal address"));
   turnstile_.Open();
   EXPECT_EQ(Submit(Sized(120)).status().code(), StatusCode::kUnavailable);
   EXPECT_EQ(faults, 1);

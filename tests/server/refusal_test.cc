@@ -10,11 +10,13 @@ namespace normd::test {
 namespace {
 
 v1::ForwardRequest ValidRequest() {
-  return ToRequest<v1::ForwardRequest>(MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {2, 2}, Noise(1)));
+  return ToRequest<v1::ForwardRequest>(
+      MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {2, 2}, Noise(1)));
 }
 
 void AddMoments(v1::ForwardRequest& request, int64_t count, int channels) {
-  wire::ToProto(std::vector<Partial>(channels, {static_cast<double>(count), 0, 1}), *request.add_moments());
+  wire::ToProto(std::vector<Partial>(channels, {static_cast<double>(count), 0, 1}),
+                *request.add_moments());
 }
 
 TEST(RefusalTest, NamesTheFieldAndLeavesTheServerWell) {
@@ -25,12 +27,16 @@ TEST(RefusalTest, NamesTheFieldAndLeavesTheServerWell) {
       {"x.dtype is -3", [](R& r) { r.mutable_x()->set_dtype(static_cast<v1::DataType>(-3)); }},
       {"x.dtype is unset", [](R& r) { r.mutable_x()->clear_dtype(); }},
       {"an entry of outputs is unset", [](R& r) { r.add_outputs(v1::OUTPUT_UNSPECIFIED); }},
-      {"x.data holds 15 bytes; float32 of shape [2, 2] needs exactly 16", [](R& r) { r.mutable_x()->mutable_data()->pop_back(); }},
+      {"x.data holds 15 bytes; float32 of shape [2, 2] needs exactly 16",
+       [](R& r) { r.mutable_x()->mutable_data()->pop_back(); }},
       {"x.data holds 17 bytes", [](R& r) { r.mutable_x()->mutable_data()->push_back(0); }},
-      {"needs at least 44", [](R& r) { r.mutable_x()->add_strides(9), r.mutable_x()->add_strides(1); }},
+      {"needs at least 44",
+       [](R& r) { r.mutable_x()->add_strides(9), r.mutable_x()->add_strides(1); }},
       {"x has both data and values", [](R& r) { r.mutable_x()->add_values(1); }},
-      {"x.values holds 1 numbers", [](R& r) { r.mutable_x()->clear_data(), r.mutable_x()->add_values(1); }},
-      {"past the range of float32", [](R& r) { r.mutable_bias()->add_shape(1), r.mutable_bias()->add_values(1e60); }},
+      {"x.values holds 1 numbers",
+       [](R& r) { r.mutable_x()->clear_data(), r.mutable_x()->add_values(1); }},
+      {"past the range of float32",
+       [](R& r) { r.mutable_bias()->add_shape(1), r.mutable_bias()->add_values(1e60); }},
       {"sync.group_id has 0 bytes", [](R& r) { r.mutable_sync()->set_size(1); }},
       {"moments[1] has 3 channels", [](R& r) { AddMoments(r, 2, 2), AddMoments(r, 2, 3); }},
       {"moments has 3 channels; expected the 2 of x", [](R& r) { AddMoments(r, 2, 3); }},
@@ -41,16 +47,22 @@ TEST(RefusalTest, NamesTheFieldAndLeavesTheServerWell) {
   for (const auto& [text, spoil] : cases) {
     v1::ForwardRequest request = ValidRequest();
     spoil(request);
-    EXPECT_THAT(client.Forward(request).status(), FailsWith(absl::StatusCode::kInvalidArgument, text)) << text;
+    EXPECT_THAT(client.Forward(request).status(),
+                FailsWith(absl::StatusCode::kInvalidArgument, text))
+        << text;
   }
   EXPECT_OK(client.Forward(ValidRequest()).status());
-  EXPECT_EQ(server.Metric(R"(normd_requests_total{code="INVALID_ARGUMENT",kind="none",method="Forward"})"), 3);
+  EXPECT_EQ(server.Metric(
+                R"(normd_requests_total{code="INVALID_ARGUMENT",kind="none",method="Forward"})"),
+            3);
 }
 
 TEST(RefusalTest, AMessagePastTheLimit) {
   const TestServer server("cpu", {.engine = {.max_message_bytes = 4096}});
   const auto send = [&](int64_t length) {
-    return Send(server.Connect(), MakeExample(Kind::kLayer, Layout::kChannelsFirst, DType::kFloat32, {length}, Noise(1))).status();
+    return Send(server.Connect(), MakeExample(Kind::kLayer, Layout::kChannelsFirst, DType::kFloat32,
+                                              {length}, Noise(1)))
+        .status();
   };
   EXPECT_THAT(send(1024), FailsWith(absl::StatusCode::kResourceExhausted, "4096"));
   EXPECT_OK(send(1000));
@@ -69,8 +81,11 @@ TEST(RefusalTest, AnAbsentRankIsNamedWithinTheDeadline) {
 struct RawCall {
   explicit RawCall(const TestServer& server)
       : channel(grpc::CreateChannel(server.address(), grpc::InsecureChannelCredentials())),
-        stream(grpc::internal::ClientReaderWriterFactory<grpc::ByteBuffer, grpc::ByteBuffer>::Create(
-            channel.get(), {"/normd.v1.NormService/Forward", grpc::internal::RpcMethod::BIDI_STREAMING}, &context)) {}
+        stream(
+            grpc::internal::ClientReaderWriterFactory<grpc::ByteBuffer, grpc::ByteBuffer>::Create(
+                channel.get(),
+                {"/normd.v1.NormService/Forward", grpc::internal::RpcMethod::BIDI_STREAMING},
+                &context)) {}
 
   grpc::Status Send(const std::string& bytes) const {
     const grpc::Slice slice(bytes);

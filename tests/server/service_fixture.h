@@ -29,7 +29,8 @@ Request ToRequest(const Example& example) {
   }
   if constexpr (requires { request.outputs(); }) {
     for (const Operand output : example.spec.outputs) request.add_outputs(wire::ToProto(output));
-    request.mutable_output_strides()->Add(example.spec.output_strides.begin(), example.spec.output_strides.end());
+    request.mutable_output_strides()->Add(example.spec.output_strides.begin(),
+                                          example.spec.output_strides.end());
   }
   return request;
 }
@@ -42,18 +43,21 @@ absl::StatusOr<Tensors> ToTensors(const absl::StatusOr<Response>& response) {
     const auto operand = static_cast<Operand>(i);
     if (const v1::Tensor* tensor = wire::FindTensor(*response, operand)) {
       outputs[operand] = {*wire::FromProto(*tensor, ""), tensor->data()};
-      NORMD_RETURN_IF_ERROR(outputs[operand].spec.CheckPayload(Name(operand), std::ssize(tensor->data())));
+      NORMD_RETURN_IF_ERROR(
+          outputs[operand].spec.CheckPayload(Name(operand), std::ssize(tensor->data())));
     }
   }
   return outputs;
 }
 
-inline absl::StatusOr<Tensors> Send(const client::Client& client, const Example& example, const v1::Sync* sync = nullptr) {
+inline absl::StatusOr<Tensors> Send(const client::Client& client, const Example& example,
+                                    const v1::Sync* sync = nullptr) {
   const auto with_sync = [&](auto request) {
     if (sync != nullptr) *request.mutable_sync() = *sync;
     return request;
   };
-  if (example.spec.pass == Pass::kForward) return ToTensors(client.Forward(with_sync(ToRequest<v1::ForwardRequest>(example))));
+  if (example.spec.pass == Pass::kForward)
+    return ToTensors(client.Forward(with_sync(ToRequest<v1::ForwardRequest>(example))));
   return ToTensors(client.Backward(with_sync(ToRequest<v1::BackwardRequest>(example))));
 }
 
@@ -82,7 +86,8 @@ class TestServer {
     EXPECT_GT(write(connection, get.data(), get.size()), 0);
     std::string page;
     std::array<char, 4096> buffer{};
-    for (ssize_t got = 0; (got = read(connection, buffer.data(), buffer.size())) > 0;) page.append(buffer.data(), got);
+    for (ssize_t got = 0; (got = read(connection, buffer.data(), buffer.size())) > 0;)
+      page.append(buffer.data(), got);
     close(connection);
     const size_t at = page.find("\n" + series + " ");
     return at == std::string::npos ? -1 : std::stod(page.substr(at + series.size() + 2, 30));

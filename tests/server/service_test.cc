@@ -15,7 +15,9 @@ class ServiceTest : public BackendTest {
 };
 INSTANTIATE_TEST_SUITE_P(, ServiceTest, testing::Bool(), BackendName);
 
-Example Mixed(int seed) { return RandomExample(30000 + seed, seed % 8 == 0 ? 200000 : 3000, seed % 2 == 0); }
+Example Mixed(int seed) {
+  return RandomExample(30000 + seed, seed % 8 == 0 ? 200000 : 3000, seed % 2 == 0);
+}
 
 TEST_P(ServiceTest, RandomProblemsMeetTheBound) {
   const TestServer server(device());
@@ -42,13 +44,15 @@ TEST_P(ServiceTest, ConcurrentCallersAreBatchedAndGetTheBytesTheyGetAlone) {
       const client::Client client = server.Connect();
       for (int i = 0; i < Thinned(100); ++i) {
         const auto& [example, expected] = alone[(caller * 7 + i) % alone.size()];
-        ASSERT_OK(CheckSameBits(expected, Send(client, example).value_or(Tensors()))) << example.Describe();
+        ASSERT_OK(CheckSameBits(expected, Send(client, example).value_or(Tensors())))
+            << example.Describe();
       }
     });
   }
   callers.clear();
   const double batches = server.Metric("normd_batch_size_count");
-  RecordProperty("mean_batch_size", std::to_string(server.Metric("normd_batch_size_sum") / batches));
+  RecordProperty("mean_batch_size",
+                 std::to_string(server.Metric("normd_batch_size_sum") / batches));
   EXPECT_LT(server.Metric("normd_batch_size_bucket{le=\"1\"}"), batches);
   EXPECT_EQ(server.Metric("normd_batch_size_sum"), 64 + 32 * Thinned(100));
 }
@@ -56,8 +60,8 @@ TEST_P(ServiceTest, ConcurrentCallersAreBatchedAndGetTheBytesTheyGetAlone) {
 TEST_P(ServiceTest, TensorsOf256MiBWorkByDefault) {
   if (Thinned(10) < 10) GTEST_SKIP() << "thinned";
   const TestServer server(device());
-  Example example = MakeExample(Kind::kInstance, Layout::kChannelsFirst, DType::kFloat32, {1, 4, 1 << 24},
-                                [](int64_t i) { return i % 2 == 0 ? 3 : 7; });
+  Example example = MakeExample(Kind::kInstance, Layout::kChannelsFirst, DType::kFloat32,
+                                {1, 4, 1 << 24}, [](int64_t i) { return i % 2 == 0 ? 3 : 7; });
   example.spec.norm.epsilon = 12;
   const auto forward = Send(server.Connect(), example);
   ASSERT_OK(forward.status());

@@ -6,7 +6,9 @@ namespace {
 
 class SyncTest : public EngineFixture {
  protected:
-  static engine::Rank Of(int rank, int size, uint64_t sequence = 7) { return {"net\n", sequence, rank, size}; }
+  static engine::Rank Of(int rank, int size, uint64_t sequence = 7) {
+    return {"net\n", sequence, rank, size};
+  }
 
   // Returns once the ranks before it, on the only large stream, are parked.
   void Drain() { ASSERT_OK(Submit(Sized(1 << 20)).status()); }
@@ -30,7 +32,8 @@ TEST_F(SyncTest, AMissingRankIsNamedBeforeTheDeadline) {
   Advance(std::chrono::milliseconds(1700));
   EXPECT_FALSE(waiting.ended());
   Advance(std::chrono::milliseconds(100));
-  const auto named = FailsWith(absl::StatusCode::kDeadlineExceeded, R"("net\n", sequence 7: rank 1 of 2 did not come)");
+  const auto named = FailsWith(absl::StatusCode::kDeadlineExceeded,
+                               R"("net\n", sequence 7: rank 1 of 2 did not come)");
   EXPECT_THAT(waiting.status(), named);
   EXPECT_THAT(Submit(Sized(120), Of(1, 2)).status(), named);
   EXPECT_OK(Submit(Sized(120), Of(0, 1, 8)).status());
@@ -50,7 +53,8 @@ TEST_F(SyncTest, ACancelledRankFailsTheOthers) {
   const std::array calls = {Submit(Sized(120), Of(0, 3)), Submit(Sized(120), Of(2, 3))};
   Drain();
   engine_->Cancel(calls[1].ticket);
-  EXPECT_THAT(calls[0].status(), FailsWith(absl::StatusCode::kAborted, "rank 2 dropped out: the call was cancelled"));
+  EXPECT_THAT(calls[0].status(),
+              FailsWith(absl::StatusCode::kAborted, "rank 2 dropped out: the call was cancelled"));
   EXPECT_TRUE(calls[1].ended());
 }
 
@@ -59,15 +63,18 @@ TEST_F(SyncTest, ARepeatedMismatchedOrRefusedRankFailsTheOthers) {
   Example other_epsilon = Sized(120);
   other_epsilon.spec.norm.epsilon = 0.5;
   uint64_t sequence = 0;
-  for (const auto& [example, rank, size, text] : std::vector<std::tuple<Example, int, int, std::string>>{
+  for (const auto& [example, rank, size, text] :
+       std::vector<std::tuple<Example, int, int, std::string>>{
            {Sized(120), 0, 3, "rank 0 came twice"},
            {Sized(120), 1, 2, "rank 1 has size 2"},
            {other_epsilon, 1, 3, "epsilon 0.5, but rank 0 has"},
-           {MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {2, 4}, Noise(1)), 2, 3, "4 channels"},
+           {MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {2, 4}, Noise(1)), 2,
+            3, "4 channels"},
            {Sized(120), 5, 3, "sync.rank is 5"},
            {Sized(120).Affine({9}), 1, 3, "scale.shape is [9]"}}) {
     const Call first = Submit(Sized(120), Of(0, 3, ++sequence));
-    EXPECT_THAT(Submit(example, Of(rank, size, sequence)).status(), FailsWith(absl::StatusCode::kInvalidArgument, text));
+    EXPECT_THAT(Submit(example, Of(rank, size, sequence)).status(),
+                FailsWith(absl::StatusCode::kInvalidArgument, text));
     EXPECT_THAT(std::string(first.status().message()), testing::HasSubstr(text));
   }
 }

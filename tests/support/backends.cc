@@ -21,7 +21,8 @@ int Setting(const char* name, int absent) {
   return text != nullptr && absl::SimpleAtoi(text, &value) ? value : absent;
 }
 
-absl::StatusOr<Tensors> RunOnCpu(const Backend& backend, const Example& example, const Problem& problem) {
+absl::StatusOr<Tensors> RunOnCpu(const Backend& backend, const Example& example,
+                                 const Problem& problem) {
   std::map<Operand, std::vector<char>> memory;
   Buffers buffers;
   for (int i = 0; i < kNumOperands; ++i) {
@@ -29,7 +30,8 @@ absl::StatusOr<Tensors> RunOnCpu(const Backend& backend, const Example& example,
     if (!problem.has(operand)) continue;
     const TensorSpec& spec = problem.spec(operand);
     const int skipped = backend.shift * SizeOf(spec.dtype);
-    char* address = (memory[operand] = std::vector<char>(skipped + spec.Bytes(), '\xff')).data() + skipped;
+    char* address =
+        (memory[operand] = std::vector<char>(skipped + spec.Bytes(), '\xff')).data() + skipped;
     if (i < kNumInputs) std::copy_n(example.inputs.at(operand).bytes.data(), spec.Bytes(), address);
     buffers.Set(operand, address);
   }
@@ -38,7 +40,8 @@ absl::StatusOr<Tensors> RunOnCpu(const Backend& backend, const Example& example,
   Tensors outputs;
   for (const auto& [operand, bytes] : memory) {
     const TensorSpec& spec = problem.spec(operand);
-    if (operand >= kNumInputs) outputs[operand] = {spec, std::string(bytes.end() - spec.Bytes(), bytes.end())};
+    if (operand >= kNumInputs)
+      outputs[operand] = {spec, std::string(bytes.end() - spec.Bytes(), bytes.end())};
   }
   return outputs;
 }
@@ -55,7 +58,9 @@ absl::Status GpuStatus() {
 
 bool GpuIsRequired() { return Setting("NORMD_REQUIRE_GPU", 0) == 1; }
 
-int Thinned(int count) { return std::max(1, count / std::max(1, Setting("NORMD_TEST_THINNING", 1))); }
+int Thinned(int count) {
+  return std::max(1, count / std::max(1, Setting("NORMD_TEST_THINNING", 1)));
+}
 
 absl::StatusOr<Tensors> Run(const Backend& backend, const Example& example) {
   NORMD_ASSIGN_OR_RETURN(const Problem problem, Problem::Create(example.spec));
@@ -82,14 +87,16 @@ namespace {
 template <typename Visit>
 std::vector<Tensors> RunEach(bool gpu, const Example& example, const Visit& visit) {
   std::vector<Backend> backends = {{.gpu = gpu, .threads = 2}};
-  for (const Tier tier : {Tier::kBlock, Tier::kCluster, Tier::kGrid, Tier::kSplit, Tier::kGeneral, Tier::kSmall}) {
+  for (const Tier tier :
+       {Tier::kBlock, Tier::kCluster, Tier::kGrid, Tier::kSplit, Tier::kGeneral, Tier::kSmall}) {
     // One block would take seconds over a large problem.
     const bool too_slow = tier == Tier::kSmall && example.inputs.at(kX).spec.Elements() > (1 << 18);
     if (gpu && !too_slow) backends.push_back({.gpu = true, .tier = tier});
   }
   std::vector<Tensors> results;
   for (const Backend& backend : backends) {
-    SCOPED_TRACE(absl::StrCat(backend.tier ? Name(*backend.tier) : "default", ": ", example.Describe()));
+    SCOPED_TRACE(
+        absl::StrCat(backend.tier ? Name(*backend.tier) : "default", ": ", example.Describe()));
     auto outputs = Run(backend, example);
     if (backend.tier && absl::IsFailedPrecondition(outputs.status())) continue;
     EXPECT_OK(outputs.status());
@@ -106,9 +113,12 @@ std::vector<Tensors> BackendTest::RunAll(const Example& example) {
 
 std::vector<Tensors> BackendTest::Verify(const Example& example) {
   const reference::Result expected = example.Expected();
-  return RunEach(GetParam(), example, [&](const Tensors& outputs) { EXPECT_OK(Check(expected, outputs)); });
+  return RunEach(GetParam(), example,
+                 [&](const Tensors& outputs) { EXPECT_OK(Check(expected, outputs)); });
 }
 
-std::string BackendName(const testing::TestParamInfo<bool>& info) { return info.param ? "Gpu" : "Cpu"; }
+std::string BackendName(const testing::TestParamInfo<bool>& info) {
+  return info.param ? "Gpu" : "Cpu";
+}
 
 }  // namespace normd::test

@@ -18,11 +18,11 @@
 #define ASSERT_OK(status) ASSERT_EQ((status), absl::OkStatus())
 
 // Skips the test without a GPU, or fails it under NORMD_REQUIRE_GPU=1.
-#define REQUIRE_GPU()                                                          \
-  if (const absl::Status gpu = ::normd::test::GpuStatus(); !gpu.ok()) {        \
+#define REQUIRE_GPU()                                                            \
+  if (const absl::Status gpu = ::normd::test::GpuStatus(); !gpu.ok()) {          \
     ASSERT_FALSE(::normd::test::GpuIsRequired()) << "no GPU: " << gpu.message(); \
-    GTEST_SKIP() << "no GPU: " << gpu.message();                               \
-  }                                                                            \
+    GTEST_SKIP() << "no GPU: " << gpu.message();                                 \
+  }                                                                              \
   static_assert(true)
 
 namespace normd::test {

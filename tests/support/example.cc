@@ -12,7 +12,8 @@ namespace normd::test {
 namespace {
 
 uint64_t Mix(uint64_t seed, int64_t index) {
-  uint64_t bits = (seed + 1) * 0xd1342543de82ef95U + static_cast<uint64_t>(index) * 0x9e3779b97f4a7c15U;
+  uint64_t bits =
+      (seed + 1) * 0xd1342543de82ef95U + static_cast<uint64_t>(index) * 0x9e3779b97f4a7c15U;
   for (int round = 0; round < 2; ++round) bits = (bits ^ (bits >> 31)) * 0xbf58476d1ce4e5b9U;
   return bits ^ (bits >> 29);
 }
@@ -27,7 +28,9 @@ bool Meets(const TensorSpec& spec, double actual, double expected, double allowa
   if (std::isnan(expected)) return std::isnan(actual);
   if (std::isinf(expected)) return !std::isfinite(actual);
   const double bound = reference::Ulp(spec.dtype, expected) * Unit(spec) + allowance;
-  if (spec.dtype == DType::kFloat16 && std::abs(expected) + bound > 65504 && actual == expected * INFINITY) return true;
+  if (spec.dtype == DType::kFloat16 && std::abs(expected) + bound > 65504 &&
+      actual == expected * INFINITY)
+    return true;
   return std::abs(actual - expected) <= bound;
 }
 
@@ -37,13 +40,16 @@ Filler Noise(uint64_t seed, double mean, double deviation) {
   return [=](int64_t index) {
     const uint64_t bits = Mix(seed, index);
     constexpr uint64_t kMask = (1 << 21) - 1;
-    const auto sum = static_cast<double>((bits & kMask) + (bits >> 21 & kMask) + (bits >> 42 & kMask));
+    const auto sum =
+        static_cast<double>((bits & kMask) + (bits >> 21 & kMask) + (bits >> 42 & kMask));
     return mean + deviation * (sum / kMask - 1.5) * 2;
   };
 }
 
 Filler Uniform(uint64_t seed, double low, double high) {
-  return [=](int64_t index) { return low + (high - low) * static_cast<double>(Mix(seed, index) >> 11) * 0x1p-53; };
+  return [=](int64_t index) {
+    return low + (high - low) * static_cast<double>(Mix(seed, index) >> 11) * 0x1p-53;
+  };
 }
 
 HostTensor HostTensor::Make(const TensorSpec& spec, const Filler& fill) {
@@ -84,7 +90,8 @@ Example& Example::Remove(Operand operand) {
 }
 
 Example& Example::Affine(const Dims& shape, DType dtype) {
-  return Set(kScale, {dtype, shape}, Noise(101, 1, 0.5)).Set(kBias, {dtype, shape}, Noise(102, 0, 0.5));
+  return Set(kScale, {dtype, shape}, Noise(101, 1, 0.5))
+      .Set(kBias, {dtype, shape}, Noise(102, 0, 0.5));
 }
 
 Example& Example::Backward(uint64_t seed) { return Backward(inputs.at(kX).spec, Noise(seed)); }
@@ -102,7 +109,8 @@ Example& Example::Saved() {
   Example forward = *this;
   forward.spec.pass = Pass::kForward;
   const reference::Result result = forward.Expected();
-  const DType dtype = inputs.at(kX).spec.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+  const DType dtype =
+      inputs.at(kX).spec.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
   const auto send = [&](Operand in, Operand out) {
     const reference::Array& array = result.outputs.at(out).array;
     Set(in, {dtype, array.shape}, [&](int64_t i) { return array.values[i]; });
@@ -120,21 +128,24 @@ reference::Result Example::Expected() const {
 
 std::string Example::Describe() const {
   const Descriptor& norm = spec.norm;
-  std::string text = absl::StrCat(Name(spec.pass), " ", Name(norm.kind),
-                                  norm.layout == Layout::kChannelsLast ? " last" : "",
-                                  norm.mode == Mode::kInference ? " inference" : "", " groups=", norm.groups,
-                                  " axes=", ToString(norm.axes), " activation=", static_cast<int>(norm.activation));
+  std::string text = absl::StrCat(
+      Name(spec.pass), " ", Name(norm.kind), norm.layout == Layout::kChannelsLast ? " last" : "",
+      norm.mode == Mode::kInference ? " inference" : "", " groups=", norm.groups,
+      " axes=", ToString(norm.axes), " activation=", static_cast<int>(norm.activation));
   if (norm.output_dtype) absl::StrAppend(&text, " to ", Name(*norm.output_dtype));
   for (const auto& [operand, tensor] : inputs) {
-    absl::StrAppend(&text, " ", Name(operand), "=", Name(tensor.spec.dtype), ToString(tensor.spec.shape),
+    absl::StrAppend(&text, " ", Name(operand), "=", Name(tensor.spec.dtype),
+                    ToString(tensor.spec.shape),
                     tensor.spec.strides.empty() ? "" : ToString(tensor.spec.strides));
   }
   for (const Operand output : spec.outputs) absl::StrAppend(&text, " >", Name(output));
   return text;
 }
 
-Example MakeExample(Kind kind, Layout layout, DType dtype, Dims shape, const Filler& fill, int64_t groups) {
-  if (layout == Layout::kChannelsLast) std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
+Example MakeExample(Kind kind, Layout layout, DType dtype, Dims shape, const Filler& fill,
+                    int64_t groups) {
+  if (layout == Layout::kChannelsLast)
+    std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
   Example example{.spec = {.norm = {.kind = kind, .layout = layout, .groups = groups}}};
   example.Set(kX, {dtype, shape, {}, dtype == DType::kInt8 ? 0.03 : 0}, fill);
   return example;
@@ -144,20 +155,24 @@ absl::Status Check(const reference::Result& expected, const Tensors& outputs) {
   if (outputs.empty()) return absl::InternalError("there are no outputs");
   for (const auto& [operand, tensor] : outputs) {
     const auto found = expected.outputs.find(operand);
-    if (found == expected.outputs.end()) return absl::InternalError(absl::StrCat("unexpected ", Name(operand)));
+    if (found == expected.outputs.end())
+      return absl::InternalError(absl::StrCat("unexpected ", Name(operand)));
     const reference::Expectation& wanted = found->second;
     if (tensor.spec.shape != wanted.array.shape) {
-      return absl::InternalError(absl::StrCat(Name(operand), " has shape ", ToString(tensor.spec.shape), ", not ",
+      return absl::InternalError(absl::StrCat(Name(operand), " has shape ",
+                                              ToString(tensor.spec.shape), ", not ",
                                               ToString(wanted.array.shape)));
     }
     for (size_t i = 0; i < wanted.array.values.size(); ++i) {
       const double actual = tensor.Get(static_cast<int64_t>(i));
       // A mean over an infinity may be either that or NaN.
-      const bool either = (operand == kSavedMeanOut || operand == kRunningMeanOut) && !std::isfinite(actual) &&
-                          !std::isfinite(wanted.array.values[i]);
-      if (either || Meets(tensor.spec, actual, wanted.array.values[i], wanted.allowance[i])) continue;
-      return absl::InternalError(absl::StrFormat("%s[%d] is %.17g, not %.17g within %.3g and an ulp", Name(operand), i,
-                                                 actual, wanted.array.values[i], wanted.allowance[i]));
+      const bool either = (operand == kSavedMeanOut || operand == kRunningMeanOut) &&
+                          !std::isfinite(actual) && !std::isfinite(wanted.array.values[i]);
+      if (either || Meets(tensor.spec, actual, wanted.array.values[i], wanted.allowance[i]))
+        continue;
+      return absl::InternalError(
+          absl::StrFormat("%s[%d] is %.17g, not %.17g within %.3g and an ulp", Name(operand), i,
+                          actual, wanted.array.values[i], wanted.allowance[i]));
     }
   }
   return absl::OkStatus();

@@ -56,7 +56,8 @@ struct Example {
 };
 
 // x alone; `shape` is N, C, spatial whatever the layout.
-Example MakeExample(Kind kind, Layout layout, DType dtype, Dims shape, const Filler& fill, int64_t groups = 0);
+Example MakeExample(Kind kind, Layout layout, DType dtype, Dims shape, const Filler& fill,
+                    int64_t groups = 0);
 
 // Whether every output meets the error bound. NaN must be matched by NaN.
 absl::Status Check(const reference::Result& expected, const Tensors& outputs);

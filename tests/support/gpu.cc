@@ -25,15 +25,19 @@ DeviceMemory Allocate(size_t bytes) {
   return {static_cast<char*>(memory), cudaFree};
 }
 
-DeviceExample::DeviceExample(const Example& example, const Problem& problem, int shift) : problem_(problem) {
+DeviceExample::DeviceExample(const Example& example, const Problem& problem, int shift)
+    : problem_(problem) {
   for (int i = 0; i < kNumOperands; ++i) {
     const auto operand = static_cast<Operand>(i);
     if (!problem.has(operand)) continue;
     const TensorSpec& spec = problem.spec(operand);
     const int skipped = shift * SizeOf(spec.dtype);
-    char* address = memory_.emplace(operand, Allocate(skipped + spec.Bytes())).first->second.get() + skipped;
+    char* address =
+        memory_.emplace(operand, Allocate(skipped + spec.Bytes())).first->second.get() + skipped;
     buffers_.Set(operand, address);
-    if (i < kNumInputs) Must(cudaMemcpy(address, example.inputs.at(operand).bytes.data(), spec.Bytes(), cudaMemcpyDefault));
+    if (i < kNumInputs)
+      Must(cudaMemcpy(address, example.inputs.at(operand).bytes.data(), spec.Bytes(),
+                      cudaMemcpyDefault));
   }
   Must(cudaDeviceSynchronize());
 }

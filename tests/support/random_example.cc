@@ -9,16 +9,18 @@ namespace {
 
 class Generator {
  public:
-  Generator(uint64_t seed, int64_t elements, bool packed) : random_(seed), elements_(elements), packed_(packed) {}
+  Generator(uint64_t seed, int64_t elements, bool packed)
+      : random_(seed), elements_(elements), packed_(packed) {}
 
   Example Run() {
     backward_ = OneIn(2);
-    norm_.kind = Pick({Kind::kBatch, Kind::kBatch, Kind::kBatchPerActivation, Kind::kGroup, Kind::kGroup,
-                       Kind::kInstance, Kind::kLayer, Kind::kRms});
+    norm_.kind = Pick({Kind::kBatch, Kind::kBatch, Kind::kBatchPerActivation, Kind::kGroup,
+                       Kind::kGroup, Kind::kInstance, Kind::kLayer, Kind::kRms});
     norm_.layout = Pick({Layout::kChannelsFirst, Layout::kChannelsLast});
-    norm_.activation =
-        Pick({Activation::kNone, Activation::kNone, Activation::kRelu, Activation::kLeakyRelu, Activation::kSilu});
-    if (norm_.activation == Activation::kLeakyRelu && OneIn(2)) norm_.activation_alpha = Pick({0.2, -0.5, 1.5});
+    norm_.activation = Pick({Activation::kNone, Activation::kNone, Activation::kRelu,
+                             Activation::kLeakyRelu, Activation::kSilu});
+    if (norm_.activation == Activation::kLeakyRelu && OneIn(2))
+      norm_.activation_alpha = Pick({0.2, -0.5, 1.5});
     norm_.epsilon = Pick({1e-5, 1e-5, 1e-3, 1e-12});
     norm_.momentum = Pick({0.1, 0.0, 0.9, 1.0});
     norm_.mode = Pick({Mode::kTraining, Mode::kTraining, Mode::kInference});
@@ -38,7 +40,9 @@ class Generator {
 
  private:
   bool OneIn(int n) { return random_() % n == 0; }
-  int64_t UpTo(int64_t most) { return 1 + static_cast<int64_t>(random_() % std::max<int64_t>(most, 1)); }
+  int64_t UpTo(int64_t most) {
+    return 1 + static_cast<int64_t>(random_() % std::max<int64_t>(most, 1));
+  }
 
   template <typename T>
   T Pick(std::initializer_list<T> options) {
@@ -61,8 +65,10 @@ class Generator {
     if (!packed_ && OneIn(40)) shape_[UpTo(rank) - 1] = 0;
     const int64_t channels = shape_[norm_.layout == Layout::kChannelsLast ? rank - 1 : 1];
     parameter_shape_ = {channels};
-    if (norm_.kind == Kind::kBatchPerActivation) parameter_shape_.assign(shape_.begin() + 1, shape_.end());
-    if (norm_.kind == Kind::kGroup) norm_.groups = channels == 0 ? 1 : std::gcd(channels, Pick<int64_t>({1, 2, 6, 32, 420}));
+    if (norm_.kind == Kind::kBatchPerActivation)
+      parameter_shape_.assign(shape_.begin() + 1, shape_.end());
+    if (norm_.kind == Kind::kGroup)
+      norm_.groups = channels == 0 ? 1 : std::gcd(channels, Pick<int64_t>({1, 2, 6, 32, 420}));
     if (!by_axes()) return;
     if (packed_ || OneIn(2)) {
       const int64_t last = UpTo(rank - 1);
@@ -105,14 +111,17 @@ class Generator {
     return strides;
   }
 
-  DType Float() { return Pick({DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat64}); }
+  DType Float() {
+    return Pick({DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat64});
+  }
 
   void ChooseX() {
     x_ = {packed_ ? Pick({DType::kFloat32, DType::kFloat16, DType::kBFloat16}) : Float(), shape_};
     if (!backward_ && OneIn(8)) x_ = {DType::kInt8, shape_, {}, 0.04};
     if (OneIn(packed_ ? 6 : 2)) x_.strides = Strides(shape_, !packed_, !packed_);
     if (!packed_ && OneIn(4)) norm_.output_dtype = Float();
-    if (!backward_ && (x_.dtype == DType::kFloat16 || !packed_) && OneIn(6)) norm_.output_dtype = DType::kInt8;
+    if (!backward_ && (x_.dtype == DType::kFloat16 || !packed_) && OneIn(6))
+      norm_.output_dtype = DType::kInt8;
     if (norm_.output_dtype.value_or(x_.dtype) == DType::kInt8) norm_.output_quant_scale = 0.025;
     const double mean = Pick({0.0, 0.5, x_.dtype == DType::kInt8 ? -1.0 : -30.0});
     example_.Set(kX, x_, Noise(random_(), mean, Pick({1.0, 0.25, 2.0})));
@@ -124,7 +133,8 @@ class Generator {
   }
 
   TensorSpec Small(const Dims& shape) {
-    return {OneIn(2) ? DType::kFloat32 : Float(), shape, OneIn(5) ? Strides(shape, true, true) : Dims{}};
+    return {OneIn(2) ? DType::kFloat32 : Float(), shape,
+            OneIn(5) ? Strides(shape, true, true) : Dims{}};
   }
 
   void ChooseRunning() {
@@ -142,7 +152,8 @@ class Generator {
     const auto usual = Problem::Create(example_.spec);
     for (int i = kNumInputs; usual.ok() && i < kNumOperands; ++i) {
       const auto output = static_cast<Operand>(i);
-      if ((usual->has(output) || (backward_ && output == kDresidual)) && OneIn(2)) example_.spec.outputs.push_back(output);
+      if ((usual->has(output) || (backward_ && output == kDresidual)) && OneIn(2))
+        example_.spec.outputs.push_back(output);
     }
   }
 
@@ -159,6 +170,8 @@ class Generator {
 
 }  // namespace
 
-Example RandomExample(uint64_t seed, int64_t elements, bool packed) { return Generator(seed, elements, packed).Run(); }
+Example RandomExample(uint64_t seed, int64_t elements, bool packed) {
+  return Generator(seed, elements, packed).Run();
+}
 
 }  // namespace normd::test

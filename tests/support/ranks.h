@@ -14,7 +14,8 @@ class Ranks {
   // `joined` is [N, C, ...] in either layout, float32 and row-major, with N at least 3.
   explicit Ranks(const Example& joined) : joined_(joined) {
     const int64_t samples = joined.inputs.at(kX).spec.shape[0];
-    for (const auto& [first, count] : {std::pair<int64_t, int64_t>{0, 1}, {1, 0}, {1, samples - 1}}) {
+    for (const auto& [first, count] :
+         {std::pair<int64_t, int64_t>{0, 1}, {1, 0}, {1, samples - 1}}) {
       Example& rank = examples.emplace_back(joined);
       for (const Operand operand : {kX, kDy, kResidual}) {
         if (!joined.inputs.contains(operand)) continue;
@@ -38,7 +39,8 @@ class Ranks {
           tensor.bytes += part.bytes;
           tensor.spec.shape[0] += part.spec.shape[0];
         } else if (operand <= kDbias) {
-          for (int64_t c = 0; c < part.spec.Elements(); ++c) tensor.Set(c, tensor.Get(c) + part.Get(c));
+          for (int64_t c = 0; c < part.spec.Elements(); ++c)
+            tensor.Set(c, tensor.Get(c) + part.Get(c));
         } else if (part.bytes != tensor.bytes) {
           return absl::InternalError(std::string(Name(operand)) + " differs between ranks");
         }
@@ -49,12 +51,14 @@ class Ranks {
 
   // Forward with running statistics, then backward with and without saved ones.
   static std::vector<Example> Passes(Layout layout, int64_t side) {
-    Example example = MakeExample(Kind::kBatch, layout, DType::kFloat32, {4, 3, side, side},
-                                  [noise = Noise(1, 5)](int64_t i) { return noise(i) + static_cast<double>(i) * 1e-5; });
+    Example example = MakeExample(
+        Kind::kBatch, layout, DType::kFloat32, {4, 3, side, side},
+        [noise = Noise(1, 5)](int64_t i) { return noise(i) + static_cast<double>(i) * 1e-5; });
     example.spec.norm.activation = Activation::kRelu;
     example.spec.norm.mode = Mode::kTraining;
     example.Affine({3}).Set(kResidual, example.inputs.at(kX).spec, Noise(2));
-    example.Set(kRunningMean, {DType::kFloat32, {3}}, Noise(3)).Set(kRunningVariance, {DType::kFloat32, {3}}, Uniform(4, 1, 2));
+    example.Set(kRunningMean, {DType::kFloat32, {3}}, Noise(3))
+        .Set(kRunningVariance, {DType::kFloat32, {3}}, Uniform(4, 1, 2));
     return {example, Example(example).Backward(5), Example(example).Backward(5).Saved()};
   }
 

@@ -14,14 +14,16 @@ TEST(CodecTest, AgreesWithTheGeneratedParserOnAnyBytes) {
   int invalid = 0;
   for (int seed = 0; seed < 3000; ++seed) {
     // Two messages end to end repeat their fields; then unknown ones of each type.
-    std::string bytes = ToRequest<v1::BackwardRequest>(RandomExample(seed, 20, false)).SerializeAsString() +
-                        ToRequest<v1::BackwardRequest>(RandomExample(seed + 1, 20, false)).SerializeAsString();
+    std::string bytes =
+        ToRequest<v1::BackwardRequest>(RandomExample(seed, 20, false)).SerializeAsString() +
+        ToRequest<v1::BackwardRequest>(RandomExample(seed + 1, 20, false)).SerializeAsString();
     if (seed % 3 == 0) bytes.insert(0, "\xf8\x01\x05\xfd\x01wxyz\xfa\x01\x02hi\x10\x07");
     if (seed % 7 == 0) bytes += "\xfb\x01\x08\x01\xfc\x01";
     if (seed % 2 == 0) bytes[random() % bytes.size()] = static_cast<char>(random());
     if (seed % 11 == 0) bytes.resize(random() % bytes.size() + 1);
     std::vector<grpc::Slice> slices;
-    for (size_t at = 0; at < bytes.size(); at += slices.back().size()) slices.emplace_back(bytes.substr(at, 1 + random() % 60));
+    for (size_t at = 0; at < bytes.size(); at += slices.back().size())
+      slices.emplace_back(bytes.substr(at, 1 + random() % 60));
 
     v1::BackwardRequest expected;
     v1::BackwardRequest actual;
@@ -30,8 +32,8 @@ TEST(CodecTest, AgreesWithTheGeneratedParserOnAnyBytes) {
     invalid += payloads.ok() ? 0 : 1;
     if (!payloads.ok()) continue;
     for (const auto& [number, pieces] : payloads->by_field) {
-      auto& tensor = *static_cast<v1::Tensor*>(
-          actual.GetReflection()->MutableMessage(&actual, actual.GetDescriptor()->FindFieldByNumber(number)));
+      auto& tensor = *static_cast<v1::Tensor*>(actual.GetReflection()->MutableMessage(
+          &actual, actual.GetDescriptor()->FindFieldByNumber(number)));
       for (const std::string_view piece : pieces) tensor.mutable_data()->append(piece);
       ++views;
     }

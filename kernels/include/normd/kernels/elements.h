@@ -40,9 +40,7 @@ inline uint16_t FloatToFloat16(float value) {
   return static_cast<uint16_t>(sign | half);
 }
 
-inline float BFloat16ToFloat(uint16_t bits) {
-  return std::bit_cast<float>(uint32_t{bits} << 16);
-}
+inline float BFloat16ToFloat(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
 inline uint16_t FloatToBFloat16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);

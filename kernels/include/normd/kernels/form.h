@@ -57,19 +57,14 @@ struct Form {
   int64_t count;       // and how many elements each covers.
   Axis axes[kMaxAxes];
 
-  NORMD_HOST_DEVICE bool has(Operand operand) const {
-    return ((present >> operand) & 1U) != 0;
-  }
+  NORMD_HOST_DEVICE bool has(Operand operand) const { return ((present >> operand) & 1U) != 0; }
   NORMD_HOST_DEVICE int64_t elements() const { return statistics * count; }
   NORMD_HOST_DEVICE bool backward() const {
-    return settings.pass == Pass::kBackward ||
-           settings.pass == Pass::kGradientSums;
+    return settings.pass == Pass::kBackward || settings.pass == Pass::kGradientSums;
   }
   // The output that has the shape of x.
   NORMD_HOST_DEVICE Operand out() const { return backward() ? kDx : kY; }
-  NORMD_HOST_DEVICE bool applies() const {
-    return has(kY) || has(kDx) || has(kDresidual);
-  }
+  NORMD_HOST_DEVICE bool applies() const { return has(kY) || has(kDx) || has(kDresidual); }
   // Whether dx or the shard needs this call's own sums over dy.
   NORMD_HOST_DEVICE bool sums_gradients() const {
     return settings.pass == Pass::kGradientSums ||

@@ -18,8 +18,7 @@ TensorSpec ShardSpec(int64_t channels);
 // Adds one rank's result of `pass` (kMoments or kGradientSums) to `total`,
 // which starts as zeros and has the same length. Ranks that merge in the same
 // order get the same bits.
-void MergeShard(Pass pass, absl::Span<const Partial> shard,
-                absl::Span<Partial> total);
+void MergeShard(Pass pass, absl::Span<const Partial> shard, absl::Span<Partial> total);
 
 }  // namespace normd
 

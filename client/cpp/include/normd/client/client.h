@@ -29,8 +29,10 @@ class Client {
 
   absl::StatusOr<v1::ForwardResponse> Forward(const v1::ForwardRequest& request) const;
   absl::StatusOr<v1::BackwardResponse> Backward(const v1::BackwardRequest& request) const;
-  absl::StatusOr<v1::ComputeMomentsResponse> ComputeMoments(const v1::ComputeMomentsRequest& request) const;
-  absl::StatusOr<v1::ComputeGradientSumsResponse> ComputeGradientSums(const v1::ComputeGradientSumsRequest& request) const;
+  absl::StatusOr<v1::ComputeMomentsResponse> ComputeMoments(
+      const v1::ComputeMomentsRequest& request) const;
+  absl::StatusOr<v1::ComputeGradientSumsResponse> ComputeGradientSums(
+      const v1::ComputeGradientSumsRequest& request) const;
   absl::StatusOr<v1::GetServerInfoResponse> GetServerInfo() const;
 
  private:
