@@ -18,6 +18,13 @@ target_link_libraries(normd_server
   PUBLIC normd_engine normd_wire spdlog::spdlog
   PRIVATE gRPC::grpc++_reflection prometheus-cpp::pull)
 
-add_executable(normd flags.cc main.cc)
+set(health ${CMAKE_CURRENT_BINARY_DIR}/grpc/health/v1/health.pb)
+add_custom_command(OUTPUT ${health}.cc ${health}.h
+  COMMAND protobuf::protoc -I rpc --cpp_out=${CMAKE_CURRENT_BINARY_DIR} rpc/grpc/health/v1/health.proto
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+  DEPENDS rpc/grpc/health/v1/health.proto)
+
+add_executable(normd flags.cc main.cc ${health}.cc)
+target_include_directories(normd SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(normd PRIVATE normd_server absl::synchronization CLI11::CLI11)
 target_compile_options(normd PRIVATE -Og)  # Runs once, and CLI11 is slow to optimize.

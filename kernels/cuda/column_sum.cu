@@ -22,7 +22,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2) ColumnSum(const __grid_constan
   const int warp = static_cast<int>(threadIdx.x / kWarp);
   const int column = static_cast<int>(blockIdx.x) * kWarp + lane;
   const int width = args.tiling.width;
-  AwaitPredecessor();
+  // It reads nothing that the kernel before it writes, and that kernel admits
+  // it only after its own wait. So this one waits last, just to end after it.
   for (int row = static_cast<int>(threadIdx.x); row < args.total; row += kMaxThreads) {
     const Position at(args, row, 0);
     const Pending mean(args.mean, at.In(args.mean));
@@ -43,6 +44,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) ColumnSum(const __grid_constan
     own = {own.gradient + gradient, fmaf(gradient, x_hat, own.moment)};
   }
   partials[warp][lane] = own;
+  AwaitPredecessor();
   __syncthreads();
   if (warp != 0 || column >= width) return;
   Sums::Merger merger;

@@ -180,8 +180,9 @@ class Launcher {
     if (t.walk == Walk::kRows) {
       const bool simple = plain && args.activation == Activation::kNone && IsPacked(args.scale) &&
                           IsPacked(args.bias);
-      kernel =
-          (backward ? RowsBackwardKernel : RowsForwardKernel)(in, t.elements_per_thread, simple);
+      kernel = backward ? RowsBackwardKernel(in, t.elements_per_thread, simple,
+                                             args.parameter_sums != nullptr)
+                        : RowsForwardKernel(in, t.elements_per_thread, simple);
     } else if (backward) {
       kernel = TileBackwardKernel(t.walk, in, plain);
     } else {

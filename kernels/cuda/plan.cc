@@ -25,7 +25,8 @@ std::vector<const void*> TunedKernels() {
       }
       for (const int elements : {16, 32}) {
         kernels.push_back(internal::RowsForwardKernel(dtype, elements, plain));
-        kernels.push_back(internal::RowsBackwardKernel(dtype, elements, plain));
+        kernels.push_back(internal::RowsBackwardKernel(dtype, elements, plain, false));
+        kernels.push_back(internal::RowsBackwardKernel(dtype, elements, plain, true));
       }
     }
   }

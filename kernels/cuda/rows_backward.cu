@@ -39,7 +39,7 @@ NORMD_DEVICE void ReportColumns(const WalkArgs& args, const WalkT& walk,
   }
 }
 
-template <typename T, int kPerThread, bool kPlain>
+template <typename T, int kPerThread, bool kPlain, bool kSumsColumns>
 __global__ void __launch_bounds__(kMaxThreads,
                                   ResidentThreads(Walk::kRows, true, kPerThread) / kMaxThreads)
     RowsBackward(const __grid_constant__ WalkArgs args) {
@@ -113,15 +113,21 @@ __global__ void __launch_bounds__(kMaxThreads,
       if (args.out != nullptr) walk.Write(args.out, row, k, gradient);
     }
   });
-  if (args.parameter_sums != nullptr) ReportColumns(args, walk, columns);
+  if (kSumsColumns && args.parameter_sums != nullptr) ReportColumns(args, walk, columns);
 }
 
 }  // namespace
 
-const void* RowsBackwardKernel(DType dtype, int elements_per_thread, bool plain) {
-  return PickRows(dtype, elements_per_thread, plain, []<typename Shape>(Shape) {
-    return reinterpret_cast<const void*>(
-        RowsBackward<typename Shape::Element, Shape::kPerThread, Shape::kPlain>);
+const void* RowsBackwardKernel(DType dtype, int elements_per_thread, bool plain,
+                               bool sums_columns) {
+  return PickRows(dtype, elements_per_thread, plain, [&]<typename Shape>(Shape) {
+    using T = typename Shape::Element;
+    // Leaving the sums out pays only where they would spill.
+    constexpr bool kAlways = Shape::kPerThread == 16;
+    return sums_columns ? reinterpret_cast<const void*>(
+                              RowsBackward<T, Shape::kPerThread, Shape::kPlain, true>)
+                        : reinterpret_cast<const void*>(
+                              RowsBackward<T, Shape::kPerThread, Shape::kPlain, kAlways>);
   });
 }
 

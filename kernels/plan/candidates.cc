@@ -122,10 +122,18 @@ class Enumerator {
 
   int ChooseFold(const Dense& dense) const {
     const int64_t channels = dense.channels();
-    const auto exact = static_cast<int>(packet_ / std::gcd<int64_t>(channels, packet_));
-    if (dense.rows % exact == 0) return exact;
+    const auto fits = [&](int64_t fold, int threads) {
+      const int64_t pitch = channels * fold;
+      return dense.rows % fold == 0 && PacketsToCover(pitch, pitch) * Period(pitch) <= threads;
+    };
+    if (fits(Period(channels), kMaxThreads)) return Period(channels);
     // No fold removes the edges, but a longer row makes them rarer.
-    for (auto fold = static_cast<int>(2048 / channels); fold > 1 && channels < 64; --fold) {
+    for (const int threads : {kMaxThreads / 2, kMaxThreads}) {
+      for (auto fold = static_cast<int>(threads * 4 / channels); fold > 1; --fold) {
+        if (fits(fold, threads) && fold * channels >= 8 * packet_) return fold;
+      }
+    }
+    for (auto fold = static_cast<int>(8 * packet_ / channels); fold > 1; --fold) {
       if (dense.rows % fold == 0) return fold;
     }
     return 1;
@@ -217,7 +225,7 @@ class Enumerator {
   void Visit(Tiling t) const {
     // Blocks that start early pile up wherever there is room, which unbalances
     // a grid that neither fills the chip nor has a multiprocessor for each.
-    t.admits_early = t.blocks() <= device_.multiprocessors || t.tier == Tier::kGrid ||
+    t.admits_early = t.rereads || t.blocks() <= device_.multiprocessors || t.tier == Tier::kGrid ||
                      t.blocks() * 16 >= int64_t{device_.multiprocessors} * t.resident * 15;
     visit_(t);
   }
@@ -271,8 +279,9 @@ class Enumerator {
     bool found = false;
     for (const int elements : {16, 32}) {
       const int64_t lanes = CeilDiv<int64_t>(packets, elements / packet_);
-      // Backward, the larger size spills registers.
-      if (lanes > kMaxThreads || (found && task_.backward)) continue;
+      if (lanes > kMaxThreads) continue;
+      // With sums for each column, the larger size spills registers.
+      const bool spills = found && task_.backward;
       Tiling t = Start(dense, Walk::kRows, dense.depth);
       t.tier = Tier::kBlock;
       t.aligned = dense.depth % packet_ == 0;
@@ -285,7 +294,7 @@ class Enumerator {
         t.rows_per_step = threads / t.lanes;
         t.threads = t.rows_per_step * t.lanes;
         for (t.slots = 1; t.slots <= (task_.backward ? 3 : kMaxRowStages); ++t.slots)
-          found |= OfferRows(t);
+          found |= OfferRows(t, spills);
       }
     }
     return found;
@@ -301,7 +310,7 @@ class Enumerator {
            dense.outer == 1 && dense.rows <= kMaxRereadRows;
   }
 
-  bool OfferRows(Tiling t) {
+  bool OfferRows(Tiling t, bool only_rereading) {
     const int stage =
         t.threads * static_cast<int>(CeilDiv(t.packets_per_run, t.lanes)) * 16 * t.streams;
     // Backward, the packets' memory is reused to add up the parameter sums.
@@ -322,7 +331,7 @@ class Enumerator {
       t.steps = static_cast<int>(CeilDiv(all_steps, splits));
       for (const bool rereads : {false, true}) {
         t.rereads = rereads;
-        if (!rereads || CanReread(t.dense)) Visit(t);
+        if (rereads ? CanReread(t.dense) : !only_rereading) Visit(t);
       }
     }
     return true;

@@ -112,6 +112,12 @@ CostTerms TermsOf(const Task& task, const Tiling& t, const cuda::DeviceInfo& dev
       moved * Past(std::log2(in_flight / 48e3), 0),
       moved / waves,
       moved / together,
+      // The longer a block lives, the longer the last ones run alone.
+      moved / std::sqrt(waves),
+      moved * std::log2(t.steps + 1) / 8,
+      moved * warps / 16,
+      If(t.slots < std::min(t.steps, 3), moved),
+      moved * std::min(t.steps, 12) / 12,
       // Short and unaligned stretches of memory.
       moved * 16 / segment,
       moved * Past(64 / segment, 1),
@@ -124,7 +130,7 @@ CostTerms TermsOf(const Task& task, const Tiling& t, const cuda::DeviceInfo& dev
       launches * turns * warps / 8 * (rows ? t.elements_per_thread / 16 : 1),
       launches * waves * (rows ? t.elements_per_thread / 16 : std::ceil(1.0 * t.width / t.threads)),
       // Registers that spill, edges, and blocks that cannot start early.
-      If(t.elements_per_thread == (task.backward ? 32 : 16), issue),
+      If(t.elements_per_thread == (task.backward ? 32 : 16) && !t.rereads, issue),
       If(ragged, moved),
       If(!t.admits_early),
       // The merges, during which a lone block leaves memory idle.
@@ -148,7 +154,8 @@ CostTerms TermsOf(const Task& task, const Tiling& t, const cuda::DeviceInfo& dev
 
 double Cost(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device) {
   const CostTerms terms = TermsOf(task, tiling, device);
-  const CostTerms& weights = kCostWeights[static_cast<int>(tiling.walk)][task.backward ? 1 : 0];
+  const CostTerms& weights =
+      kCostWeights[static_cast<int>(tiling.walk)][task.backward ? 1 : (task.reduces ? 0 : 2)];
   return std::inner_product(terms.begin(), terms.end(), weights.begin(), 0.0);
 }
 

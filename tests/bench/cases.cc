@@ -1,6 +1,7 @@
 #include "tests/bench/cases.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <fstream>
 #include <numeric>
@@ -103,7 +104,7 @@ absl::StatusOr<std::vector<Case>> ReadCases(const std::string& path) {
   return cases;
 }
 
-std::vector<Case> RandomCases(int count, uint64_t seed) {
+std::vector<Case> RandomCases(int count, uint64_t seed, bool usual) {
   std::mt19937_64 random(seed);
   const auto pick = [&]<typename T>(std::initializer_list<T> options) {
     return options.begin()[random() % options.size()];
@@ -137,6 +138,15 @@ std::vector<Case> RandomCases(int count, uint64_t seed) {
                  between(side * 0.8, side * 1.3)};
       if (c.norm.kind == Kind::kGroup)
         c.norm.groups = std::gcd<int64_t>(channels, pick({32, 8, 30}));
+    }
+    if (usual) {
+      const auto round = [&](int64_t extent, int64_t odd) {
+        return odd * static_cast<int64_t>(std::bit_floor(std::max<uint64_t>(extent / odd, 1)));
+      };
+      c.shape[0] = round(c.shape[0], c.shape.size() == 2 ? pick({1, 197, 77}) : 1);
+      c.shape[1] = round(std::max<int64_t>(c.shape[1], 32), pick({32, 32, 96, 160}));
+      if (c.shape.size() > 2) c.shape[2] = c.shape[3] = round(c.shape[2], pick({1, 1, 7, 3}));
+      if (c.norm.kind == Kind::kGroup) c.norm.groups = 32;
     }
     const int64_t bytes = TensorSpec{c.dtype, c.shape}.Bytes();
     if (bytes >= (1 << 20) && bytes <= (1 << 28)) cases.push_back(c);

@@ -29,7 +29,8 @@ absl::StatusOr<std::vector<Case>> ReadCases(const std::string& path);
 
 // Dense layers of 1 to 256 MiB. Half of the channel counts are arbitrary
 // numbers, and so are all spatial extents.
-std::vector<Case> RandomCases(int count, uint64_t seed);
+// With `usual`, every extent is instead one that models often have.
+std::vector<Case> RandomCases(int count, uint64_t seed, bool usual = false);
 
 }  // namespace normd::bench
 

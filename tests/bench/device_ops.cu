@@ -92,9 +92,11 @@ void ZeroNearKink(DeviceArray z, DeviceArray dy, cudaStream_t stream) {
   KinkKernel<<<kBlocks, kThreads, 0, stream>>>(z, dy);
 }
 
-int64_t CountWrong(DeviceArray actual, DeviceArray expected, float tolerance, cudaStream_t stream) {
+int64_t CountWrong(DeviceArray actual, DeviceArray expected, DeviceArray also, float tolerance,
+                   cudaStream_t stream) {
   ResetKernel<<<1, 1, 0, stream>>>();
   LargestKernel<<<kBlocks, kThreads, 0, stream>>>(expected);
+  LargestKernel<<<kBlocks, kThreads, 0, stream>>>(also);
   CompareKernel<<<kBlocks, kThreads, 0, stream>>>(actual, expected, tolerance);
   unsigned long long count = 0;
   if (cudaStreamSynchronize(stream) != cudaSuccess ||

@@ -28,8 +28,9 @@ void Copy(const void* a, const void* b, void* out, int64_t bytes, cudaStream_t s
 void ZeroNearKink(DeviceArray z, DeviceArray dy, cudaStream_t stream);
 
 // How many elements differ by more than an ulp plus `tolerance` times the
-// largest expected magnitude. NaN always counts. Waits for the stream.
-int64_t CountWrong(DeviceArray actual, DeviceArray expected, float tolerance, cudaStream_t stream);
+// largest magnitude in `expected` or `also`. NaN always counts. Waits for the stream.
+int64_t CountWrong(DeviceArray actual, DeviceArray expected, DeviceArray also, float tolerance,
+                   cudaStream_t stream);
 
 }  // namespace normd::bench
 

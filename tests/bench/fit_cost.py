@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 WALKS = ("runs", "interleaved", "rows")
-PASSES = ("forward", "backward")
+PASSES = ("forward", "backward", "inference")
 HEADER = Path(__file__).parents[2] / "kernels/plan/cost_weights.h"
 TEMPLATE = """\
 // Written by tests/bench/fit_cost.py from a sweep of random shapes on an H100.
@@ -21,7 +21,7 @@ TEMPLATE = """\
 namespace normd::internal {
 
 // By walk and pass, in the order of TermsOf.
-inline constexpr CostTerms kCostWeights[3][2] = %s;
+inline constexpr CostTerms kCostWeights[3][3] = %s;
 
 }  // namespace normd::internal
 
@@ -50,7 +50,7 @@ def load(paths: list[Path]) -> Sweep:
     for (_, _, name), rows in problems.items():
         terms.append(torch.tensor([[float(term) for term in row["terms"].split()] for row in rows]))
         walks = torch.tensor([WALKS.index(row["plan"].split()[1]) for row in rows])
-        kernels.append(walks * len(PASSES) + (name == "backward"))
+        kernels.append(walks * len(PASSES) + PASSES.index(name.replace("int8", "forward")))
         times.append(torch.tensor([float(row["normd_us"]) for row in rows]))
     pad = torch.nn.utils.rnn.pad_sequence
     return Sweep(pad(terms, True), pad(kernels, True), pad(times, True, torch.inf))
@@ -65,13 +65,13 @@ def fit(sweep: Sweep) -> torch.Tensor:
     shared = torch.full((count,), -2.0, requires_grad=True)
     own = torch.zeros(len(WALKS), len(PASSES), count, requires_grad=True)
     optimizer = torch.optim.Adam([shared, own], lr=0.04)
-    steps = 700
+    steps = 1500
     for step in range(steps):
         cost = (sweep.costs((shared + own).exp()) + 1).log()
-        choice = (-cost * (15 + 85 * step / steps)).where(real, -torch.inf).softmax(1)
+        choice = (-cost * (15 + 135 * step / steps)).where(real, -torch.inf).softmax(1)
         # Staying close to the measured times, and to the other kernels, keeps it general.
         error = (cost[near] - sweep.times[near].log()).square().mean()
-        loss = (choice * regret).sum(1).mean() + 0.5 * error + 5e-5 * own.square().sum()
+        loss = (choice * regret).sum(1).mean() + 0.1 * error + 4e-6 * own.square().sum()
         optimizer.zero_grad()
         torch.autograd.backward(loss)
         optimizer.step()

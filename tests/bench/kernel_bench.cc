@@ -115,6 +115,7 @@ int main(int argc, char** argv) try {
   std::string path;
   int random = 0;
   uint64_t seed = 1;
+  bool usual = false;
   double sweep = 0;
   std::string only;
   std::vector<std::string> passes = {"forward", "backward"};
@@ -122,13 +123,14 @@ int main(int argc, char** argv) try {
   source->add_option("--cases", path, "A case list, such as tests/bench/cases.csv");
   source->add_option("--random", random, "This many random dense shapes");
   app.add_option("--seed", seed, "Of the random shapes");
+  app.add_flag("--usual", usual, "Draw the random shapes from extents that models often have");
   app.add_option("--passes", passes, "Any of forward, backward, inference, int8")->delimiter(',');
   app.add_option("--sweep", sweep,
                  "Time every tiling predicted to be within this factor of the best");
   app.add_option("--only", only, "Sweep only the plans that contain this text, as for a profiler");
   CLI11_PARSE(app, argc, argv);
   const auto cases =
-      path.empty() ? normd::bench::RandomCases(random, seed) : normd::bench::ReadCases(path);
+      path.empty() ? normd::bench::RandomCases(random, seed, usual) : normd::bench::ReadCases(path);
   const absl::Status status =
       cases.ok() ? normd::bench::Run(*cases, passes, sweep, only) : cases.status();
   if (!status.ok()) std::cerr << status.message() << '\n';

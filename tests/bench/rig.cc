@@ -149,8 +149,10 @@ absl::Status Rig::Check() const {
   for (int i = kNumInputs; i < kNumOperands; ++i) {
     const auto output = static_cast<Operand>(i);
     if (!problem_.has(output)) continue;
-    const int64_t wrong =
-        CountWrong(Array(sets_.back(), output), Array(expected_, output), 1e-5F, Stream());
+    // The error bound scales dscale's allowance by the sum of dy too.
+    const Operand also = output == kDscale && problem_.has(kDbias) ? kDbias : output;
+    const int64_t wrong = CountWrong(Array(sets_.back(), output), Array(expected_, output),
+                                     Array(expected_, also), 1e-5F, Stream());
     if (wrong > 0)
       return absl::InternalError(absl::StrCat(wrong, " elements of ", Name(output), " are wrong"));
   }
