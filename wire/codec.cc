@@ -28,8 +28,8 @@ void AppendHeader(int field, size_t length, std::string& out) {
 // Copies a message except for its tensors' data, of which it keeps views.
 class Splitter {
  public:
-  Splitter(grpc::ByteBuffer buffer, Payloads& payloads)
-      : buffer_(std::move(buffer)), reader_(&buffer_), input_(&reader_), payloads_(payloads) {}
+  Splitter(const grpc::ByteBuffer& buffer, Payloads& payloads)
+      : buffer_(buffer), reader_(&buffer_), input_(&reader_), payloads_(payloads) {}
 
   // False for anything unusual, which the generated parser then judges.
   bool Run(const google::protobuf::Descriptor& type, std::string& rest) {

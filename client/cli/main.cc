@@ -12,7 +12,7 @@ namespace {
 // `names` are those of Enum's values, in order.
 template <typename Enum, typename Target>
 CLI::Option* AddChoice(CLI::App& command, const char* flag, Target& target,
-                       std::vector<std::string> names, const char* help) {
+                       const std::vector<std::string>& names, const char* help) {
   const auto choose = [&target, names](const std::string& name) {
     target = static_cast<Enum>(std::find(names.begin(), names.end(), name) - names.begin());
   };
@@ -121,8 +121,8 @@ int Main(int argc, char** argv) {
   app.set_version_flag("--version", NORMD_VERSION);
   Options options;
   // CLI11's own support would let one command's variable override another's flag.
-  if (const char* server = std::getenv("NORMD_SERVER"))
-    options.server = server;  // NOLINT(concurrency-mt-unsafe)
+  const char* server = std::getenv("NORMD_SERVER");  // NOLINT(concurrency-mt-unsafe)
+  if (server != nullptr) options.server = server;
   absl::Status status;
 
   CLI::App& forward = AddCommand(app, options, "forward", "Normalize a tensor");

@@ -55,7 +55,7 @@ absl::StatusOr<Header> ParseHeader(absl::string_view text) {
   const absl::string_view order = ValueOf(text, "fortran_order");
   header.fortran = absl::StartsWith(order, "True");
   absl::string_view shape = ValueOf(text, "shape");
-  const absl::Status damaged = Invalid("its header is damaged");
+  absl::Status damaged = Invalid("its header is damaged");
   if ((!header.fortran && !absl::StartsWith(order, "False")) || !absl::ConsumePrefix(&shape, "(") ||
       !absl::StrContains(shape, ')')) {
     return damaged;

@@ -18,14 +18,12 @@ class Inbox {
       : letters_(SharedAt<float4>(letters_offset)), barrier_(SharedAt<uint64_t>(barrier_offset)) {}
 
   // All threads call this, and later AwaitOpen before the first Send.
-  NORMD_DEVICE void Open([[maybe_unused]] int letters) const {
+  NORMD_DEVICE void Open() const {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
       asm volatile(
           "mbarrier.init.shared::cta.b64 [%0], 1;\n"
-          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
-          "fence.mbarrier_init.release.cluster;" ::"r"(AddressOf(barrier_)),
-          "r"(letters * kLetterBytes)
+          "fence.mbarrier_init.release.cluster;" ::"r"(AddressOf(barrier_))
           : "memory");
     }
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
@@ -53,9 +51,15 @@ class Inbox {
 #endif
   }
 
-  // Waits for all the letters that Open announced.
-  NORMD_DEVICE const float4* Receive() const {
+  // All threads call this, to wait for that many letters.
+  NORMD_DEVICE const float4* Receive([[maybe_unused]] int letters) const {
 #if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == 0) {
+      asm volatile(
+          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(AddressOf(barrier_)),
+          "r"(letters * kLetterBytes)
+          : "memory");
+    }
     uint32_t done = 0;
     while (done == 0) {
       asm volatile(

@@ -55,7 +55,7 @@ struct Tile {
 
   // Comes before any access to global memory.
   NORMD_DEVICE void Enter() const {
-    if (args.exchange == Exchange::kCluster) inbox().Open(groups * team());
+    if (args.exchange == Exchange::kCluster) inbox().Open();
     AwaitPredecessor();
     if (args.tiling.admits_early) AdmitSuccessor();
   }
@@ -124,7 +124,7 @@ struct Tile {
         });
     if (args.exchange == Exchange::kDeferred) return nullptr;
     if (args.exchange == Exchange::kCluster) {
-      const float4* letters = inbox().Receive();
+      const float4* letters = inbox().Receive(groups * team());
       MergeMany<P>(
           args.team_shift, groups, team(),
           [&](int group, int i) {

@@ -127,8 +127,9 @@ CostTerms TermsOf(const Task& task, const Tiling& t, const cuda::DeviceInfo& dev
       Past(issue, moved * 0.5),
       waves * t.steps * per_step / 1e3,
       // Instructions around the loops.
-      launches * turns * warps / 8 * (rows ? t.elements_per_thread / 16 : 1),
-      launches * waves * (rows ? t.elements_per_thread / 16 : std::ceil(1.0 * t.width / t.threads)),
+      launches * turns * warps / 8 * (rows ? t.elements_per_thread / 16.0 : 1),
+      launches * waves *
+          (rows ? t.elements_per_thread / 16.0 : std::ceil(1.0 * t.width / t.threads)),
       // Registers that spill, edges, and blocks that cannot start early.
       If(t.elements_per_thread == (task.backward ? 32 : 16) && !t.rereads, issue),
       If(ragged, moved),

@@ -1,6 +1,7 @@
 #include "kernels/plan/dense.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 namespace normd::internal {
@@ -35,18 +36,24 @@ bool StridesFit(const Form& form) {
   return true;
 }
 
+// The tuned paths work in float32.
+bool NeedsFloat64(const Form& form) {
+  const Settings& settings = form.settings;
+  // Below this epsilon, squares that underflow would matter. The other limits
+  // keep products of the settings within range.
+  const auto moderate = [](double scale) { return scale > 1e-15 && scale < 1e15; };
+  const bool in_range = settings.epsilon >= 1e-20 && settings.epsilon < 1e30 &&
+                        std::abs(settings.alpha) < 1e30 && moderate(settings.x_quant_scale) &&
+                        moderate(settings.out_quant_scale);
+  // Frozen statistics may lie any distance from the data, and float32's error
+  // in dscale grows with that distance.
+  return form.dtype[kX] == DType::kFloat64 || !in_range || (settings.frozen && form.has(kDscale));
+}
+
 }  // namespace
 
 std::optional<Dense> FindDense(const Form& form) {
-  // The tuned paths work in float32, where the squares that a smaller epsilon
-  // leaves visible would underflow.
-  constexpr double kLeastEpsilon = 1e-20;
-  // Frozen statistics may lie any distance from the data, and float32's error
-  // in dscale grows with that distance.
-  const bool needs_float64 = form.dtype[kX] == DType::kFloat64 ||
-                             form.settings.epsilon < kLeastEpsilon ||
-                             (form.settings.frozen && form.has(kDscale));
-  if (form.elements() == 0 || needs_float64 || !StridesFit(form)) {
+  if (form.elements() == 0 || NeedsFloat64(form) || !StridesFit(form)) {
     return std::nullopt;
   }
   Dense dense;
@@ -75,7 +82,7 @@ std::optional<Dense> FindDense(const Form& form) {
 
 int64_t StatisticsPerParameterSet(const Form& form, const Dense& dense) {
   int64_t count = 1;
-  for (int i = kMaxKeptAxes; i-- > 0 && dense.kept_axes[i] >= 0;) {
+  for (int i = kMaxKeptAxes - 1; i >= 0 && dense.kept_axes[i] >= 0; --i) {
     const Axis& axis = form.axes[dense.kept_axes[i]];
     if (VariesParameters(axis)) break;
     count *= axis.extent;

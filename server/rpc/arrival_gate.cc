@@ -13,7 +13,7 @@ bool ArrivalGate::HasSlotFor(const std::string& caller) const {
                                                       }) < options_.slots_per_caller;
 }
 
-void ArrivalGate::Enter(std::shared_ptr<Guest> guest, std::string caller) {
+void ArrivalGate::Enter(const std::shared_ptr<Guest>& guest, std::string caller) {
   {
     const MutexLock lock(mutex_);
     const bool admitted = HasSlotFor(caller);

@@ -34,7 +34,7 @@ class ArrivalGate {
       : options_(options), clock_(std::move(clock)) {}
 
   // The guest gets a slot now or when its turn comes.
-  void Enter(std::shared_ptr<Guest> guest, std::string caller);
+  void Enter(const std::shared_ptr<Guest>& guest, std::string caller);
   // Gives back the guest's slot, if it has one.
   void Leave(const Guest* guest);
   // Returns whether the guest was still waiting; if so, it never gets a slot.

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def time_gpu_peers(rows: list[Row]) -> None:
     with (HERE / "recorded_peers.csv").open() as file:
         recorded = {(row["name"], row["pass"]): row for row in csv.DictReader(file)}
     torch.cuda.set_stream(torch.cuda.Stream())
-    peers = {
+    peers: dict[str, Callable[[Layer, bool], float | None]] = {
         "eager": functools.partial(torch_peers.on_gpu, compiled=False),
         "compiled": functools.partial(torch_peers.on_gpu, compiled=True),
         "cudnn": cudnn_peers.persistent,

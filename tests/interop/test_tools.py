@@ -10,6 +10,7 @@ import urllib.error
 import urllib.parse
 import urllib.request
 
+import grpc
 import numpy as np
 import pytest
 import torch
@@ -41,6 +42,13 @@ def test_reflection_and_health(server):
         request = ["-d", json.dumps({"service": service}), server.address]
         reply = output_of(*grpcurl, *request, "grpc.health.v1.Health/Check")
         assert json.loads(reply) == {"status": "SERVING"}
+
+
+def test_a_compressed_request_is_refused(server):
+    forward = server.channel.unary_unary("/normd.v1.NormService/Forward")
+    with pytest.raises(grpc.RpcError) as refusal:
+        forward(bytes(100_000), compression=grpc.Compression.Gzip, timeout=30)
+    assert refusal.value.code() == grpc.StatusCode.UNIMPLEMENTED
 
 
 @needs("prometheus")

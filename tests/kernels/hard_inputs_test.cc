@@ -115,6 +115,15 @@ TEST_P(HardInputsTest, AVarianceNearEitherEndOfFloat32IsRight) {
   }
 }
 
+TEST_P(HardInputsTest, SettingsPastFloat32) {
+  Example example =
+      MakeExample(Kind::kBatch, Layout::kChannelsLast, DType::kFloat32, {4, 8, 300}, Noise(4));
+  example.spec.norm.epsilon = 1e60;
+  Verify(example);
+  example.spec.norm = {.layout = Layout::kChannelsLast, .output_quant_scale = 0.05};
+  Verify(example.Set(kX, {DType::kInt8, {4, 300, 8}, {}, 1e25}, Noise(5, 0, 3e26)));
+}
+
 TEST_P(HardInputsTest, GridLimitsAndOddChannelCounts) {
   for (const Layout layout : kLayouts) {
     for (const auto& [shape, groups] : std::vector<std::pair<Dims, int64_t>>{{{65536, 1, 1, 1}, 0},

@@ -39,6 +39,7 @@ TEST_P(ShardsTest, UnevenAndEmptyRanksMatchTheJoinedBatch) {
         if (joined.spec.pass == Pass::kBackward)
           Exchange(GetParam(), Pass::kGradientSums, ranks.examples);
         std::vector<Tensors> outputs;
+        outputs.reserve(ranks.examples.size());
         for (const Example& rank : ranks.examples) outputs.push_back(RunAll(rank).at(0));
         EXPECT_OK(ranks.Check(outputs)) << joined.Describe();
         for (const Tensors& tier : RunAll(ranks.examples[2]))

@@ -58,7 +58,7 @@ class Generator {
     const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
     const auto size = static_cast<double>(UpTo(elements_));
     for (const double weight : weights) {
-      auto extent = static_cast<int64_t>(std::pow(size, weight / total) + 0.5);
+      int64_t extent = std::llround(std::pow(size, weight / total));
       if (extent > 8 && OneIn(2)) extent -= extent % 8;
       shape_.push_back(OneIn(12) ? 1 : extent);
     }
