@@ -13,9 +13,8 @@ namespace normd::engine {
 struct SyncGroup {
   std::tuple<std::string, uint64_t, Pass> key;
   int size;
+  // A group that fails sooner stays until then, to tell its late ranks at once.
   Time expires;
-  // A failed group stays until then, so that late ranks learn of it at once.
-  Time forgotten;
   std::string traits;  // Of the first rank to join,
   int first_rank = 0;  // which was this one.
   std::set<int> joined;
@@ -71,10 +70,14 @@ absl::Status SyncGroups::Validate(const Rank& rank) {
 
 std::shared_ptr<SyncGroup> SyncGroups::Find(const Rank& rank, Pass pass, Time now) {
   const Key key{rank.group_id, rank.sequence, pass};
-  if (const auto found = groups_.find(key); found != groups_.end()) return found->second;
+  if (const auto found = groups_.find(key); found != groups_.end()) {
+    // A rank that comes back to a failed group is trying again.
+    if (found->second->failure.ok() || !found->second->joined.contains(rank.rank))
+      return found->second;
+    groups_.erase(found);
+  }
   if (groups_.size() >= kMaxGroups) return nullptr;
-  return groups_[key] =
-             std::make_shared<SyncGroup>(SyncGroup{key, rank.size, now + timeout_, now + timeout_});
+  return groups_[key] = std::make_shared<SyncGroup>(SyncGroup{key, rank.size, now + timeout_});
 }
 
 absl::Status SyncGroups::Join(const JobPtr& job, Time now, Outcome& outcome) {
@@ -154,7 +157,10 @@ SyncGroups::Outcome SyncGroups::Refuse(const Rank& rank, Pass pass, const absl::
   // A call whose own rank makes no sense does not get to start a group.
   if (!Validate(rank).ok() && !groups_.contains({rank.group_id, rank.sequence, pass}))
     return outcome;
-  if (const auto group = Find(rank, pass, now)) Fail(*group, Blame(rank.rank, cause), outcome);
+  if (const auto group = Find(rank, pass, now)) {
+    group->joined.insert(rank.rank);
+    Fail(*group, Blame(rank.rank, cause), outcome);
+  }
   return outcome;
 }
 
@@ -165,7 +171,7 @@ SyncGroups::Outcome SyncGroups::Expire(Time now, const absl::Status& everything)
     SyncGroup& group = *entry->second;
     if (!everything.ok()) Fail(group, everything, outcome);
     if (now >= group.expires && group.failure.ok()) Fail(group, Missing(group), outcome);
-    entry = now >= group.forgotten ? groups_.erase(entry) : std::next(entry);
+    entry = now >= group.expires ? groups_.erase(entry) : std::next(entry);
   }
   return outcome;
 }

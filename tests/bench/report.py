@@ -9,8 +9,9 @@ Row = dict[str, str]
 PASSES = ("forward", "backward")
 
 
-def _best_peer(row: Row) -> float:
-    peers = (key for key in row if key.endswith("_us") and key not in ("copy_us", "normd_us"))
+def _best_peer(row: Row, *left_out: str) -> float:
+    others = ("copy_us", "normd_us", *left_out)
+    peers = (key for key in row if key.endswith("_us") and key not in others)
     return min(float(row[key]) for key in peers if row[key])
 
 
@@ -24,6 +25,8 @@ def table(rows: list[Row], title: str) -> str:
         if "copy_us" in times:
             ratio = geometric_mean(float(r["normd_us"]) / float(r["copy_us"]) for r in chosen)
             summary += f", and {ratio:.2f}× the copy's time"
+            like = (_best_peer(r, "cudnn_graph_us") / float(r["normd_us"]) for r in chosen)
+            summary += f".\nWithout cuDNN's graph API, the speed-up is {geometric_mean(like):.2f}×"
         heads = ["case", *(key.removesuffix("_us") for key in times), "speed-up"]
         lines += ["", f"## {name.capitalize()}", "", summary + ".", ""]
         lines += ["| " + " | ".join(heads) + " |", "|---|" + "--:|" * (len(heads) - 1)]

@@ -35,8 +35,9 @@ TEST_F(SyncTest, AMissingRankIsNamedBeforeTheDeadline) {
   const auto named = FailsWith(absl::StatusCode::kDeadlineExceeded,
                                R"("net\n", sequence 7: rank 1 of 2 did not come)");
   EXPECT_THAT(waiting.status(), named);
-  EXPECT_THAT(Submit(Sized(120), Of(1, 2)).status(), named);
-  EXPECT_OK(Submit(Sized(120), Of(0, 1, 8)).status());
+  const std::array again = {Submit(Sized(120), Of(1, 2)), Submit(Sized(120), Of(0, 2))};
+  EXPECT_OK(again[0].status());
+  EXPECT_OK(again[1].status());
 }
 
 TEST_F(SyncTest, WithoutADeadlineTheServersLimitHolds) {
@@ -56,6 +57,10 @@ TEST_F(SyncTest, ACancelledRankFailsTheOthers) {
   EXPECT_THAT(calls[0].status(),
               FailsWith(absl::StatusCode::kAborted, "rank 2 dropped out: the call was cancelled"));
   EXPECT_TRUE(calls[1].ended());
+  EXPECT_EQ(Submit(Sized(120), Of(1, 3)).status(), calls[0].status());
+  const std::array again = {Submit(Sized(120), Of(1, 3)), Submit(Sized(120), Of(0, 3)),
+                            Submit(Sized(120), Of(2, 3))};
+  for (const Call& call : again) EXPECT_OK(call.status());
 }
 
 TEST_F(SyncTest, ARepeatedMismatchedOrRefusedRankFailsTheOthers) {
