@@ -51,6 +51,5 @@ def test_node(server, case):
         tensors = {name: torch.tensor(array) for name, array in zip(names, inputs, strict=False)}
         reply = server.call("Forward", norm=norm, **tensors)
         for name, array in zip(outputs, expected, strict=False):
-            # The expected values were computed in float32, and are no closer than this near 0.
-            atol = max(case.atol, 2 * np.spacing(np.abs(array).max()))
-            np.testing.assert_allclose(reply[name].numpy(), array, case.rtol, atol, strict=True)
+            actual = reply[name].numpy()
+            np.testing.assert_allclose(actual, array, case.rtol, case.atol, strict=True)
