@@ -30,7 +30,7 @@ if(NORMD_CUDA)
   target_sources(normd_kernels PRIVATE
     cuda/launch.cc cuda/make_args.cc cuda/plan.cc
     cuda/column_sum.cu cuda/general.cu cuda/parameter_sum.cu cuda/rows_backward.cu cuda/rows_forward.cu
-    cuda/tile_backward.cu cuda/tile_forward.cu)
+    cuda/slab_forward.cu cuda/tile_backward.cu cuda/tile_forward.cu)
   target_link_libraries(normd_kernels PUBLIC CUDA::cudart_static)
   target_compile_definitions(normd_kernels PUBLIC NORMD_CUDA_ENABLED)
   if(NORMD_TESTS)

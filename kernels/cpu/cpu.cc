@@ -86,7 +86,7 @@ class DenseRun {
     const Stepper<OneLane> stepper(program_, {});
     ParallelFor(threads, statistics,
                 [&](int64_t i) { stepper.Run(Step::kCombineMoments, begin + i); });
-    if (form_.sums_gradients() || form_.has(kDscale) || form_.has(kDbias)) run(Phase::kGradients);
+    if (form_.sums_gradients() || form_.has_parameter_gradients()) run(Phase::kGradients);
     if (form_.sums_gradients())
       ParallelFor(threads, statistics, [&](int64_t i) { CombineGradients(begin + i); });
     if (form_.applies()) run(Phase::kApply);

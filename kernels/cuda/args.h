@@ -125,6 +125,7 @@ struct ParameterSumArgs {
 // same bits as the other.
 const void* TileForwardKernel(Walk walk, DType in, DType out, bool plain);
 const void* TileBackwardKernel(Walk walk, DType dtype, bool plain);
+const void* SlabForwardKernel(DType dtype, bool plain);
 const void* RowsForwardKernel(DType dtype, int elements_per_thread, bool plain);
 const void* RowsBackwardKernel(DType dtype, int elements_per_thread, bool plain, bool sums_columns);
 const void* ColumnSumKernel(DType dtype);

@@ -175,7 +175,7 @@ class Launcher {
   absl::Status RunWalk(WalkArgs& args, bool backward) const {
     const Tiling& t = args.tiling;
     const DType in = form_.dtype[kX];
-    const bool plain = t.aligned && t.fold == 1 && args.last_whole_packet >= 0;
+    const bool plain = !t.ragged() && args.last_whole_packet >= 0;
     const void* kernel = nullptr;
     if (t.walk == Walk::kRows) {
       const bool simple = plain && args.activation == Activation::kNone && IsPacked(args.scale) &&
@@ -183,6 +183,8 @@ class Launcher {
       kernel = backward ? RowsBackwardKernel(in, t.elements_per_thread, simple,
                                              args.parameter_sums != nullptr)
                         : RowsForwardKernel(in, t.elements_per_thread, simple);
+    } else if (t.slab) {
+      kernel = SlabForwardKernel(in, plain);
     } else if (backward) {
       kernel = TileBackwardKernel(t.walk, in, plain);
     } else {

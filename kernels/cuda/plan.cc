@@ -23,6 +23,7 @@ std::vector<const void*> TunedKernels() {
         kernels.push_back(internal::TileForwardKernel(walk, dtype, DType::kInt8, plain));
         kernels.push_back(internal::TileBackwardKernel(walk, dtype, plain));
       }
+      kernels.push_back(internal::SlabForwardKernel(dtype, plain));
       for (const int elements : {16, 32}) {
         kernels.push_back(internal::RowsForwardKernel(dtype, elements, plain));
         kernels.push_back(internal::RowsBackwardKernel(dtype, elements, plain, false));

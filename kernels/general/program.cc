@@ -64,7 +64,7 @@ Program MakeProgram(const Form& form, Width width) {
   };
   program.statistics = ReduceTo(form, kStatisticId, width);
   AddAverage(program);
-  const bool parameters = form.has(kDscale) || form.has(kDbias);
+  const bool parameters = form.has_parameter_gradients();
   if (parameters) program.parameters = ReduceTo(form, form.has(kDscale) ? kDscale : kDbias, width);
   if (form.has(kDbias)) program.bias = ReduceTo(form, kDbias, width);
   const bool bias_apart =

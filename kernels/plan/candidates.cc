@@ -25,6 +25,9 @@ constexpr int kMaxSteps = 320;
 // rounding errors grow by this factor.
 constexpr int kMaxMergesPerThread = 18;
 
+// Past this the loops outweigh what the slab kernel saves around them.
+constexpr int kMaxSlabSteps = 7;
+
 // What CUDA keeps of each block's shared memory, and its unit of allocation.
 constexpr int kReservedShared = 1024;
 constexpr int kSharedUnit = 256;
@@ -101,6 +104,7 @@ class Enumerator {
 
   void TryInterleaved(const Dense& dense) {
     if (dense.rows > kMaxIndex) return;
+    TrySlab(dense);
     const int64_t channels = dense.channels();
     // The narrowest tile of whole groups that keeps packets aligned.
     int64_t unit = std::lcm<int64_t>(dense.depth, packet_);
@@ -117,6 +121,37 @@ class Enumerator {
     for (int64_t most = 64; most <= kMaxWidth && most < dense.depth; most *= 2) {
       TryColumns(dense, RoundUp<int64_t>(CeilDiv(dense.depth, CeilDiv(dense.depth, most)), packet_),
                  1);
+    }
+  }
+
+  void TrySlab(const Dense& dense) {
+    const Form& form = task_.form;
+    if (task_.backward || !task_.reduces || !task_.applies || task_.streams() > 1 ||
+        form.has(kRunningMean) || form.dtype[kX] == DType::kInt8 ||
+        form.dtype[kY] != form.dtype[kX] || dense.depth % packet_ != 0 || dense.depth > kMaxWidth ||
+        form.statistics > kMaxIndex) {
+      return;
+    }
+    // A full chip is bound by memory, and then neighbours must not share sectors.
+    const bool full = form.statistics > device_.multiprocessors;
+    if (full && dense.depth * task_.element_bytes() % 32 != 0) return;
+    Tiling t = Start(dense, Walk::kInterleaved, dense.depth);
+    t.tier = Tier::kBlock;
+    t.slab = t.aligned = true;
+    t.lanes = t.width / packet_;
+    for (const int threads : kThreadCounts) {
+      const int most_steps = full || threads == kMaxThreads ? kMaxSlabSteps : 2;
+      if (dense.rows > threads / t.lanes * most_steps) continue;
+      t.slots = t.steps = static_cast<int>(CeilDiv<int64_t>(dense.rows, threads / t.lanes));
+      t.rows_per_step = static_cast<int>(CeilDiv<int64_t>(dense.rows, t.steps));
+      t.threads = RoundUp(t.lanes * t.rows_per_step, kWarp);
+      t.splits = full ? 1 : std::min<int>(t.steps, device_.multiprocessors / form.statistics);
+      t.shared.table = t.threads * t.steps * 16;
+      t.shared.partials = t.shared.table + 2 * t.width * 4;
+      t.shared.bytes = t.shared.partials + kMaxThreads / kWarp * 16;
+      t.resident = Resident(t);
+      if (t.shared.bytes <= device_.shared_bytes_per_block && t.resident > 0) Visit(t);
+      return;
     }
   }
 
@@ -305,7 +340,7 @@ class Enumerator {
     const auto per_column = [&](Operand out) {
       return !form.has(out) || form.axes[dense.depth_axis].stride[out] != 0;
     };
-    return task_.backward && (form.has(kDscale) || form.has(kDbias)) && per_column(kDscale) &&
+    return task_.backward && form.has_parameter_gradients() && per_column(kDscale) &&
            per_column(kDbias) && form.settings.activation == Activation::kNone &&
            dense.outer == 1 && dense.rows <= kMaxRereadRows;
   }

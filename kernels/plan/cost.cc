@@ -55,7 +55,7 @@ int Places(const cuda::DeviceInfo& device, int each, int cluster) {
 CostTerms TermsOf(const Task& task, const Tiling& t, const cuda::DeviceInfo& device) {
   const bool rows = t.walk == Walk::kRows;
   const bool columns = t.walk == Walk::kInterleaved;
-  const bool ragged = !t.aligned || t.fold > 1;
+  const bool ragged = t.ragged();
   const bool twice = t.tier == Tier::kSplit && task.reduces && task.applies;
   const double chips = device.multiprocessors;
   const double bandwidth = chips * kBytesPerMicrosecond;
@@ -154,6 +154,8 @@ CostTerms TermsOf(const Task& task, const Tiling& t, const cuda::DeviceInfo& dev
 }
 
 double Cost(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device) {
+  // It is offered only where it wins.
+  if (tiling.slab) return 0;
   const CostTerms terms = TermsOf(task, tiling, device);
   const CostTerms& weights =
       kCostWeights[static_cast<int>(tiling.walk)][task.backward ? 1 : (task.reduces ? 0 : 2)];

@@ -24,8 +24,6 @@ using cuda::Tier;
 // Up to here a launch costs more than the work, so sharing one is what counts.
 constexpr int64_t kSmallElements = 4096;
 
-bool WantsParameters(const Form& form) { return form.has(kDscale) || form.has(kDbias); }
-
 bool TypesAreTuned(const Form& form) {
   const DType in = form.dtype[kX];
   for (const Operand operand : {kDy, kResidual, kDx, kDresidual}) {
@@ -46,7 +44,7 @@ bool ParametersMatchStatistics(const Form& form) {
 }
 
 bool SumsParameters(const Form& form, const Tiling& t) {
-  return WantsParameters(form) && !t.rereads &&
+  return form.has_parameter_gradients() && !t.rereads &&
          (t.tier == Tier::kSplit || t.walk == Walk::kRows || !form.settings.uniform_scale ||
           !ParametersMatchStatistics(form));
 }
@@ -98,7 +96,7 @@ Schedule General(const Form& form, const cuda::DeviceInfo& device, Tier tier) {
 std::optional<Task> FindTask(const Form& form) {
   const std::optional<Dense> dense = FindDense(form);
   if (!dense || !TypesAreTuned(form)) return std::nullopt;
-  const bool reduces = form.backward() ? form.sums_gradients() || WantsParameters(form)
+  const bool reduces = form.backward() ? form.sums_gradients() || form.has_parameter_gradients()
                                        : form.settings.source == Source::kData;
   if (!reduces && !form.applies()) return std::nullopt;
   return Task{form, *dense, form.backward(), reduces, form.applies()};
@@ -151,7 +149,7 @@ std::string Describe(const Schedule& schedule) {
   return absl::StrCat(cuda::Name(t.tier), " ", kWalks[static_cast<int>(t.walk)],
                       " blocks=", t.blocks(), " threads=", t.threads, " width=", t.width,
                       " lanes=", t.lanes, " team=", t.parts, "x", t.splits, " steps=", t.steps,
-                      " slots=", t.slots, t.rereads ? " rereads" : "");
+                      " slots=", t.slots, t.rereads ? " rereads" : "", t.slab ? " slab" : "");
 }
 
 }  // namespace normd::internal

@@ -87,11 +87,13 @@ struct Tiling {
   int resident;             // Blocks on one multiprocessor.
   bool rereads;             // Rows: ColumnSum finds dscale and dbias.
   bool admits_early;        // The next kernel may start beside this one.
+  bool slab;                // Interleaved, by the short kernel for one small statistic.
   SharedLayout shared;
 
   int groups() const { return parts > 1 ? 1 : width / static_cast<int>(dense.depth); }
   int team() const { return parts * splits; }
   int64_t blocks() const { return dense.outer * units * team(); }
+  bool ragged() const { return !aligned || fold > 1; }
 };
 
 }  // namespace normd::internal

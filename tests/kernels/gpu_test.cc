@@ -44,6 +44,7 @@ struct Loaded {
 // also wrap their rings.
 TEST_F(GpuTest, EveryKindOfTilingMeetsTheBound) {
   std::set<std::tuple<internal::Walk, Tier, bool>> seen;
+  int slabs = 0;
   std::mt19937 random(1);
   for (int seed = 0; seed < Thinned(500); ++seed) {
     const Example example = RandomExample(10000 + seed, seed % 5 == 0 ? 400000 : 40000, true);
@@ -63,7 +64,9 @@ TEST_F(GpuTest, EveryKindOfTilingMeetsTheBound) {
     const DeviceExample loaded(example, problem);
     std::set<std::tuple<internal::Walk, Tier, bool, bool, bool>> tried;
     for (const internal::Tiling& t : tilings) {
-      if (!tried.emplace(t.walk, t.tier, t.slots < t.steps, t.parts > 1, t.fold > 1 || t.rereads)
+      if (!tried
+               .emplace(t.walk, t.tier, t.slots < t.steps, t.parts > 1,
+                        t.fold > 1 || t.rereads || t.slab)
                .second)
         continue;
       const auto schedule = internal::MakeSchedule(*task, t, device);
@@ -76,11 +79,13 @@ TEST_F(GpuTest, EveryKindOfTilingMeetsTheBound) {
       ASSERT_OK(outputs.status());
       ASSERT_OK(Check(expected, *outputs));
       seen.emplace(t.walk, t.tier, task->backward);
+      slabs += t.slab ? 1 : 0;
     }
   }
   // Two walks in every tier and the rows walk, for each pass.
   if (Thinned(10) == 10) {
     EXPECT_EQ(seen.size(), Gpu()->max_cluster_blocks > 1 ? 18 : 14);
+    EXPECT_GT(slabs, 0);
   }
 }
 

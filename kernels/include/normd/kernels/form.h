@@ -65,6 +65,7 @@ struct Form {
   // The output that has the shape of x.
   NORMD_HOST_DEVICE Operand out() const { return backward() ? kDx : kY; }
   NORMD_HOST_DEVICE bool applies() const { return has(kY) || has(kDx) || has(kDresidual); }
+  NORMD_HOST_DEVICE bool has_parameter_gradients() const { return has(kDscale) || has(kDbias); }
   // Whether dx or the shard needs this call's own sums over dy.
   NORMD_HOST_DEVICE bool sums_gradients() const {
     return settings.pass == Pass::kGradientSums ||
