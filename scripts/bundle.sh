@@ -26,7 +26,7 @@ cp scripts/server.sh "$root/scripts"
 cp scripts/bundle_test.sh "$root/test"
 cp tests/client/programs_test.sh "$root/tests/client"
 mkdir "$root"/tests/{bench,interop}
-cp tests/bench/*.{py,csv} "$root/tests/bench"
+cp tests/bench/*.{py,csv,json} "$root/tests/bench"
 cp tests/interop/*.py "$root/tests/interop"
 XZ_OPT='-2 -T0' tar -C "$build/bundle" -cJf "$build/normd-bundle.tar.xz" normd
 echo "Wrote $build/normd-bundle.tar.xz. Unpack it on the GPU host and run normd/test."

@@ -20,7 +20,7 @@ need_packages() {
 need_build_packages() {
   need_packages g++ cmake ninja-build pkg-config libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler \
     protobuf-compiler-grpc prometheus-cpp-dev libcivetweb-dev libcurl4-openssl-dev zlib1g-dev libssl-dev \
-    libcli11-dev libspdlog-dev nlohmann-json3-dev libgtest-dev libgmock-dev
+    libcli11-dev libspdlog-dev nlohmann-json3-dev libgtest-dev libgmock-dev libgoogle-perftools-dev openssl
 }
 
 tools=${NORMD_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/normd}
@@ -39,14 +39,17 @@ need_python() {
   PATH=$venv/bin:$PATH
 }
 
-# Debian 12 and Ubuntu 24.04 have no package of it.
-need_grpcurl() {
-  PATH=$PATH:$tools/conda/bin
-  command -v grpcurl >/dev/null && return
-  if command -v micromamba >/dev/null; then
-    echo "Installing grpcurl from conda-forge into $tools/conda" >&2
-    micromamba create -q -y -p "$tools/conda" -c conda-forge grpcurl
-  else
-    echo "Neither grpcurl nor micromamba is on PATH, so grpcurl's tests will be skipped." >&2
+# need_conda NAME PACKAGE... installs from conda-forge into $tools/NAME. Fails without micromamba.
+need_conda() {
+  local prefix=$tools/$1
+  shift
+  [[ $(cat "$prefix/installed.txt" 2>/dev/null) != "$*" ]] || return 0
+  if ! command -v micromamba >/dev/null; then
+    echo "micromamba is not on PATH, so whatever needs these is skipped: $*" >&2
+    return 1
   fi
+  echo "Installing from conda-forge into $prefix: $*" >&2
+  rm -rf "$prefix"
+  micromamba create -q -y -p "$prefix" -c conda-forge "$@" >&2 || exit
+  echo "$*" >"$prefix/installed.txt"
 }

@@ -1,30 +1,53 @@
+find_package(OpenSSL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(spdlog REQUIRED)
 
 # Links no gRPC and no protobuf.
 add_library(normd_engine
-  device/cpu_device.cc device/open.cc device/pool.cc
-  engine/engine.cc engine/job.cc engine/scheduler.cc engine/sync_groups.cc
-  rpc/arrival_gate.cc)
+  budget.cc
+  device/cpu_device.cc device/open.cc device/pool.cc device/self_test.cc
+  engine/attachments.cc engine/engine.cc engine/job.cc engine/recipe.cc engine/scheduler.cc
+  engine/storage.cc engine/sync_groups.cc engine/turns.cc
+  rpc/arrival_gate.cc
+  store/regions.cc store/residents.cc store/shared_file.cc)
 target_include_directories(normd_engine PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(normd_engine PUBLIC normd::kernels absl::str_format Threads::Threads)
+target_link_libraries(normd_engine PUBLIC normd::kernels absl::cord absl::str_format Threads::Threads)
 if(NORMD_CUDA)
-  target_sources(normd_engine PRIVATE device/cuda_device.cc)
+  target_sources(normd_engine PRIVATE device/copy_kernel.cu device/cuda_device.cc device/cuda_stream.cc)
 endif()
 
-add_library(normd_server metrics.cc rpc/service.cc rpc/tensor_call.cc rpc/translate.cc server.cc)
+# Others' protocols, which only the server speaks.
+set(out ${CMAKE_CURRENT_BINARY_DIR})
+set(health ${out}/grpc/health/v1/health)
+set(sources ${health}.pb.cc ${out}/inference.pb.cc)
+list(TRANSFORM sources REPLACE "cc$" "h" OUTPUT_VARIABLE headers)
+add_custom_command(OUTPUT ${sources} ${headers}
+  COMMAND protobuf::protoc -I rpc --cpp_out=${out} rpc/grpc/health/v1/health.proto
+  COMMAND protobuf::protoc -I rpc/inference --cpp_out=${out} rpc/inference/inference.proto
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+  DEPENDS rpc/grpc/health/v1/health.proto rpc/inference/inference.proto)
+add_custom_target(normd_server_generated DEPENDS ${headers})
+add_library(normd_server_proto ${sources})
+add_dependencies(normd_server_proto normd_server_generated)
+target_include_directories(normd_server_proto SYSTEM PUBLIC ${out})
+target_link_libraries(normd_server_proto PUBLIC protobuf::libprotobuf)
+target_compile_options(normd_server_proto PRIVATE -w -O1)
+
+add_library(normd_translate rpc/inference/infer.cc rpc/inference/models.cc rpc/translate.cc)
+target_link_libraries(normd_translate PUBLIC normd_engine normd_server_proto normd_wire)
+
+add_library(normd_server
+  gauges.cc lifecycle.cc log.cc metrics.cc nvml.cc server.cc
+  rpc/call.cc rpc/call_stream.cc rpc/health.cc rpc/listener.cc rpc/poller.cc rpc/reactor.cc
+  rpc/service.cc rpc/submit.cc rpc/transfer_calls.cc rpc/unary_call.cc
+  rpc/inference/service.cc
+  security/tls.cc security/tokens.cc security/watched_files.cc)
 target_compile_definitions(normd_server PUBLIC NORMD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(normd_server
-  PUBLIC normd_engine normd_wire spdlog::spdlog
-  PRIVATE gRPC::grpc++_reflection prometheus-cpp::pull)
+  PUBLIC normd_translate spdlog::spdlog
+  PRIVATE gRPC::grpc++_reflection nlohmann_json::nlohmann_json OpenSSL::SSL prometheus-cpp::pull
+    ${CMAKE_DL_LIBS})
 
-set(health ${CMAKE_CURRENT_BINARY_DIR}/grpc/health/v1/health.pb)
-add_custom_command(OUTPUT ${health}.cc ${health}.h
-  COMMAND protobuf::protoc -I rpc --cpp_out=${CMAKE_CURRENT_BINARY_DIR} rpc/grpc/health/v1/health.proto
-  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
-  DEPENDS rpc/grpc/health/v1/health.proto)
-
-add_executable(normd flags.cc main.cc ${health}.cc)
-target_include_directories(normd SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(normd PRIVATE normd_server absl::synchronization CLI11::CLI11)
+add_executable(normd flags.cc main.cc)
+target_link_libraries(normd PRIVATE normd_allocator normd_server CLI11::CLI11)
 target_compile_options(normd PRIVATE -Og)  # Runs once, and CLI11 is slow to optimize.

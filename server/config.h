@@ -6,17 +6,34 @@
 
 #include "server/device/device.h"
 #include "server/engine/options.h"
+#include "server/log.h"
 #include "server/rpc/arrival_gate.h"
+#include "server/rpc/options.h"
+#include "server/security/options.h"
 
 namespace normd {
 
 struct Config {
   std::string listen = "127.0.0.1:50051";
   std::string metrics_listen = "127.0.0.1:9464";
+  std::string health_listen;
   std::string devices = "auto";
   device::DeviceOptions device;
   engine::Options engine;
   rpc::ArrivalGate::Options arrival;
+  rpc::Options rpc;
+  security::Options security;
+  size_t grpc_memory_bytes = 0;  // 0 follows from the other limits.
+  int rpc_threads = 0;           // 0 follows from the cores.
+  Duration drain_delay{};
+  Duration drain_timeout = std::chrono::seconds(5);
+  Duration max_connection_age{};  // 0 is none.
+  bool log_json = false;
+  log::Level log_level = log::Level::info;
+
+  // The seam through which tests bring devices of their own.
+  std::function<absl::StatusOr<device::Selection>(const std::string&, const device::DeviceOptions&)>
+      open_devices = device::OpenDevices;
 };
 
 // Gives the exit code instead if it has printed help, the version or an error.

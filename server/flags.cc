@@ -1,6 +1,8 @@
 #include <CLI/CLI.hpp>
+#include <filesystem>
 #include <regex>
 
+#include "absl/strings/str_cat.h"
 #include "server/config.h"
 
 namespace normd {
@@ -25,36 +27,29 @@ void AddBytes(CLI::App& app, const char* name, size_t& bytes, size_t most, const
       ->transform(CLI::AsSizeValue(false).description(""))
       ->check(CLI::Range(size_t{1024}, most).description(""))
       ->type_name("BYTES")
-      ->default_str(std::to_string(bytes / kMiB) + "MiB");
+      ->default_str(bytes == 0 ? "" : std::to_string(bytes / kMiB) + "MiB");
 }
 
-void AddSeconds(CLI::App& app, const char* name, engine::Duration& duration, const char* help) {
-  using Seconds = std::chrono::duration<double>;
+void AddSeconds(CLI::App& app, const char* name, Duration& duration, const char* help,
+                double least = 0.01) {
   app.add_option_function<double>(
-         name,
-         [&](double value) {
-           duration = std::chrono::duration_cast<engine::Duration>(Seconds(value));
-         },
-         help)
-      ->check(CLI::Range(0.01, 1e6).description(""))
+         name, [&](double value) { duration = FromSeconds(value); }, help)
+      ->check(CLI::Range(least, 1e6).description(""))
       ->type_name("SECONDS")
-      ->default_str(
-          std::to_string(std::chrono::duration_cast<std::chrono::seconds>(duration).count()));
+      ->default_str(absl::StrCat(Seconds(duration)));
 }
 
-void AddCount(CLI::App& app, const char* name, int& count, int least, const char* help) {
+void AddCount(CLI::App& app, const char* name, int& count, int least, const char* help,
+              int most = 4096) {
   app.add_option(name, count, help)
-      ->check(CLI::Range(least, 4096).description(""))
+      ->check(CLI::Range(least, most).description(""))
       ->capture_default_str();
 }
 
-}  // namespace
+constexpr size_t kAnySize = size_t{1} << 44;
+constexpr int kAnyCount = 1 << 24;
 
-std::variant<Config, int> ParseFlags(int argc, char** argv) {
-  constexpr size_t kAnySize = size_t{1} << 44;
-  Config config;
-  CLI::App app("normd: a gRPC service for batch, group, instance, layer and RMS normalization.");
-  app.set_version_flag("--version", NORMD_VERSION);
+void AddListeners(CLI::App& app, Config& config) {
   app.add_option("--listen", config.listen,
                  "Where to serve gRPC: HOST:PORT or unix:PATH. Port 0 takes a free one, which the "
                  "log shows.")
@@ -64,6 +59,23 @@ std::variant<Config, int> ParseFlags(int argc, char** argv) {
                  "Where to serve Prometheus metrics, at /metrics.")
       ->check(Address(false))
       ->capture_default_str();
+  app.add_option("--health-listen", config.health_listen,
+                 "A plaintext gRPC server that has health alone, for probes.")
+      ->check(Address(true));
+  AddCount(app, "--rpc-threads", config.rpc_threads, 0,
+           "Threads for the network under load; 0 is half the cores, from 2 to 16.");
+  AddSeconds(app, "--max-connection-age", config.max_connection_age,
+             "Has callers reconnect after about this long, and so find new replicas. Open calls "
+             "finish first. 0 is never.",
+             0);
+  AddSeconds(app, "--drain-delay", config.drain_delay,
+             "After SIGTERM, how long to go on serving while not ready, so that balancers notice.",
+             0);
+  AddSeconds(app, "--drain-timeout", config.drain_timeout,
+             "After that, how long accepted calls have to finish.");
+}
+
+void AddDevices(CLI::App& app, Config& config) {
   app.add_option("--device", config.devices,
                  "auto (every GPU, or the CPU if there is none), cpu, or a list such as "
                  "cuda:0,cuda:1. Calls go to "
@@ -75,19 +87,33 @@ std::variant<Config, int> ParseFlags(int argc, char** argv) {
            "Each GPU's memory for inputs, outputs and workspace, taken at start-up.");
   AddCount(app, "--cpu-threads", config.device.cpu_threads, 0,
            "Threads for one large call on the CPU; 0 is one per core.");
-  AddBytes(app, "--max-message-bytes", config.engine.max_message_bytes, size_t{2000} << 20,
-           "The largest request, and the most that a response's tensors may take.");
-  AddBytes(app, "--max-queued-bytes", config.engine.max_queued_bytes, kAnySize,
-           "Input bytes that may be waiting or running. Calls past it get RESOURCE_EXHAUSTED.");
   AddBytes(app, "--max-batch-bytes", config.engine.max_batch_bytes, size_t{1} << 30,
            "The memory of one batch. A call that needs up to an eighth of it is small, and can be "
            "batched.");
   AddCount(app, "--max-batch-size", config.engine.max_batch_size, 1,
            "Calls in one batch; 1 turns batching off.");
-  AddCount(app, "--small-streams", config.engine.small_streams, 1,
-           "Each device's streams for batches of small calls.");
+  AddCount(app, "--small-streams", config.engine.small_streams, 0,
+           "Each device's streams for batches of small calls; 0 is four, or two if the pools are "
+           "small.");
   AddCount(app, "--large-streams", config.engine.large_streams, 1,
            "Each device's streams for large calls.");
+  AddSeconds(app, "--spin", config.engine.spin,
+             "How long a network thread and a GPU's stream stay awake for the next call. 0 saves "
+             "up to three cores under light load, and adds their wake-ups to each call.",
+             0);
+  AddSeconds(app, "--hang-timeout", config.engine.hang_timeout,
+             "A GPU that takes longer over one batch counts as hung, and the server exits.");
+}
+
+void AddLimits(CLI::App& app, Config& config) {
+  AddBytes(app, "--max-message-bytes", config.engine.max_message_bytes, size_t{2000} << 20,
+           "The largest request, and the most that a response's tensors may take.");
+  AddBytes(app, "--max-queued-bytes", config.engine.max_queued_bytes, kAnySize,
+           "Input bytes that may be waiting or running. Calls past it get RESOURCE_EXHAUSTED.");
+  AddBytes(app, "--max-inflight-bytes", config.engine.max_inflight_bytes, kAnySize,
+           "Input and output bytes of all calls, from admission until the reply has been read.");
+  AddBytes(app, "--max-output-bytes", config.engine.max_output_bytes, kAnySize,
+           "The tensors of one response. Default and most: --max-message-bytes.");
   AddCount(app, "--arrival-slots", config.arrival.slots, 1,
            "Requests that are read from the network at once.");
   AddCount(app, "--arrival-slots-per-caller", config.arrival.slots_per_caller, 1,
@@ -97,8 +123,107 @@ std::variant<Config, int> ParseFlags(int argc, char** argv) {
   AddSeconds(
       app, "--sync-timeout", config.engine.sync_timeout,
       "How long a synchronized batch norm waits for its ranks, unless a deadline comes first.");
-  AddSeconds(app, "--hang-timeout", config.engine.hang_timeout,
-             "A GPU that takes longer over one batch counts as hung, and the server exits.");
+  AddCount(app, "--max-waiting-calls", config.arrival.max_waiting, 0,
+           "Calls that may wait for an arrival slot. Each may hold 1 MiB.", kAnyCount);
+  AddSeconds(app, "--reply-timeout", config.rpc.reply_timeout,
+             "A reply that is not read for this long is cancelled.");
+  AddCount(app, "--max-sync-groups", config.engine.max_sync_groups, 1,
+           "Sync groups whose ranks are meeting.", kAnyCount);
+  AddBytes(app, "--max-parked-bytes", config.engine.max_parked_bytes, kAnySize,
+           "Pool memory for ranks of sync groups, which hold it while they wait. Default: three "
+           "quarters of the pools.");
+  AddCount(app, "--max-streams", config.rpc.max_streams, 0,
+           "Open call streams, uploads and downloads.", kAnyCount);
+  AddCount(app, "--max-stream-calls", config.rpc.max_stream_calls, 1,
+           "Calls in one message of a stream, and unanswered ones past which it is not read.");
+  AddBytes(app, "--max-stream-message-bytes", config.rpc.max_stream_message_bytes, size_t{64} << 20,
+           "One message of a call stream.");
+  AddBytes(app, "--grpc-memory", config.grpc_memory_bytes, kAnySize,
+           "gRPC's quota for its buffers, past which it resets any call. Default: above all that "
+           "the other limits allow.");
+}
+
+void AddStore(CLI::App& app, store::Options& store) {
+  AddCount(app, "--max-handles", store.max_handles, 0, "Resident tensors.", kAnyCount);
+  AddBytes(
+      app, "--max-resident-bytes", store.max_resident_bytes, kAnySize,
+      "Their memory, taken as needed, apart from the pools. Default: a quarter of a device's.");
+  AddSeconds(app, "--handle-ttl", store.handle_ttl,
+             "The longest that a resident tensor stays unused.");
+  const CLI::Validator prefix(
+      [](std::string& text) -> std::string {
+        std::error_code ignored;
+        if (std::filesystem::is_directory(text, ignored) && !text.ends_with('/')) text += '/';
+        const bool valid =
+            text.starts_with('/') &&
+            std::filesystem::is_directory(text.substr(0, text.rfind('/') + 1), ignored);
+        return valid ? "" : "'" + text + "' is not an absolute path in a folder that exists";
+      },
+      "");
+  app.add_option("--allow-shared-memory", store.shared_memory_prefix,
+                 "Lets callers register the files in this folder, or whose paths start so, such as "
+                 "/dev/shm/normd-.")
+      ->transform(prefix)
+      ->type_name("PREFIX");
+  app.add_flag("--allow-cuda-ipc", store.allow_cuda_ipc,
+               "Lets callers register GPU memory. They must be trusted: freeing it during a call "
+               "is undefined.");
+  AddCount(app, "--max-regions", store.max_regions, 0, "Registered regions.");
+  AddBytes(app, "--max-region-bytes", store.max_region_bytes, kAnySize,
+           "Registered shared memory, which a GPU pins. Default: a quarter of a device's memory.");
+  AddSeconds(app, "--region-ttl", store.region_ttl,
+             "A region that goes unused for this long is unregistered.");
+}
+
+void AddSecurity(CLI::App& app, security::Options& security) {
+  // An empty path, as from an unset variable, must not turn a guard off.
+  const auto add = [&](const char* name, std::string& path, const char* help) {
+    return app.add_option(name, path, help)
+        ->check(CLI::Validator(CLI::ExistingFile).description(""))
+        ->type_name("FILE");
+  };
+  CLI::Option* cert =
+      add("--tls-cert", security.tls_cert,
+          "Serve TLS with this PEM chain. All four files are read again when they change.");
+  CLI::Option* key = add("--tls-key", security.tls_key, "Its key.")->needs(cert);
+  cert->needs(key);
+  add("--tls-client-ca", security.tls_client_ca,
+      "Require client certificates that one of these signed.")
+      ->needs(cert);
+  add("--token-file", security.token_file,
+      "Require a bearer token. Each line is IDENTITY TOKEN, or a token alone.");
+}
+
+void AddLog(CLI::App& app, Config& config) {
+  app.add_option_function<std::string>(
+         "--log-format", [&](const std::string& format) { config.log_json = format == "json"; },
+         "One line for each event, on standard error.")
+      ->check(CLI::IsMember({"text", "json"}))
+      ->default_str("text");
+  app.add_option_function<std::string>(
+         "--log-level",
+         [&](const std::string& level) { config.log_level = spdlog::level::from_str(level); },
+         "debug also shows calls that succeed.")
+      ->check(CLI::IsMember({"debug", "info", "warning", "error"}))
+      ->default_str("info");
+}
+
+}  // namespace
+
+std::variant<Config, int> ParseFlags(int argc, char** argv) {
+  Config config;
+  CLI::App app("normd: a gRPC service for batch, group, instance, layer and RMS normalization.");
+  app.set_version_flag("--version", NORMD_VERSION);
+  const auto group = [&](const char* name) -> CLI::App& {
+    app.option_defaults()->group(name);
+    return app;
+  };
+  AddListeners(group("Listening"), config);
+  AddDevices(group("Devices"), config);
+  AddLimits(group("Limits"), config);
+  AddStore(group("Handles and regions"), config.engine.store);
+  AddSecurity(group("Security"), config.security);
+  AddLog(group("Log"), config);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -12,7 +12,6 @@
 namespace normd {
 namespace {
 
-using prometheus::BuildGauge;
 using prometheus::BuildHistogram;
 using Buckets = prometheus::Histogram::BucketBoundaries;
 
@@ -23,25 +22,45 @@ Buckets LatencyBuckets() {
 
 }  // namespace
 
+class Metrics::Gauges : public prometheus::Collectable {
+ public:
+  explicit Gauges(Sampler sampler) : sampler_(std::move(sampler)) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    prometheus::Registry registry;
+    const MutexLock lock(mutex_);
+    for (const Gauge& gauge : sampler_ ? sampler_() : std::vector<Gauge>()) {
+      prometheus::BuildGauge()
+          .Name(gauge.name)
+          .Help(gauge.help)
+          .Register(registry)
+          .Add(gauge.labels)
+          .Increment(gauge.value);
+    }
+    return registry.Collect();
+  }
+
+  void Stop() {
+    const MutexLock lock(mutex_);
+    sampler_ = nullptr;
+  }
+
+ private:
+  mutable Mutex mutex_;
+  Sampler sampler_ ABSL_GUARDED_BY(mutex_);
+};
+
 Metrics::Metrics()
     : registry_(std::make_shared<prometheus::Registry>()),
       calls_(prometheus::BuildCounter()
                  .Name("normd_requests_total")
                  .Help("Calls that have ended.")
                  .Register(*registry_)),
-      memory_used_(BuildGauge()
-                       .Name("normd_memory_used_bytes")
-                       .Help("Of a device's pool.")
-                       .Register(*registry_)),
-      memory_capacity_(BuildGauge()
-                           .Name("normd_memory_capacity_bytes")
-                           .Help("The size of a device's pool.")
-                           .Register(*registry_)),
-      queued_bytes_(BuildGauge()
-                        .Name("normd_queued_bytes")
-                        .Help("Input bytes of the calls that are waiting or running.")
-                        .Register(*registry_)
-                        .Add({})),
+      aborted_(prometheus::BuildCounter()
+                   .Name("normd_aborted_calls_total")
+                   .Help("Calls that the server cut off, as for a reply that was not read.")
+                   .Register(*registry_)
+                   .Add({})),
       call_duration_(
           BuildHistogram()
               .Name("normd_request_duration_seconds")
@@ -57,21 +76,22 @@ Metrics::Metrics()
                      .Name("normd_stage_duration_seconds")
                      .Help("What successful calls spent their time on.")
                      .Register(*registry_);
-  constexpr std::array<const char*, kNumStages> kNames = {"arrive", "decode", "queue",
-                                                          "gather", "device", "encode"};
+  constexpr std::array kNames = {"arrive", "decode", "queue", "gather", "device", "encode"};
   for (size_t i = 0; i < kNames.size(); ++i)
     stages_[i] = &stages.Add({{"stage", kNames[i]}}, LatencyBuckets());
 }
 
 Metrics::~Metrics() = default;
 
-absl::StatusOr<int> Metrics::Serve(const std::string& address) {
+absl::StatusOr<int> Metrics::Serve(const std::string& address, Sampler sampler) {
+  gauges_ = std::make_shared<Gauges>(std::move(sampler));
   try {
     // The HTTP server takes only numeric hosts.
     const std::string numeric =
         absl::StartsWith(address, "localhost:") ? "127.0.0.1" + address.substr(9) : address;
     exposer_ = std::make_unique<prometheus::Exposer>(numeric, 2);
     exposer_->RegisterCollectable(registry_);
+    exposer_->RegisterCollectable(gauges_);
     return exposer_->GetListeningPorts().at(0);
   } catch (const std::exception&) {
     return absl::UnavailableError(
@@ -80,44 +100,34 @@ absl::StatusOr<int> Metrics::Serve(const std::string& address) {
   }
 }
 
-void Metrics::CountCall(std::optional<Pass> pass, std::optional<Kind> kind, absl::StatusCode code) {
-  const size_t method = pass ? static_cast<size_t>(*pass) + 1 : 0;
-  auto& slot =
-      counters_.at((method * kKinds + (kind ? static_cast<size_t>(*kind) + 1 : 0)) * kCodes +
-                   static_cast<size_t>(code));
+void Metrics::StopSampling() {
+  if (gauges_) gauges_->Stop();
+}
+
+Metrics::Method& Metrics::ForMethod(const std::string& name) {
+  const MutexLock lock(mutex_);
+  return methods_.try_emplace(name, name, calls_).first->second;
+}
+
+void Metrics::Method::Count(std::optional<Kind> kind, absl::StatusCode code) {
+  auto& slot = counters_.at((kind ? static_cast<size_t>(*kind) + 1 : 0) * kCodes +
+                            static_cast<size_t>(code));
   if (slot == nullptr) {
-    slot = &calls_.Add({{"method", pass ? Name(*pass) : "GetServerInfo"},
-                        {"kind", kind ? Name(*kind) : "none"},
-                        {"code", absl::StatusCodeToString(code)}});
+    slot = &family_.Add({{"method", name_},
+                         {"kind", kind ? Name(*kind) : "none"},
+                         {"code", absl::StatusCodeToString(code)}});
   }
   slot.load()->Increment();
 }
 
-void Metrics::ObserveCall(engine::Duration duration) { call_duration_.Observe(Seconds(duration)); }
+void Metrics::CountAborted() { aborted_.Increment(); }
 
-void Metrics::ObserveStage(Stage stage, engine::Duration duration) {
-  stages_[stage]->Observe(Seconds(duration));
+void Metrics::ObserveCall(Duration duration) { call_duration_.Observe(Seconds(duration)); }
+
+void Metrics::ObserveStages(const Stages& stages) {
+  for (size_t i = 0; i < stages.size(); ++i) stages_[i]->Observe(Seconds(stages[i]));
 }
 
 void Metrics::ObserveBatch(int size) { batch_size_.Observe(size); }
-
-void Metrics::Sample(const engine::Engine& engine) {
-  queued_bytes_.Set(static_cast<double>(engine.queued_bytes()));
-  // A device that is listed twice has two pools of each sort under one name.
-  std::map<prometheus::Labels, std::pair<size_t, size_t>> pools;
-  for (const device::Device* device : engine.devices()) {
-    for (const auto& pool : {device->host_pool, device->device_pool}) {
-      if (pool == nullptr) continue;
-      auto& [used, capacity] = pools[{{"device", device->name},
-                                      {"pool", pool == device->host_pool ? "host" : "device"}}];
-      used += pool->used();
-      capacity += pool->capacity();
-    }
-  }
-  for (const auto& [labels, bytes] : pools) {
-    memory_used_.Add(labels).Set(static_cast<double>(bytes.first));
-    memory_capacity_.Add(labels).Set(static_cast<double>(bytes.second));
-  }
-}
 
 }  // namespace normd

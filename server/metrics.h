@@ -3,16 +3,22 @@
 
 #include <array>
 #include <atomic>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
-#include "server/engine/engine.h"
+#include "absl/status/statusor.h"
+#include "normd/kernels/types.h"
+#include "server/clock.h"
+#include "server/mutex.h"
 
 namespace prometheus {
+class Collectable;
 class Counter;
 class Exposer;
-class Gauge;
 class Histogram;
 class Registry;
 template <typename T>
@@ -24,43 +30,65 @@ namespace normd {
 // What /metrics shows. No label holds a caller's text. Thread-safe.
 class Metrics {
  public:
-  enum Stage : uint8_t { kArrive, kDecode, kQueue, kGather, kDevice, kEncode, kNumStages };
+  // Arrive, decode, queue, gather, device and encode.
+  using Stages = std::array<Duration, 6>;
+
+  // The counts of one RPC.
+  class Method {
+   public:
+    Method(std::string name, prometheus::Family<prometheus::Counter>& family)
+        : name_(std::move(name)), family_(family) {}
+
+    const std::string& name() const { return name_; }
+    void Count(std::optional<Kind> kind, absl::StatusCode code);
+
+   private:
+    static constexpr size_t kKinds = 7;
+    static constexpr size_t kCodes = 17;
+
+    const std::string name_;
+    prometheus::Family<prometheus::Counter>& family_;
+    // Finding a series by its labels is slow, so each is found once.
+    std::array<std::atomic<prometheus::Counter*>, kKinds * kCodes> counters_{};
+  };
+
+  // A value that is read at each scrape. Those with the same name and labels add up.
+  struct Gauge {
+    const char* name;
+    const char* help;
+    double value;
+    std::map<std::string, std::string> labels;
+  };
+  using Sampler = std::function<std::vector<Gauge>()>;
 
   Metrics();
   ~Metrics();
 
   // Starts the HTTP endpoint, and returns its port.
-  absl::StatusOr<int> Serve(const std::string& address);
+  absl::StatusOr<int> Serve(const std::string& address, Sampler sampler);
+  // After this, the sampler is not called again.
+  void StopSampling();
 
-  // No pass stands for GetServerInfo.
-  void CountCall(std::optional<Pass> pass, std::optional<Kind> kind, absl::StatusCode code);
-  void ObserveCall(engine::Duration duration);
-  void ObserveStage(Stage stage, engine::Duration duration);
+  Method& ForMethod(const std::string& name);
+  void CountAborted();
+  void ObserveCall(Duration duration);
+  void ObserveStages(const Stages& stages);
   void ObserveBatch(int size);
-  // Brings the gauges up to date.
-  void Sample(const engine::Engine& engine);
 
  private:
-  static constexpr size_t kMethods = 5;
-  static constexpr size_t kKinds = 7;
-  static constexpr size_t kCodes = 17;
+  class Gauges;
 
   const std::shared_ptr<prometheus::Registry> registry_;
   prometheus::Family<prometheus::Counter>& calls_;
-  prometheus::Family<prometheus::Gauge>& memory_used_;
-  prometheus::Family<prometheus::Gauge>& memory_capacity_;
-  prometheus::Gauge& queued_bytes_;
+  prometheus::Counter& aborted_;
   prometheus::Histogram& call_duration_;
   prometheus::Histogram& batch_size_;
-  std::array<prometheus::Histogram*, kNumStages> stages_{};
-  // Finding a series by its labels is slow, so each is found once.
-  std::array<std::atomic<prometheus::Counter*>, kMethods * kKinds * kCodes> counters_{};
+  std::array<prometheus::Histogram*, std::tuple_size_v<Stages>> stages_{};
+  Mutex mutex_;
+  std::map<std::string, Method> methods_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Gauges> gauges_;
   std::unique_ptr<prometheus::Exposer> exposer_;
 };
-
-inline double Seconds(engine::Duration duration) {
-  return std::chrono::duration<double>(duration).count();
-}
 
 }  // namespace normd
 

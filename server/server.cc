@@ -1,113 +1,205 @@
 #include "server/server.h"
 
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
-#include <grpcpp/security/server_credentials.h>
-#include <grpcpp/server.h>
-#include <grpcpp/server_builder.h>
-#include <spdlog/spdlog.h>
-#include <sys/socket.h>
-#include <sys/un.h>
-#include <unistd.h>
 
-#include "absl/strings/strip.h"
+#include <limits>
+
 #include "normd/kernels/status.h"
+#include "server/gauges.h"
+#include "server/rpc/call.h"
+#include "server/rpc/inference/service.h"
 #include "server/rpc/service.h"
+#include "wire/transport.h"
 
 namespace normd {
 namespace {
 
-constexpr auto kTick = std::chrono::milliseconds(10);
-constexpr auto kShutdownGrace = std::chrono::seconds(5);
+using std::chrono::milliseconds;
+using std::chrono::seconds;
 
-std::string WithPort(const std::string& address, int port) {
-  return absl::StrCat(address.substr(0, address.rfind(':') + 1), port);
+int Milliseconds(Duration duration) {
+  return static_cast<int>(
+      std::min<int64_t>(duration / milliseconds(1), std::numeric_limits<int>::max()));
 }
 
-// gRPC would unlink a live server's socket and take its place.
-bool SocketIsLive(absl::string_view path) {
-  sockaddr_un address{.sun_family = AF_UNIX};
-  path.copy(address.sun_path, sizeof(address.sun_path) - 1);
-  const int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  const bool live = connect(probe, reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0;
-  close(probe);
-  return live;
+// Returns false if it is time to stop.
+bool Nap(const std::stop_token& stop, Duration duration) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, duration, [] { return false; });
+  return !stop.stop_requested();
+}
+
+// All that our own limits let gRPC hold, and some to spare.
+size_t Backstop(const Config& config) {
+  return config.engine.max_queued_bytes +
+         config.engine.max_message_bytes * 2 * config.arrival.slots +
+         size_t{wire::kWindowBytes} * config.arrival.max_waiting +
+         config.rpc.max_stream_message_bytes * config.rpc.max_streams + (size_t{1} << 30);
 }
 
 }  // namespace
 
-Server::Server(const Config& config) : gate_(config.arrival, config.engine.clock) {}
+Server::Server(Config config)
+    : config_(std::move(config)), gate_(config_.arrival, config_.engine.clock) {}
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Config config) {
-  std::unique_ptr<Server> server(new Server(config));
-  NORMD_ASSIGN_OR_RETURN(device::Selection selection,
-                         device::OpenDevices(config.devices, config.device));
-  for (const auto& device : selection.devices) {
-    spdlog::info("using {} ({}): {}", device->name, device->description, selection.reason);
-  }
-  config.engine.on_batch = [metrics = &server->metrics_](int size) { metrics->ObserveBatch(size); };
-  NORMD_ASSIGN_OR_RETURN(server->engine_,
-                         engine::Engine::Create(std::move(selection.devices), config.engine));
-  server->metrics_.Sample(*server->engine_);
-  NORMD_ASSIGN_OR_RETURN(const int metrics_port, server->metrics_.Serve(config.metrics_listen));
-  server->metrics_address_ = WithPort(config.metrics_listen, metrics_port);
-  NORMD_RETURN_IF_ERROR(server->Listen(config));
-  server->ticker_ =
-      std::jthread([raw = server.get()](const std::stop_token& stop) { raw->KeepTime(stop); });
+  std::unique_ptr<Server> server(new Server(std::move(config)));
+  Server* self = server.get();
+  NORMD_RETURN_IF_ERROR(self->OpenSecurity());
+  // First, so that the server is live and not ready while its devices open.
+  NORMD_RETURN_IF_ERROR(self->ListenForProbes());
+  NORMD_RETURN_IF_ERROR(self->OpenEngine());
+  const std::string& metrics_listen = self->config_.metrics_listen;
+  NORMD_ASSIGN_OR_RETURN(const int metrics_port, self->metrics_.Serve(metrics_listen, [self] {
+    return SampleGauges(*self->backend_, self->health_.ready(), *self->nvml_);
+  }));
+  self->metrics_address_ = rpc::WithPort(metrics_listen, metrics_port);
+  NORMD_RETURN_IF_ERROR(self->Listen());
+  self->ticker_ = std::jthread([self](const std::stop_token& stop) { self->KeepTime(stop); });
+  self->watchdog_ = std::jthread([self](const std::stop_token& stop) { self->KeepWatch(stop); });
+  self->health_.SetReady(true);
   return server;
 }
 
-absl::Status Server::Listen(const Config& config) {
-  absl::string_view path = config.listen;
-  const bool is_unix = absl::ConsumePrefix(&path, "unix:");
-  if (is_unix && SocketIsLive(path)) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot listen on ", config.listen, ": another server is using it"));
+absl::Status Server::OpenSecurity() {
+  const security::Options& options = config_.security;
+  if (!options.tls_cert.empty()) {
+    NORMD_ASSIGN_OR_RETURN(tls_, security::Tls::Open(options));
   }
-  grpc::EnableDefaultHealthCheckService(true);
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  grpc::ServerBuilder builder;
-  int port = 0;
-  builder.AddListeningPort(config.listen, grpc::InsecureServerCredentials(), &port);
-  // By default a second server would silently share the port.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  const engine::Options& limits = config.engine;
-  builder.SetMaxReceiveMessageSize(static_cast<int>(limits.max_message_bytes));
-  // gRPC buffers and inflates a message before it checks the size. So there is
-  // no compression, and its quota is a backstop above our own limits.
-  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
-  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-  builder.SetResourceQuota(grpc::ResourceQuota("normd").Resize(
-      limits.max_queued_bytes + config.arrival.slots * limits.max_message_bytes +
-      (size_t{1} << 30)));
-  service_ = rpc::MakeService({*engine_, gate_, metrics_});
-  builder.RegisterService(service_.get());
-  grpc_ = builder.BuildAndStart();
-  if (grpc_ == nullptr) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot listen on ", config.listen,
-                     is_unix ? ": the path is not writable, or is too long"
-                             : ": the port is busy, or the address is not this machine's"));
+  if (!options.token_file.empty()) {
+    NORMD_ASSIGN_OR_RETURN(tokens_, security::Tokens::Open(options.token_file));
   }
-  grpc_->GetHealthCheckService()->SetServingStatus("normd.v1.NormService", true);
-  address_ = is_unix ? config.listen : WithPort(config.listen, port);
+  if (rpc::IsLocal(config_.listen)) return absl::OkStatus();
+  if (!tokens_ && options.tls_client_ca.empty()) {
+    log::Warn("no authentication, and anyone who reaches " + config_.listen +
+              " can call; see --token-file and --tls-client-ca");
+  } else if (!tls_) {
+    log::Warn("tokens cross the network unencrypted; see --tls-cert");
+  }
   return absl::OkStatus();
 }
 
+absl::Status Server::OpenEngine() {
+  NORMD_ASSIGN_OR_RETURN(device::Selection selection,
+                         config_.open_devices(config_.devices, config_.device));
+  for (const auto& device : selection.devices) {
+    NORMD_RETURN_IF_ERROR(device::SelfTest(*device));
+    log::Info(
+        absl::StrCat("using ", device->name, " (", device->description, "): ", selection.reason));
+  }
+  nvml_.emplace();
+  engine::Options options = config_.engine;
+  options.on_batch = [this](int size) { metrics_.ObserveBatch(size); };
+  options.on_fault = [this](const absl::Status& cause) {
+    health_.Fail();
+    config_.engine.on_fault(cause);
+    // Calls on a hung stream would never end by themselves.
+    AbortAll(absl::UnavailableError(cause.message()));
+  };
+  NORMD_ASSIGN_OR_RETURN(engine_, engine::Engine::Create(std::move(selection.devices), options));
+  backend_.reset(new rpc::Backend{config_.rpc, *engine_, gate_, metrics_, tokens_.get(),
+                                  !config_.security.tls_client_ca.empty()});
+  return absl::OkStatus();
+}
+
+// A second port on the main server would serve tensors past TLS.
+absl::Status Server::ListenForProbes() {
+  if (config_.health_listen.empty()) return absl::OkStatus();
+  grpc::ServerBuilder builder;
+  builder.SetMaxReceiveMessageSize(1024);
+  builder.SetResourceQuota(grpc::ResourceQuota("health").Resize(size_t{64} << 20));
+  probes_.services.push_back(health_.MakeService());
+  NORMD_RETURN_IF_ERROR(probes_.Start(config_.health_listen, builder, nullptr, {.lazy = true}));
+  log::Info("health at " + probes_.address);
+  return absl::OkStatus();
+}
+
+absl::Status Server::Listen() {
+  grpc::ServerBuilder builder;
+  for (const auto& [name, value] : wire::TransportArguments())
+    builder.AddChannelArgument(name, value);
+  // gRPC checks a size only once it has the whole message, so little is lost by
+  // leaving that to us, and our error names the flag.
+  builder.SetMaxReceiveMessageSize(static_cast<int>(
+      std::max(config_.engine.max_message_bytes, engine::Options().max_message_bytes) +
+      (size_t{32} << 20)));
+  builder.SetResourceQuota(grpc::ResourceQuota("normd").Resize(
+      config_.grpc_memory_bytes > 0 ? config_.grpc_memory_bytes : Backstop(config_)));
+  // A frozen caller's socket holds on to a reply even once it is cancelled.
+  const int patience = Milliseconds(std::max<Duration>(config_.rpc.reply_timeout, seconds(20)));
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, patience);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, patience);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  if (config_.max_connection_age > Duration::zero())
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
+                               Milliseconds(config_.max_connection_age));
+  main_.services.push_back(rpc::MakeService(*backend_));
+  main_.services.push_back(rpc::inference::MakeService(*backend_, health_));
+  main_.services.push_back(health_.MakeService());
+  const int cores = device::UsableCores();
+  // On a small machine a spinning thread would be in the way of real work.
+  const rpc::Poller::Options polling{
+      config_.rpc_threads > 0 ? config_.rpc_threads : std::clamp(cores / 2, 2, 16),
+      cores >= 4 ? config_.engine.spin : Duration::zero()};
+  return main_.Start(config_.listen, builder, tls_ ? tls_->Credentials() : nullptr, polling);
+}
+
 void Server::KeepTime(const std::stop_token& stop) {
-  for (uint64_t tick = 0; !stop.stop_requested(); ++tick) {
-    std::this_thread::sleep_for(kTick);
+  uint64_t calls = 0;
+  Time busy_at = Time::max();
+  for (bool busy = false; Nap(stop, milliseconds(busy ? 10 : 50));) {
+    const Time now = Now();
+    const auto open = backend_->roster.All();
+    for (const auto& call : open) call->Tick(now);
     engine_->Tick();
     gate_.Tick();
-    if (tick % 10 == 0) metrics_.Sample(*engine_);
+    busy = std::exchange(calls, backend_->calls) != calls || engine_->queued_bytes() > 0;
+    if (busy) busy_at = now;
+    // malloc keeps large blocks for the next message, which is no longer coming.
+    if (busy_at < now - seconds(10)) {
+      wire::ReleaseFreeMemory();
+      busy_at = Time::max();
+    }
   }
 }
 
+// Apart from KeepTime, which may free a device's memory and hang with it.
+void Server::KeepWatch(const std::stop_token& stop) {
+  for (int turn = 1; Nap(stop, milliseconds(250)); ++turn) {
+    engine_->Watch();
+    if (turn % 4 != 0) continue;
+    if (tls_) tls_->Reload();
+    if (tokens_) tokens_->Reload();
+  }
+}
+
+void Server::AbortAll(const absl::Status& cause) {
+  for (const auto& call : backend_->roster.All()) call->Abort(cause);
+}
+
+void Server::Drain() {
+  if (main_.server == nullptr || backend_->draining) return;
+  health_.SetReady(false);
+  std::this_thread::sleep_for(config_.drain_delay);
+  backend_->draining = true;
+  health_.EndWatches();
+  for (const auto& call : backend_->roster.All()) call->OnDrain();
+  // gRPC's own limit would give CANCELLED, which clients do not retry.
+  const std::jthread limit([this](const std::stop_token& stop) {
+    if (!Nap(stop, config_.drain_timeout)) return;
+    const absl::Status cause = absl::UnavailableError("the server stopped at --drain-timeout");
+    engine_->Close(cause);
+    AbortAll(cause);
+  });
+  main_.server->Shutdown(std::chrono::system_clock::now() + config_.drain_timeout +
+                         milliseconds(200));
+}
+
 Server::~Server() {
-  if (grpc_ == nullptr) return;
-  grpc_->GetHealthCheckService()->Shutdown();
-  grpc_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+  Drain();
+  health_.EndWatches();
+  metrics_.StopSampling();
 }
 
 }  // namespace normd

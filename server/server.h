@@ -6,42 +6,59 @@
 #include <thread>
 
 #include "server/config.h"
-#include "server/engine/engine.h"
-#include "server/metrics.h"
-
-namespace grpc {
-class Server;
-class Service;
-}  // namespace grpc
+#include "server/nvml.h"
+#include "server/rpc/backend.h"
+#include "server/rpc/health.h"
+#include "server/rpc/listener.h"
+#include "server/security/tls.h"
 
 namespace normd {
 
-// The devices, the engine and the two listeners, from start-up to shutdown.
+// The devices, the engine and the listeners, from start-up to shutdown.
 class Server {
  public:
   static absl::StatusOr<std::unique_ptr<Server>> Start(Config config);
-  // Lets calls finish for a few seconds, then cancels the rest.
   ~Server();
 
+  // Stops being ready, waits out the delay, and finishes what it has accepted.
+  // What is left at the time limit ends with UNAVAILABLE.
+  void Drain();
+
   // With the ports that were really taken.
-  const std::string& address() const { return address_; }
+  const std::string& address() const { return main_.address; }
+  const std::string& health_address() const { return probes_.address; }
   const std::string& metrics_address() const { return metrics_address_; }
 
  private:
-  explicit Server(const Config& config);
+  explicit Server(Config config);
 
-  absl::Status Listen(const Config& config);
+  absl::Status OpenSecurity();
+  absl::Status OpenEngine();
+  absl::Status ListenForProbes();
+  absl::Status Listen();
   void KeepTime(const std::stop_token& stop);
+  void KeepWatch(const std::stop_token& stop);
+  void AbortAll(const absl::Status& cause);
 
+  const Config config_;
   Metrics metrics_;
+  std::optional<Nvml> nvml_;
+  rpc::Health health_;
   rpc::ArrivalGate gate_;
+  std::unique_ptr<security::Tls> tls_;
+  std::unique_ptr<security::Tokens> tokens_;
   std::unique_ptr<engine::Engine> engine_;
-  std::unique_ptr<grpc::Service> service_;
-  std::unique_ptr<grpc::Server> grpc_;
-  std::string address_;
+  std::unique_ptr<rpc::Backend> backend_;
+  rpc::Listener probes_;
+  rpc::Listener main_;
   std::string metrics_address_;
   std::jthread ticker_;
+  std::jthread watchdog_;
 };
+
+// Serves until SIGINT, SIGTERM or a device fault, and then ends the process. Call
+// it before any thread has started.
+[[noreturn]] void ServeUntilStopped(Config config);
 
 }  // namespace normd
 

@@ -9,14 +9,23 @@
 #include <utility>
 
 #include "normd/kernels/status.h"
+#include "normd/kernels/types.h"
 
 namespace normd::wire {
 namespace {
 
+using google::protobuf::FieldDescriptor;
 using google::protobuf::io::CodedInputStream;
 using google::protobuf::io::CodedOutputStream;
 
-enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 5 };
+enum WireType : uint8_t {
+  kVarint = 0,
+  kFixed64 = 1,
+  kDelimited = 2,
+  kGroupStart = 3,
+  kGroupEnd = 4,
+  kFixed32 = 5
+};
 
 void AppendHeader(int field, size_t length, std::string& out) {
   std::array<uint8_t, 16> bytes{};
@@ -39,7 +48,14 @@ class Splitter {
       if (!field) return false;
       const auto* known = field->delimited ? type.FindFieldByNumber(field->number) : nullptr;
       const bool tensor = known != nullptr && known->message_type() == v1::Tensor::descriptor();
-      if (!(tensor ? SplitTensor(*field, rest) : Keep(*field, rest))) return false;
+      if (known != nullptr && known->is_repeated() &&
+          known->type() == FieldDescriptor::TYPE_BYTES) {
+        if (payloads_.repeated.size() == kNumOperands ||
+            !View(*field, payloads_.repeated.emplace_back()))
+          return false;
+      } else if (!(tensor ? SplitTensor(*field, rest) : Keep(*field, rest))) {
+        return false;
+      }
     }
     return true;
   }
@@ -84,11 +100,7 @@ class Splitter {
       if (!field) return false;
       if (field->delimited && field->number == v1::Tensor::kDataFieldNumber) {
         // As with any field, the last occurrence counts.
-        auto& views = payloads_.by_field[tensor.number];
-        views.clear();
-        Visit(input_.CurrentPosition(), field->end,
-              [&](std::string_view view) { views.push_back(view); });
-        if (!SkipTo(field->end)) return false;
+        if (!View(*field, payloads_.by_field[tensor.number])) return false;
       } else if (!Keep(*field, inner)) {
         return false;
       }
@@ -96,6 +108,13 @@ class Splitter {
     AppendHeader(tensor.number, inner.size(), rest);
     rest += inner;
     return true;
+  }
+
+  bool View(const Field& field, std::vector<std::string_view>& views) {
+    views.clear();
+    Visit(input_.CurrentPosition(), field.end,
+          [&](std::string_view view) { views.push_back(view); });
+    return SkipTo(field.end);
   }
 
   bool Keep(const Field& field, std::string& out) {
@@ -130,6 +149,68 @@ class Splitter {
   size_t slice_begin_ = 0;
 };
 
+// A byte or two of these can become a hundred once parsed.
+constexpr int64_t kMostEntries = 1 << 20;
+
+// Stops once it is past kMostEntries. False if the bytes are malformed.
+bool CountEntries(CodedInputStream& input, const google::protobuf::Descriptor& type,
+                  int64_t& entries) {
+  while (entries <= kMostEntries && input.BytesUntilLimit() > 0) {
+    const uint32_t tag = input.ReadTag();
+    const uint32_t wire_type = tag & 7;
+    const FieldDescriptor* field = type.FindFieldByNumber(static_cast<int>(tag >> 3));
+    const bool real = field != nullptr && (field->type() == FieldDescriptor::TYPE_DOUBLE ||
+                                           field->type() == FieldDescriptor::TYPE_FLOAT);
+    const int real_wire_type =
+        real && field->type() == FieldDescriptor::TYPE_DOUBLE ? kFixed64 : kFixed32;
+    if (!real || wire_type != static_cast<uint32_t>(real_wire_type)) ++entries;
+    uint64_t value = 0;
+    if (tag == 0 ||
+        ((wire_type == kVarint || wire_type == kDelimited) && !input.ReadVarint64(&value)))
+      return false;
+    if (wire_type == kVarint || wire_type == kGroupStart || wire_type == kGroupEnd) continue;
+    if (wire_type != kDelimited) value = wire_type == kFixed64 ? 8 : 4;
+    if (value > static_cast<uint64_t>(input.BytesUntilLimit())) return false;
+    const auto length = static_cast<int>(value);
+    if (wire_type == kDelimited && field != nullptr && field->message_type() != nullptr) {
+      const auto limit = input.PushLimit(length);
+      if (!CountEntries(input, *field->message_type(), entries)) return false;
+      input.PopLimit(limit);
+      continue;
+    }
+    if (wire_type == kDelimited && field != nullptr && field->is_packable() && !real)
+      entries += length;
+    input.Skip(length);
+  }
+  return true;
+}
+
+// Joins text and data into slices. Short data is copied, which costs less than a slice.
+class Joiner {
+ public:
+  void Add(const grpc::Slice& data) {
+    if (data.size() < 1024) {
+      text.append(data.begin(), data.end());
+      return;
+    }
+    Flush();
+    slices.push_back(data);
+  }
+
+  void Flush() {
+    if (!text.empty() || slices.empty()) slices.emplace_back(text);
+    text.clear();
+  }
+
+  grpc::ByteBuffer Finish() {
+    Flush();
+    return {slices.data(), slices.size()};
+  }
+
+  std::string text;
+  std::vector<grpc::Slice> slices;
+};
+
 }  // namespace
 
 absl::StatusOr<Payloads> Parse(const grpc::ByteBuffer& buffer, google::protobuf::Message& message) {
@@ -138,27 +219,75 @@ absl::StatusOr<Payloads> Parse(const grpc::ByteBuffer& buffer, google::protobuf:
     std::string rest;
     if (!Splitter(buffer, payloads).Run(*message.GetDescriptor(), rest)) {
       payloads.by_field.clear();
+      payloads.repeated.clear();
       rest.clear();
       for (const grpc::Slice& slice : payloads.slices) rest.append(slice.begin(), slice.end());
+    }
+    if (int64_t entries = 0; std::ssize(rest) > kMostEntries) {
+      CodedInputStream input(reinterpret_cast<const uint8_t*>(rest.data()),
+                             static_cast<int>(rest.size()));
+      input.PushLimit(static_cast<int>(rest.size()));
+      if (!CountEntries(input, *message.GetDescriptor(), entries))
+        return Invalid("the message is not a valid ", message.GetTypeName());
+      if (entries > kMostEntries)
+        return Invalid("the message has over ", kMostEntries,
+                       " fields and list entries, apart from tensors' numbers");
     }
     if (message.ParseFromString(rest)) return payloads;
   }
   return Invalid("the message is not a valid ", message.GetTypeName());
 }
 
+absl::Status ParseWhole(const grpc::ByteBuffer& buffer, google::protobuf::Message& message) {
+  grpc::ByteBuffer shared = buffer;
+  grpc::ProtoBufferReader reader(&shared);
+  if (reader.status().ok() && message.ParseFromZeroCopyStream(&reader)) return absl::OkStatus();
+  return Invalid("the message is not a valid ", message.GetTypeName());
+}
+
+grpc::Slice Lend(std::string_view data, std::shared_ptr<const void> owner) {
+  using Owner = std::shared_ptr<const void>;
+  return {const_cast<char*>(data.data()), data.size(),
+          [](void* held) { delete static_cast<Owner*>(held); }, new Owner(std::move(owner))};
+}
+
 grpc::ByteBuffer Serialize(const google::protobuf::Message& message,
                            const std::vector<LooseTensor>& tensors) {
-  std::string text = message.SerializeAsString();
-  std::vector<grpc::Slice> slices;
+  Joiner out{message.SerializeAsString()};
   for (const auto& [field, description, data] : tensors) {
     std::string inner = description.SerializeAsString();
     AppendHeader(v1::Tensor::kDataFieldNumber, data.size(), inner);
-    AppendHeader(field, inner.size() + data.size(), text);
-    slices.emplace_back(std::exchange(text, {}) + inner);
-    slices.push_back(data);
+    AppendHeader(field, inner.size() + data.size(), out.text);
+    out.text += inner;
+    out.Add(data);
   }
-  if (slices.empty()) slices.emplace_back(text);
-  return {slices.data(), slices.size()};
+  return out.Finish();
+}
+
+grpc::ByteBuffer Serialize(const google::protobuf::Message& message, int field,
+                           const std::vector<grpc::Slice>& entries) {
+  Joiner out{message.SerializeAsString()};
+  for (const grpc::Slice& entry : entries) {
+    AppendHeader(field, entry.size(), out.text);
+    out.Add(entry);
+  }
+  return out.Finish();
+}
+
+size_t AppendNested(int field, const google::protobuf::Message& head, int inner_field,
+                    const grpc::ByteBuffer* inner, std::vector<grpc::Slice>& slices) {
+  std::string start = head.SerializeAsString();
+  std::vector<grpc::Slice> parts;
+  const size_t length = inner != nullptr && inner->Dump(&parts).ok() ? inner->Length() : 0;
+  if (inner != nullptr) AppendHeader(inner_field, length, start);
+  Joiner out{{}, std::move(slices)};
+  AppendHeader(field, start.size() + length, out.text);
+  out.text += start;
+  const size_t bytes = out.text.size() + length;
+  for (const grpc::Slice& part : parts) out.Add(part);
+  out.Flush();
+  slices = std::move(out.slices);
+  return bytes;
 }
 
 }  // namespace normd::wire

@@ -8,6 +8,7 @@
 #include <grpcpp/support/slice.h>
 
 #include <map>
+#include <memory>
 #include <string_view>
 #include <vector>
 
@@ -20,13 +21,22 @@ namespace normd::wire {
 struct Payloads {
   std::vector<grpc::Slice> slices;
   std::map<int, std::vector<std::string_view>> by_field;  // By the tensor's number.
+  // The entries of a repeated bytes field, as the Open Inference Protocol has.
+  std::vector<std::vector<std::string_view>> repeated;
 };
 
 // Parses any valid encoding into `message`. A tensor's data is in the result or
-// else in the message, never both.
+// else in the message, never both. Refuses one whose lists would take far more
+// memory than it does.
 absl::StatusOr<Payloads> Parse(const grpc::ByteBuffer& buffer, google::protobuf::Message& message);
 
-// A tensor for a field that its message leaves unset.
+// The generated parser, which copies the data into the message.
+absl::Status ParseWhole(const grpc::ByteBuffer& buffer, google::protobuf::Message& message);
+
+// `data` as it lies. The slice holds `owner`.
+grpc::Slice Lend(std::string_view data, std::shared_ptr<const void> owner);
+
+// A tensor for a field. It is merged into what the message has there.
 struct LooseTensor {
   int field;
   v1::Tensor description;
@@ -35,6 +45,14 @@ struct LooseTensor {
 
 grpc::ByteBuffer Serialize(const google::protobuf::Message& message,
                            const std::vector<LooseTensor>& tensors);
+// With `entries` as a repeated bytes field that the message leaves empty.
+grpc::ByteBuffer Serialize(const google::protobuf::Message& message, int field,
+                           const std::vector<grpc::Slice>& entries);
+
+// Appends one occurrence of `field`: the message `head` with `inner`, if there is
+// one, as its `inner_field`. Returns the bytes that this added.
+size_t AppendNested(int field, const google::protobuf::Message& head, int inner_field,
+                    const grpc::ByteBuffer* inner, std::vector<grpc::Slice>& slices);
 
 }  // namespace normd::wire
 

@@ -1,6 +1,8 @@
 #include "wire/convert.h"
 
 #include <algorithm>
+#include <array>
+#include <map>
 
 #include "normd/kernels/status.h"
 
@@ -116,8 +118,8 @@ void Describe(const TensorSpec& spec, v1::Tensor& tensor) {
   tensor.set_quant_scale(spec.quant_scale);
 }
 
-absl::StatusOr<Operand> OutputFromProto(int output) {
-  NORMD_RETURN_IF_ERROR(CheckEnum<v1::Output>("an entry of outputs", output, true));
+absl::StatusOr<Operand> OutputFromProto(int output, absl::string_view field) {
+  NORMD_RETURN_IF_ERROR(CheckEnum<v1::Output>(field, output, true));
   return kOutputs[output - 1];
 }
 
@@ -129,9 +131,17 @@ v1::Output ToProto(Operand output) {
 
 const google::protobuf::FieldDescriptor* FindField(const google::protobuf::Message& message,
                                                    Operand operand) {
-  const google::protobuf::FieldDescriptor* field =
-      message.GetDescriptor()->FindFieldByName(Name(operand));
-  return field != nullptr && field->message_type() == v1::Tensor::descriptor() ? field : nullptr;
+  // Looking a field up by name would take a tenth of a small call.
+  using Fields = std::array<const google::protobuf::FieldDescriptor*, kNumOperands>;
+  thread_local std::map<const google::protobuf::Descriptor*, Fields> known;
+  const google::protobuf::Descriptor* type = message.GetDescriptor();
+  const auto [fields, fresh] = known.try_emplace(type);
+  for (int i = 0; fresh && i < kNumOperands; ++i) {
+    const auto* field = type->FindFieldByName(Name(static_cast<Operand>(i)));
+    if (field != nullptr && field->message_type() == v1::Tensor::descriptor())
+      fields->second[i] = field;
+  }
+  return fields->second[operand];
 }
 
 const v1::Tensor* FindTensor(const google::protobuf::Message& message, Operand operand) {

@@ -17,7 +17,7 @@ namespace normd::wire {
 // These check only what the library's types cannot hold: unknown enum values.
 absl::StatusOr<Descriptor> FromProto(const v1::NormDescriptor& norm);
 absl::StatusOr<TensorSpec> FromProto(const v1::Tensor& tensor, absl::string_view name);
-absl::StatusOr<Operand> OutputFromProto(int output);
+absl::StatusOr<Operand> OutputFromProto(int output, absl::string_view field);
 
 v1::DataType ToProto(DType dtype);
 v1::NormDescriptor ToProto(const Descriptor& norm);

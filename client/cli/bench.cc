@@ -1,86 +1,84 @@
-// A closed loop: each caller sends its next call when the last is answered.
+#include <unistd.h>
 
-#include <algorithm>
-#include <cmath>
-#include <thread>
+#include <iostream>
 
-#include "absl/strings/str_format.h"
 #include "client/cli/commands.h"
+#include "client/cli/npy.h"
+#include "client/load/report.h"
 #include "normd/kernels/status.h"
 
 namespace normd::cli {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-using Seconds = std::chrono::duration<double>;
+absl::StatusOr<std::vector<load::Item>> ItemsOf(const Options& options) {
+  if (!options.bench.workload.empty())
+    return load::ReadWorkload(options.bench.workload, options.bench.transport);
+  if (!options.has_kind) return Invalid("--kind is required");
+  v1::ForwardRequest request;
+  NORMD_RETURN_IF_ERROR(BuildRequest(options, request));
+  std::vector<load::Item> items;
+  items.push_back({"forward", 1, options.bench.transport, std::move(request)});
+  return items;
+}
 
-struct Caller {
-  client::Client client;
-  std::vector<double> latencies;
-  double batch_sizes = 0;
-  absl::Status failure;
-
-  void Run(const v1::ForwardRequest& request, Clock::time_point end) {
-    // At least one call, however short the run.
-    for (auto start = Clock::now(); failure.ok() && (start < end || latencies.empty());) {
-      const auto response = client.Forward(request);
-      const auto answered = Clock::now();
-      failure = response.status();
-      latencies.push_back(Seconds(answered - std::exchange(start, answered)).count());
-      if (response.ok()) batch_sizes += response->timing().batch_size();
-    }
+absl::Status WriteRequest(const std::string& path, const load::Item& item) {
+  std::string bytes =
+      std::visit([](const auto& message) { return message.SerializeAsString(); }, item.message);
+  if (path.ends_with(".grpc")) {
+    // A flag for no compression, and the length, highest byte first.
+    std::string frame(1, 0);
+    for (const int shift : {24, 16, 8, 0})
+      frame.push_back(static_cast<char>(bytes.size() >> shift));
+    bytes.insert(0, frame);
   }
-};
+  return WriteFile(path, bytes);
+}
+
+absl::Status Verdict(const load::Tally& all, bool allow_errors) {
+  if (all.wrong > 0) return absl::DataLossError(absl::StrCat(all.wrong, " replies were wrong"));
+  if (all.failed() > 0 && !allow_errors)
+    return absl::AbortedError(absl::StrCat(
+        all.failed(), " calls failed, such as: ", all.failures.begin()->second.example));
+  return absl::OkStatus();
+}
 
 }  // namespace
 
 absl::Status RunBench(const Options& options) {
-  v1::ForwardRequest request;
-  NORMD_RETURN_IF_ERROR(BuildRequest(options, request));
-  std::vector<Caller> callers;
-  for (int i = 0; i < options.callers; ++i) {
-    // The first call makes the connection, and is not timed.
-    NORMD_RETURN_IF_ERROR(
-        callers.emplace_back(Caller{options.Connect()}).client.Forward(request).status());
-  }
-  const auto start = Clock::now();
-  const auto end = start + std::chrono::duration_cast<Clock::duration>(Seconds(options.seconds));
-  {
-    std::vector<std::jthread> threads;
-    threads.reserve(callers.size());
-    for (Caller& caller : callers) threads.emplace_back([&] { caller.Run(request, end); });
-  }
-  const double elapsed = Seconds(Clock::now() - start).count();
+  const BenchOptions& bench = options.bench;
+  NORMD_ASSIGN_OR_RETURN(const std::vector<load::Item> items, ItemsOf(options));
+  if (!bench.request_path.empty()) return WriteRequest(bench.request_path, items[0]);
+  load::Settings settings = bench.settings;
+  settings.timeout_seconds = options.timeout_seconds;
+  settings.progress = settings.progress || isatty(STDERR_FILENO) != 0;
+  NORMD_ASSIGN_OR_RETURN(
+      const load::Runner runner,
+      load::Runner::Create(items, [&] { return options.Connect(); }, settings.verify));
 
-  std::vector<double> latencies;
-  double batch_sizes = 0;
-  for (const Caller& caller : callers) {
-    NORMD_RETURN_IF_ERROR(caller.failure);
-    latencies.insert(latencies.end(), caller.latencies.begin(), caller.latencies.end());
-    batch_sizes += caller.batch_sizes;
+  std::vector<load::Result> results;
+  load::Tally all;
+  absl::Status status;
+  for (size_t i = 0; status.ok() && i < bench.rates.size() * bench.callers.size(); ++i) {
+    settings.callers = bench.callers[i / bench.rates.size()];
+    settings.rate = bench.rates[i % bench.rates.size()];
+    absl::StatusOr<load::Result> result = runner.Run(settings);
+    // The runs before it are still reported.
+    status = result.status();
+    if (!status.ok()) break;
+    all.Merge(result->total);
+    if (!options.json) std::cout << (i > 0 ? "\n" : "") << load::FormatText(*result) << std::flush;
+    results.push_back(*std::move(result));
   }
-  std::sort(latencies.begin(), latencies.end());
-  const auto calls = static_cast<double>(latencies.size());
-  const auto percentile = [&](double p) {
-    return latencies[static_cast<size_t>(std::ceil(p * calls)) - 1];
-  };
-  const double bytes_per_second = calls * static_cast<double>(request.x().data().size()) / elapsed;
-  if (options.json) {
-    absl::PrintF(
-        R"({"callers": %d, "calls": %d, "seconds": %g, "calls_per_second": %g, "bytes_per_second": %g, )"
-        R"("p50_seconds": %g, "p99_seconds": %g, "mean_batch_size": %g})"
-        "\n",
-        options.callers, latencies.size(), elapsed, calls / elapsed, bytes_per_second,
-        percentile(0.5), percentile(0.99), batch_sizes / calls);
-  } else {
-    absl::PrintF(
-        "callers     %d\nthroughput  %.0f calls/s, %.1f MB/s of x\nlatency     p50 %.0f us, p99 "
-        "%.0f us\n"
-        "batch size  %.2f on average\n",
-        options.callers, calls / elapsed, bytes_per_second / 1e6, percentile(0.5) * 1e6,
-        percentile(0.99) * 1e6, batch_sizes / calls);
+  if (results.empty()) return status;
+  if (options.json) std::cout << load::FormatJson(results);
+  if (!bench.html_path.empty()) {
+    const std::string work =
+        bench.workload.empty() ? absl::StrCat(Name(options.norm.kind), " norm") : bench.workload;
+    status.Update(WriteFile(bench.html_path,
+                            load::FormatHtml(absl::StrCat(work, " on ", options.server), results)));
   }
-  return absl::OkStatus();
+  status.Update(Verdict(all, settings.allow_errors));
+  return status;
 }
 
 }  // namespace normd::cli

@@ -1,6 +1,7 @@
 // The commands that make one call: forward, backward, moments, gradient-sums
 // and info.
 
+#include <google/protobuf/text_format.h>
 #include <google/protobuf/util/json_util.h>
 
 #include <cmath>
@@ -192,6 +193,13 @@ absl::Status RunInfo(const Options& options) {
   absl::PrintF("limits    message %g MiB, queue %g MiB, batch %g MiB, sync %g s\n",
                mib(limits.max_message_bytes()), mib(limits.max_queued_bytes()),
                mib(limits.max_batch_bytes()), limits.sync_timeout_seconds());
+  for (int i = v1::Limits::kSyncTimeoutSecondsFieldNumber;
+       i < v1::Limits::descriptor()->field_count(); ++i) {
+    std::string value;
+    google::protobuf::TextFormat::PrintFieldValueToString(
+        limits, v1::Limits::descriptor()->field(i), -1, &value);
+    absl::PrintF("          %s %s\n", v1::Limits::descriptor()->field(i)->name(), value);
+  }
   absl::PrintF("features  %s\n", absl::StrJoin(info.features(), ", "));
   return absl::OkStatus();
 }

@@ -9,17 +9,31 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/load/runner.h"
 #include "normd/client/client.h"
 #include "normd/kernels/problem.h"
 
 namespace normd::cli {
 
+struct BenchOptions {
+  load::Settings settings;
+  // Every pair of these is one run.
+  std::vector<int> callers = {1};
+  std::vector<double> rates = {0};
+  load::Transport transport = load::Transport::kUnary;
+  std::string workload;
+  std::string html_path;
+  std::string request_path;
+};
+
 struct Options {
   std::string server = "127.0.0.1:50051";
   double timeout_seconds = 120;
+  client::Options connection;
   bool json = false;
 
   Descriptor norm;
+  bool has_kind = false;
   // By Operand: the .npy files to read, and to write.
   std::array<std::string, kNumOperands> paths;
   // In place of a file for x: the shape of a random one.
@@ -30,8 +44,7 @@ struct Options {
   std::vector<std::string> gradient_sums;
   std::optional<v1::Sync> sync;
 
-  int callers = 1;
-  double seconds = 5;
+  BenchOptions bench;
 
   client::Client Connect() const;
 };

@@ -1,10 +1,12 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "absl/synchronization/mutex.h"
 #include "client/cli/commands.h"
+#include "client/cli/npy.h"
+#include "wire/transport.h"
 
 namespace normd::cli {
 namespace {
@@ -24,16 +26,51 @@ void AddNumber(CLI::App& command, const char* flag, std::optional<double>& targe
   command.add_option_function<double>(flag, [&target](double value) { target = value; }, help);
 }
 
+void AddConnection(CLI::App& command, client::Options& options) {
+  constexpr const char* kGroup = "Connection";
+  command
+      .add_option("--retries", options.retries, "Rounds of the servers while all are unavailable")
+      ->check(CLI::Range(0, 1000).description(""))
+      ->capture_default_str()
+      ->group(kGroup);
+  command.add_flag("--tls", options.tls.enabled, "Use TLS; the next four imply it")->group(kGroup);
+  const auto add_file = [&](const char* flag, std::string& text, const char* help) {
+    const auto read = [&options, &text, flag](const std::string& path) {
+      const absl::StatusOr<std::string> contents = ReadFile(path);
+      if (!contents.ok())
+        throw CLI::ValidationError(flag, std::string(contents.status().message()));
+      text = std::string(absl::StripAsciiWhitespace(*contents));
+      if (&text != &options.token) options.tls.enabled = true;
+    };
+    command.add_option_function<std::string>(flag, read, help)->type_name("FILE")->group(kGroup);
+  };
+  add_file("--tls-ca", options.tls.ca, "Trust these certificates instead of the system's");
+  add_file("--tls-cert", options.tls.certificate, "This caller's certificate, for mutual TLS");
+  add_file("--tls-key", options.tls.key, "Its key");
+  command
+      .add_option_function<std::string>(
+          "--tls-server-name",
+          [&options](const std::string& name) {
+            options.tls.server_name = name;
+            options.tls.enabled = true;
+          },
+          "The name to expect in the server's certificate")
+      ->group(kGroup);
+  add_file("--token-file", options.token, "Holds a bearer token; NORMD_TOKEN sets the default");
+}
+
 CLI::App& AddCommand(CLI::App& app, Options& options, const char* name, const char* help) {
   CLI::App& command = *app.add_subcommand(name, help);
   command
-      .add_option("--server", options.server,
-                  "HOST:PORT or unix:PATH; NORMD_SERVER sets the default")
+      .add_option(
+          "--server", options.server,
+          "HOST:PORT or unix:PATH, or several with commas between; NORMD_SERVER sets the default")
       ->capture_default_str();
   command.add_option("--timeout", options.timeout_seconds, "Seconds for each call; 0 for no limit")
       ->check(CLI::Range(0.0, 1e6).description(""))
       ->capture_default_str();
   command.add_flag("--json", options.json, "Print JSON");
+  AddConnection(command, options.connection);
   return command;
 }
 
@@ -69,7 +106,9 @@ void AddDescriptor(CLI::App& command, Descriptor& norm) {
             "The size of one step of an int8 y");
 }
 
-void AddTensors(CLI::App& command, Options& options, std::initializer_list<Operand> operands) {
+// Returns the flags of which exactly one must be given.
+CLI::Option_group& AddTensors(CLI::App& command, Options& options,
+                              std::initializer_list<Operand> operands) {
   CLI::Option_group& source = *command.add_option_group("input");
   source.add_option("x,--x", options.paths[kX], "The .npy file to normalize");
   source.add_option("--sample", options.sample, "Or the shape of a random x, such as 2x8x4x4")
@@ -91,6 +130,7 @@ void AddTensors(CLI::App& command, Options& options, std::initializer_list<Opera
         ->type_name("NPY")
         ->required(operand == kDy);
   }
+  return source;
 }
 
 void AddShards(CLI::App& command, const char* flag, std::vector<std::string>& paths) {
@@ -115,6 +155,51 @@ void AddSync(CLI::App& command, Options& options) {
   AddShards(command, "--moments", options.moments);
 }
 
+void AddBench(CLI::App& command, Options& options) {
+  BenchOptions& bench = options.bench;
+  load::Settings& settings = bench.settings;
+  AddTensors(command, options, {kScale, kBias, kResidual, kRunningMean, kRunningVariance})
+      .add_option("--workload", bench.workload, "Or a JSON file that lists a mix of calls");
+  command.get_option("--kind")->required(false)->each(
+      [&options](const std::string&) { options.has_kind = true; });
+  command.option_defaults()->group("Load");
+  const auto add = [&](const char* flag, auto& target, auto least, auto most, const char* help) {
+    return command.add_option(flag, target, help)
+        ->check(CLI::Range(least, most).description(""))
+        ->capture_default_str();
+  };
+  add("--callers", bench.callers, 1, 4096,
+      "Each has one call in flight, or one stream. A list, such as 1,4,16, is a sweep")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  add("--rate", bench.rates, 0.0, 1e8,
+      "Open loop: calls a second, timed from when each was due. 0 is a closed loop. May be a list")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  add("--connections", settings.connections, 0, 4096,
+      "Shared by the callers; 0 gives each its own");
+  add("--seconds", settings.seconds, 0.0, 86400.0, "How long each run is measured");
+  add("--warmup", settings.warmup_seconds, 0.0, 86400.0, "Seconds before that");
+  AddChoice<load::Transport>(command, "--transport", bench.transport,
+                             {load::kTransportNames.begin(), load::kTransportNames.end()},
+                             "How tensors travel. Default: unary");
+  add("--depth", settings.depth, 1, 256, "Calls in flight on each stream");
+  command
+      .add_option("--shm-prefix", settings.shared_memory_prefix,
+                  "The server's --allow-shared-memory")
+      ->capture_default_str();
+  command.add_flag("--verify", settings.verify, "Check every reply against this machine's CPU");
+  command.add_flag("--allow-errors", settings.allow_errors,
+                   "Count failed calls, and still exit with 0");
+  command.add_flag("--progress", settings.progress, "Show progress even without a terminal");
+  command.add_option("--html", bench.html_path, "Write a report with a chart")->type_name("FILE");
+  command
+      .add_option("--write-request", bench.request_path,
+                  "Only write the request, for other tools: framed for h2load if FILE ends in "
+                  ".grpc, else bare for ghz")
+      ->type_name("FILE");
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("normctl: calls a normd server.");
   app.require_subcommand(1);
@@ -123,6 +208,8 @@ int Main(int argc, char** argv) {
   // CLI11's own support would let one command's variable override another's flag.
   const char* server = std::getenv("NORMD_SERVER");  // NOLINT(concurrency-mt-unsafe)
   if (server != nullptr) options.server = server;
+  const char* token = std::getenv("NORMD_TOKEN");  // NOLINT(concurrency-mt-unsafe)
+  if (token != nullptr) options.connection.token = token;
   absl::Status status;
 
   CLI::App& forward = AddCommand(app, options, "forward", "Normalize a tensor");
@@ -158,14 +245,8 @@ int Main(int argc, char** argv) {
   });
 
   CLI::App& bench =
-      AddCommand(app, options, "bench", "Measure the throughput and latency of Forward");
-  AddTensors(bench, options, {kScale, kBias, kResidual, kRunningMean, kRunningVariance});
-  bench.add_option("--callers", options.callers, "Each has a connection and one call in flight")
-      ->check(CLI::Range(1, 4096).description(""))
-      ->capture_default_str();
-  bench.add_option("--seconds", options.seconds, "How long to run")
-      ->check(CLI::Range(0.0, 86400.0).description(""))
-      ->capture_default_str();
+      AddCommand(app, options, "bench", "Measure the throughput and latency of a server");
+  AddBench(bench, options);
   bench.callback([&] { status = RunBench(options); });
 
   CLI11_PARSE(app, argc, argv);
@@ -177,8 +258,7 @@ int Main(int argc, char** argv) {
 }  // namespace normd::cli
 
 int main(int argc, char** argv) try {
-  // Debian builds Abseil with this on, which slows every lock inside gRPC.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  normd::wire::TuneProcess();
   return normd::cli::Main(argc, argv);
 } catch (const std::exception& error) {
   std::cerr << "normctl: " << error.what() << '\n';

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <random>
 #include <sstream>
 
 #include "absl/strings/ascii.h"
@@ -158,23 +159,46 @@ std::string FormatNpy(const Array& array) {
   return as_is ? file + header + array.data : file + header + Convert(array, dtype).data;
 }
 
-absl::StatusOr<Array> ReadNpy(const std::string& path) {
+absl::StatusOr<Array> Sample(const std::vector<int64_t>& shape, const char* name, unsigned seed) {
+  Array array{{DType::kFloat32, {shape.begin(), shape.end()}}};
+  NORMD_RETURN_IF_ERROR(array.spec.Validate(name));
+  if (array.spec.Bytes() >> 31 != 0)
+    return Invalid(name, " is ", ToString(array.spec.shape), "; expected under 2 GiB");
+  array.data.resize(array.spec.Bytes());
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal(3, 2);
+  const int64_t elements = array.spec.Elements();
+  for (int64_t i = 0; i < elements; ++i)
+    StoreElement(array.data.data(), DType::kFloat32, i, normal(random));
+  return array;
+}
+
+absl::StatusOr<std::string> ReadFile(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file) return SystemError(path);
   std::ostringstream bytes;
   bytes << file.rdbuf();
-  absl::StatusOr<Array> array = ParseNpy(bytes.view());
+  return std::move(bytes).str();
+}
+
+absl::StatusOr<Array> ReadNpy(const std::string& path) {
+  NORMD_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
+  absl::StatusOr<Array> array = ParseNpy(bytes);
   if (!array.ok()) return Blame(path, array.status());
   return array;
 }
 
 absl::Status WriteNpy(const std::string& path, const Array& array) {
+  return WriteFile(path, FormatNpy(array));
+}
+
+absl::Status WriteFile(const std::string& path, const std::string& bytes) {
   // A device or a pipe, such as /dev/null, must not be renamed over.
   std::error_code ignored;
   const bool in_place = std::filesystem::is_other(path, ignored);
   const std::string partial = in_place ? path : absl::StrCat(path, ".partial-", getpid());
   std::ofstream file(partial, std::ios::binary);
-  file << FormatNpy(array);
+  file << bytes;
   file.close();
   if (file && (in_place || std::rename(partial.c_str(), path.c_str()) == 0))
     return absl::OkStatus();

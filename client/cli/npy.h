@@ -5,6 +5,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "normd/kernels/tensor_spec.h"
@@ -26,9 +27,14 @@ std::string FormatNpy(const Array& array);
 // Rounds to another float type.
 Array Convert(const Array& array, DType dtype);
 
+// Random float32 of mean 3 and deviation 2. Errors blame `name`.
+absl::StatusOr<Array> Sample(const std::vector<int64_t>& shape, const char* name, unsigned seed);
+
 // Errors name the path.
+absl::StatusOr<std::string> ReadFile(const std::string& path);
 absl::StatusOr<Array> ReadNpy(const std::string& path);
 // The file appears whole or not at all.
+absl::Status WriteFile(const std::string& path, const std::string& bytes);
 absl::Status WriteNpy(const std::string& path, const Array& array);
 
 }  // namespace normd::cli

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <random>
 
 #include "client/cli/commands.h"
 #include "client/cli/npy.h"
@@ -10,24 +9,10 @@
 namespace normd::cli {
 namespace {
 
-// The same values every time: mean 3 and deviation 2.
-absl::StatusOr<Array> Sample(const std::vector<int64_t>& shape) {
-  Array array{{DType::kFloat32, {shape.begin(), shape.end()}}};
-  NORMD_RETURN_IF_ERROR(array.spec.Validate("--sample"));
-  if (array.spec.Bytes() >> 31 != 0)
-    return Invalid("--sample is ", ToString(array.spec.shape), "; expected under 2 GiB");
-  array.data.resize(array.spec.Bytes());
-  std::mt19937 random(1);  // NOLINT(cert-msc51-cpp, cert-msc32-c)
-  std::normal_distribution<float> normal(3, 2);
-  const int64_t elements = array.spec.Elements();
-  for (int64_t i = 0; i < elements; ++i)
-    StoreElement(array.data.data(), DType::kFloat32, i, normal(random));
-  return array;
-}
-
 absl::Status LoadTensor(const Options& options, Operand operand, v1::Tensor& tensor) {
   const std::string& path = options.paths[operand];
-  NORMD_ASSIGN_OR_RETURN(Array array, path.empty() ? Sample(options.sample) : ReadNpy(path));
+  NORMD_ASSIGN_OR_RETURN(Array array,
+                         path.empty() ? Sample(options.sample, "--sample", 1) : ReadNpy(path));
   if (array.spec.dtype == DType::kInt8 && (operand != kX || options.quant_scale == 0)) {
     array = Convert(array, DType::kFloat32);
   }
@@ -58,8 +43,11 @@ absl::Status LoadShards(const std::vector<std::string>& paths, Shards& shards) {
 }  // namespace
 
 client::Client Options::Connect() const {
-  return client::Client(server,
-                        {std::chrono::milliseconds(static_cast<int64_t>(timeout_seconds * 1000))});
+  client::Options options = connection;
+  // Rounded up, because zero would mean no limit.
+  options.timeout =
+      std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(timeout_seconds));
+  return client::Client(server, options);
 }
 
 template <typename Request>

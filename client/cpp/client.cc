@@ -1,77 +1,103 @@
 #include "normd/client/client.h"
 
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
-
 #include <limits>
 
+#include "client/cpp/connection.h"
 #include "normd/kernels/elements.h"
 #include "normd/kernels/status.h"
-#include "normd/v1/service.grpc.pb.h"
 #include "wire/convert.h"
 
 namespace normd::client {
+namespace {
 
-struct Client::Connection {
-  using Stub = v1::NormService::Stub;
+constexpr const char* kForward = "/normd.v1.NormService/Forward";
+constexpr const char* kBackward = "/normd.v1.NormService/Backward";
 
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                             Response*),
-                                const Request& request) const {
-    // gRPC would abort the process.
-    if (const size_t bytes = request.ByteSizeLong(); bytes > std::numeric_limits<int32_t>::max()) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("the request takes ", bytes, " bytes; protobuf's limit is 2 GiB"));
-    }
-    grpc::ClientContext context;
-    if (options.timeout.count() > 0)
-      context.set_deadline(std::chrono::system_clock::now() + options.timeout);
-    Response response;
-    const grpc::Status status = (stub.get()->*method)(&context, request, &response);
-    if (status.ok()) return response;
-    const auto code = static_cast<absl::StatusCode>(status.error_code());
-    const bool unreachable = code == absl::StatusCode::kUnavailable;
-    return absl::Status(code, absl::StrCat(unreachable ? address + " is unavailable: " : "",
-                                           status.error_message()));
+template <typename Response>
+absl::StatusOr<Response> Exchange(const Client::Connection& connection, const char* path,
+                                  const google::protobuf::Message& request, bool stateful = false) {
+  const size_t bytes = request.ByteSizeLong();
+  if (bytes > std::numeric_limits<int32_t>::max()) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the request takes ", bytes, " bytes; protobuf's limit is 2 GiB"));
   }
-
-  std::string address;
-  Options options;
-  std::unique_ptr<Stub> stub;
-};
-
-Client::Client(const std::string& address, const Options& options) {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(-1);
-  // Otherwise all clients of one address would share a socket.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  connection_ = std::make_shared<const Connection>(
-      Connection{address, options,
-                 v1::NormService::NewStub(grpc::CreateCustomChannel(
-                     address, grpc::InsecureChannelCredentials(), arguments))});
+  const grpc::Slice slice(bytes);
+  request.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
+  NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message,
+                         connection.Call(path, {&slice, 1}, stateful || IsStateful(request)));
+  Response response;
+  NORMD_RETURN_IF_ERROR(wire::ParseWhole(message, response));
+  return response;
 }
 
+}  // namespace
+
+Client::Client(const std::string& address, const Options& options)
+    : connection_(std::make_shared<const Connection>(address, options)) {}
+
 absl::StatusOr<v1::ForwardResponse> Client::Forward(const v1::ForwardRequest& request) const {
-  return connection_->Call(&Connection::Stub::Forward, request);
+  return Exchange<v1::ForwardResponse>(*connection_, kForward, request);
 }
 
 absl::StatusOr<v1::BackwardResponse> Client::Backward(const v1::BackwardRequest& request) const {
-  return connection_->Call(&Connection::Stub::Backward, request);
+  return Exchange<v1::BackwardResponse>(*connection_, kBackward, request);
 }
 
 absl::StatusOr<v1::ComputeMomentsResponse> Client::ComputeMoments(
     const v1::ComputeMomentsRequest& request) const {
-  return connection_->Call(&Connection::Stub::ComputeMoments, request);
+  return Exchange<v1::ComputeMomentsResponse>(*connection_, "/normd.v1.NormService/ComputeMoments",
+                                              request);
 }
 
 absl::StatusOr<v1::ComputeGradientSumsResponse> Client::ComputeGradientSums(
     const v1::ComputeGradientSumsRequest& request) const {
-  return connection_->Call(&Connection::Stub::ComputeGradientSums, request);
+  return Exchange<v1::ComputeGradientSumsResponse>(
+      *connection_, "/normd.v1.NormService/ComputeGradientSums", request);
 }
 
 absl::StatusOr<v1::GetServerInfoResponse> Client::GetServerInfo() const {
-  return connection_->Call(&Connection::Stub::GetServerInfo, v1::GetServerInfoRequest());
+  return Exchange<v1::GetServerInfoResponse>(*connection_, "/normd.v1.NormService/GetServerInfo",
+                                             v1::GetServerInfoRequest());
+}
+
+absl::StatusOr<Reply> Client::Call(const Request& request) const {
+  const Request::Encoding& encoding = *request.encoding_;
+  NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message,
+                         connection_->Call(encoding.backward() ? kBackward : kForward,
+                                           encoding.Buffer(), encoding.stateful));
+  auto parsed = std::make_shared<Reply::Parsed>();
+  const auto parse = [&](auto response) -> absl::Status {
+    NORMD_ASSIGN_OR_RETURN(parsed->payloads, wire::Parse(message, *response));
+    parsed->timing = response->mutable_timing();
+    parsed->message = std::move(response);
+    return absl::OkStatus();
+  };
+  NORMD_RETURN_IF_ERROR(encoding.backward() ? parse(std::make_unique<v1::BackwardResponse>())
+                                            : parse(std::make_unique<v1::ForwardResponse>()));
+  Reply reply;
+  reply.parsed_ = std::move(parsed);
+  return reply;
+}
+
+absl::Status Client::Delete(const std::string& handle) const {
+  v1::DeleteRequest request;
+  request.set_handle(handle);
+  return Exchange<v1::DeleteResponse>(*connection_, "/normd.v1.NormService/Delete", request, true)
+      .status();
+}
+
+absl::StatusOr<v1::RegisterRegionResponse> Client::RegisterRegion(
+    const v1::RegisterRegionRequest& request) const {
+  return Exchange<v1::RegisterRegionResponse>(*connection_, "/normd.v1.NormService/RegisterRegion",
+                                              request, true);
+}
+
+absl::Status Client::UnregisterRegion(const std::string& name) const {
+  v1::UnregisterRegionRequest request;
+  request.set_name(name);
+  return Exchange<v1::UnregisterRegionResponse>(
+             *connection_, "/normd.v1.NormService/UnregisterRegion", request, true)
+      .status();
 }
 
 v1::Tensor MakeTensor(absl::Span<const int64_t> shape, absl::Span<const float> values) {

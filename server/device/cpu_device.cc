@@ -1,7 +1,10 @@
 #include <sched.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
-#include <cstring>
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
 
 #include "normd/kernels/cpu.h"
 #include "normd/kernels/status.h"
@@ -17,16 +20,24 @@ struct CpuKernel : Kernel {
   Problem problem;
 };
 
+void Copy(const char* from, char* to, size_t bytes) {
+  if (from != to) std::copy_n(from, bytes, to);
+}
+
 class CpuStream : public Stream {
  public:
   explicit CpuStream(int threads) : threads_(threads) {}
 
   absl::Status Run(const Batch& batch) override {
-    for (const Mirror& gaps : batch.zeroed) std::memset(gaps.host, 0, gaps.bytes);
+    for (const Mirror& in : batch.in) Copy(in.host, in.device, in.bytes);
+    for (const Mirror& gaps : batch.zeroed) std::fill_n(gaps.device, gaps.bytes, 0);
+    bool any = batch.launches.empty();
     for (const Launch& launch : batch.launches) {
       const Problem& problem = static_cast<const CpuKernel*>(launch.kernel)->problem;
-      NORMD_RETURN_IF_ERROR(cpu::Run(problem, launch.buffers, launch.workspace, threads_));
+      *launch.failure = cpu::Run(problem, launch.buffers, launch.workspace, threads_);
+      any |= launch.failure->ok();
     }
+    for (const Mirror& out : batch.out) Copy(out.device, out.host, any ? out.bytes : 0);
     return absl::OkStatus();
   }
 
@@ -46,16 +57,33 @@ class CpuDevice : public Device {
     return std::make_unique<CpuStream>(urgent ? 1 : threads_);
   }
 
+  absl::StatusOr<Block> Allocate(size_t bytes) override {
+    void* memory = std::aligned_alloc(Pool::kAlignment, Pool::Padded(bytes + 1));
+    if (memory == nullptr)
+      return absl::ResourceExhaustedError(absl::StrCat("cpu has no room for ", bytes, " bytes"));
+    return Block(static_cast<char*>(memory), std::free);
+  }
+
  private:
   const int threads_;
 };
+
+// The machine's memory, or the container's if that is less.
+size_t UsableBytes() {
+  size_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const char* path :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (size_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
+}  // namespace
 
 int UsableCores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCpu(const DeviceOptions& options) {
   // Pages cost nothing until a request first touches them.
@@ -69,6 +97,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCpu(const DeviceOptions& options) {
   const int threads = options.cpu_threads > 0 ? options.cpu_threads : UsableCores();
   auto device = std::make_unique<CpuDevice>(threads);
   device->name = "cpu";
+  device->total_bytes = UsableBytes();
   device->description = absl::StrCat("CPU, ", threads, threads == 1 ? " thread" : " threads");
   device->host_pool = std::make_shared<Pool>(
       Block(static_cast<char*>(memory), [bytes](char* start) { munmap(start, bytes); }), bytes);

@@ -1,77 +1,51 @@
-#include <chrono>
-#include <thread>
+#include <cuda.h>
+
+#include <array>
+#include <cstring>
+#include <limits>
 
 #include "kernels/cuda/launch.h"
-#include "normd/kernels/cuda.h"
 #include "normd/kernels/status.h"
-#include "server/device/device.h"
+#include "server/device/cuda_stream.h"
 
 namespace normd::device {
 namespace {
 
 using internal::ToStatus;
-using StreamHandle = std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)>;
 
-struct CudaKernel : Kernel {
-  explicit CudaKernel(cuda::Plan from) : plan(std::move(from)) {
-    workspace_bytes = plan.workspace_bytes();
-    table_bytes = plan.tier() == cuda::Tier::kSmall ? cuda::Plan::table_entry_bytes() : 0;
+// Where resident tensors come from. It grows on demand and keeps what it has, so
+// a steady load pays for no allocation. Its blocks keep it alive.
+struct Heap {
+  Heap() = default;
+  Heap(const Heap&) = delete;
+  Heap& operator=(const Heap&) = delete;
+  ~Heap() {
+    if (pool != nullptr) cudaMemPoolDestroy(pool);
   }
-  cuda::Plan plan;
+
+  cudaMemPool_t pool = nullptr;
+  // Carries no work: a block is freed only once the device is done with it.
+  StreamHandle stream{nullptr, cudaStreamDestroy};
 };
 
-const cuda::Plan& PlanOf(const Launch& launch) {
-  return static_cast<const CudaKernel*>(launch.kernel)->plan;
+// The runtime has no call for this, and the driver is not linked.
+absl::StatusOr<size_t> SizeOfAllocation(void* start) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  NORMD_CUDA(cudaGetDriverEntryPointByVersion("cuMemGetAddressRange", &function, 12000,
+                                              cudaEnableDefault));
+#else
+  NORMD_CUDA(cudaGetDriverEntryPoint("cuMemGetAddressRange", &function, cudaEnableDefault));
+#endif
+  const auto address = reinterpret_cast<CUdeviceptr>(start);
+  CUdeviceptr base = 0;
+  size_t bytes = 0;
+  if (function == nullptr || reinterpret_cast<decltype(&cuMemGetAddressRange)>(function)(
+                                 &base, &bytes, address) != CUDA_SUCCESS) {
+    return absl::InternalError("the driver does not give the allocation's size");
+  }
+  return bytes - (address - base);
 }
-
-class CudaStream : public Stream {
- public:
-  CudaStream(int index, StreamHandle stream) : index_(index), stream_(std::move(stream)) {}
-
-  absl::Status Run(const Batch& batch) override {
-    NORMD_CUDA(cudaSetDevice(index_));
-    const auto in_table = [&](const Launch& launch) {
-      return batch.table.bytes > 0 && launch.kernel->table_bytes > 0;
-    };
-    int entries = 0;
-    for (const Launch& launch : batch.launches) {
-      if (!in_table(launch)) continue;
-      char* entry = batch.table.host + entries++ * cuda::Plan::table_entry_bytes();
-      NORMD_RETURN_IF_ERROR(
-          PlanOf(launch).WriteTableEntry(launch.buffers, launch.workspace, entry));
-    }
-    cudaStream_t stream = stream_.get();
-    NORMD_CUDA(cudaMemcpyAsync(batch.in.device, batch.in.host, batch.in.bytes,
-                               cudaMemcpyHostToDevice, stream));
-    for (const Mirror& gaps : batch.zeroed)
-      NORMD_CUDA(cudaMemsetAsync(gaps.device, 0, gaps.bytes, stream));
-    NORMD_RETURN_IF_ERROR(cuda::Plan::LaunchTable(batch.table.device, entries, stream));
-    for (const Launch& launch : batch.launches) {
-      if (!in_table(launch))
-        NORMD_RETURN_IF_ERROR(PlanOf(launch).Launch(launch.buffers, launch.workspace, stream));
-    }
-    for (const Mirror& out : batch.out) {
-      NORMD_CUDA(cudaMemcpyAsync(out.host, out.device, out.bytes, cudaMemcpyDeviceToHost, stream));
-    }
-    return Await();
-  }
-
- private:
-  // Polls: a blocking wait wakes late, and host callbacks never run once the
-  // context has failed. Past the time of a small batch it naps between polls.
-  absl::Status Await() const {
-    const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(300);
-    while (true) {
-      const cudaError_t state = cudaStreamQuery(stream_.get());
-      if (state != cudaErrorNotReady) return ToStatus(state, "the stream");
-      if (std::chrono::steady_clock::now() > patience)
-        std::this_thread::sleep_for(std::chrono::microseconds(20));
-    }
-  }
-
-  const int index_;
-  const StreamHandle stream_;
-};
 
 class CudaDevice : public Device {
  public:
@@ -83,19 +57,76 @@ class CudaDevice : public Device {
   }
 
   absl::StatusOr<std::unique_ptr<Stream>> NewStream(bool urgent) override {
+    return NewCudaStream(index_, urgent, host_pool);
+  }
+
+  absl::Status OpenHeap() {
+    cudaMemPoolProps properties{};
+    properties.allocType = cudaMemAllocationTypePinned;
+    properties.location.type = cudaMemLocationTypeDevice;
+    properties.location.id = index_;
+    NORMD_CUDA(cudaMemPoolCreate(&heap_->pool, &properties));
+    uint64_t keep = std::numeric_limits<uint64_t>::max();
+    NORMD_CUDA(cudaMemPoolSetAttribute(heap_->pool, cudaMemPoolAttrReleaseThreshold, &keep));
+    NORMD_ASSIGN_OR_RETURN(heap_->stream, OpenStream(false));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Block> Allocate(size_t bytes) override {
     NORMD_CUDA(cudaSetDevice(index_));
-    int lowest = 0;
-    int highest = 0;
-    NORMD_CUDA(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
-    cudaStream_t stream = nullptr;
-    NORMD_CUDA(
-        cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? highest : lowest));
-    return std::make_unique<CudaStream>(index_, StreamHandle(stream, cudaStreamDestroy));
+    void* memory = nullptr;
+    if (heap_->stream == nullptr) {
+      NORMD_RETURN_IF_ERROR(
+          ToStatus(cudaMalloc(&memory, bytes + 1), "allocating a resident tensor"));
+      return Block(static_cast<char*>(memory), cudaFree);
+    }
+    NORMD_RETURN_IF_ERROR(ToStatus(cudaMallocFromPoolAsync(&memory, std::max<size_t>(bytes, 1),
+                                                           heap_->pool, heap_->stream.get()),
+                                   "allocating a resident tensor"));
+    Block block(static_cast<char*>(memory), [heap = heap_, index = index_](char* start) {
+      cudaSetDevice(index);
+      cudaFreeAsync(start, heap->stream.get());
+    });
+    NORMD_CUDA(cudaStreamSynchronize(heap_->stream.get()));
+    return block;
+  }
+
+  Block Pin(const Block& memory, size_t bytes) override {
+    if (cudaSetDevice(index_) != cudaSuccess ||
+        cudaHostRegister(memory.get(), bytes, cudaHostRegisterPortable) != cudaSuccess) {
+      return nullptr;
+    }
+    return {memory.get(), [memory, index = index_](char* start) {
+              cudaSetDevice(index);
+              cudaHostUnregister(start);
+            }};
+  }
+
+  absl::StatusOr<Allocation> Import(std::string_view ipc_handle) override {
+    cudaIpcMemHandle_t handle{};
+    if (ipc_handle.size() != sizeof(handle))
+      return Invalid("cuda_ipc_handle has ", ipc_handle.size(), " bytes; expected ",
+                     sizeof(handle));
+    std::memcpy(&handle, ipc_handle.data(), sizeof(handle));
+    NORMD_CUDA(cudaSetDevice(index_));
+    void* memory = nullptr;
+    if (const cudaError_t error =
+            cudaIpcOpenMemHandle(&memory, handle, cudaIpcMemLazyEnablePeerAccess);
+        error != cudaSuccess) {
+      return Invalid("cuda_ipc_handle does not open on ", name, ": ", cudaGetErrorString(error));
+    }
+    const Block block(static_cast<char*>(memory), [index = index_](char* start) {
+      cudaSetDevice(index);
+      cudaIpcCloseMemHandle(start);
+    });
+    NORMD_ASSIGN_OR_RETURN(const size_t bytes, SizeOfAllocation(memory));
+    return Allocation{block, bytes};
   }
 
  private:
   const int index_;
   const cuda::DeviceInfo info_;
+  const std::shared_ptr<Heap> heap_ = std::make_shared<Heap>();
 };
 
 }  // namespace
@@ -128,6 +159,11 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpu(int index, const DeviceOptions& 
   auto device = std::make_unique<CudaDevice>(index, *info);
   device->name = absl::StrCat("cuda:", index);
   device->description = properties.name;
+  device->total_bytes = properties.totalGlobalMem;
+  std::array<char, 32> bus_id{};
+  NORMD_CUDA(cudaDeviceGetPCIBusId(bus_id.data(), bus_id.size(), index));
+  device->bus_id = bus_id.data();
+  if (properties.memoryPoolsSupported != 0) NORMD_RETURN_IF_ERROR(device->OpenHeap());
   void* memory = nullptr;
   NORMD_RETURN_IF_ERROR(
       ToStatus(cudaMalloc(&memory, options.device_bytes), "allocating --device-memory"));

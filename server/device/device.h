@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -37,16 +38,19 @@ struct Launch {
   const Kernel* kernel;
   Buffers buffers;
   void* workspace;
+  // Gets a failure that leaves the device well, and so is this launch's alone.
+  absl::Status* failure;
 };
 
 // What a stream does in one go, in this order.
 struct Batch {
-  // Filled by the stream. Lies within `in`, or is empty.
+  // Filled by the stream. Lies within the first of `in`, or is empty.
   Mirror table;
-  Mirror in;
+  std::vector<Mirror> in;
   // Outputs with gaps, which must not show what the memory held before.
   std::vector<Mirror> zeroed;
   std::vector<Launch> launches;
+  // Left out if there are launches and none succeeds.
   std::vector<Mirror> out;
 };
 
@@ -55,9 +59,14 @@ class Stream {
  public:
   virtual ~Stream() = default;
 
-  // Returns when the outputs are in staging memory. After an error, the device
-  // may still be using the batch's memory.
+  // Returns when the outputs are in staging memory. An error means that the
+  // device has failed, and may still be using the batch's memory.
   virtual absl::Status Run(const Batch& batch) = 0;
+};
+
+struct Allocation {
+  Block memory;
+  size_t bytes = 0;
 };
 
 // Thread-safe.
@@ -68,9 +77,19 @@ class Device {
   virtual absl::StatusOr<std::unique_ptr<Kernel>> Plan(const Problem& problem) const = 0;
   // An urgent stream is for small calls.
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream(bool urgent) = 0;
+  // Memory outside the pools, for a resident tensor. It is not initialized.
+  virtual absl::StatusOr<Block> Allocate(size_t bytes) = 0;
+  // The same host memory, which copies can now reach directly. Null if they cannot.
+  virtual Block Pin(const Block& /*memory*/, size_t /*bytes*/) { return nullptr; }
+  // Another process's allocation, whole.
+  virtual absl::StatusOr<Allocation> Import(std::string_view /*ipc_handle*/) {
+    return absl::FailedPreconditionError(name + " is not a GPU, so it takes no CUDA IPC handle");
+  }
 
   std::string name;
   std::string description;
+  std::string bus_id;  // A GPU's PCI address.
+  size_t total_bytes = 0;
   std::shared_ptr<Pool> host_pool;
   // Null where kernels work in host memory.
   std::shared_ptr<Pool> device_pool;
@@ -83,10 +102,14 @@ struct DeviceOptions {
   int cpu_threads = 0;
 };
 
+int UsableCores();
 absl::StatusOr<std::unique_ptr<Device>> OpenCpu(const DeviceOptions& options);
 // Both fail, with the reason, where there is no usable GPU or no CUDA built in.
 absl::StatusOr<int> CountGpus();
 absl::StatusOr<std::unique_ptr<Device>> OpenGpu(int index, const DeviceOptions& options);
+
+// Runs problems with known answers, forward and backward.
+absl::Status SelfTest(Device& device);
 
 struct Selection {
   std::vector<std::unique_ptr<Device>> devices;

@@ -38,6 +38,9 @@ class Pool : public std::enable_shared_from_this<Pool> {
   // before the first allocation.
   void OnRelease(std::function<void()> notify) { notify_ = std::move(notify); }
 
+  bool Holds(const char* address) const {
+    return address >= memory_.get() && address < memory_.get() + capacity_;
+  }
   size_t capacity() const { return capacity_; }
   size_t used() const;
 

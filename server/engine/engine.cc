@@ -10,33 +10,64 @@ namespace {
 // What a job costs besides its bytes, so that tiny ones count too.
 constexpr size_t kJobOverhead = size_t{16} << 10;
 
-size_t QueuedBytes(const Job& job) { return job.payload_bytes() + kJobOverhead; }
 size_t Load(const Job& job) { return job.sizes().total() + kJobOverhead; }
+
+void FillDefaults(const std::vector<std::unique_ptr<device::Device>>& devices, Options& options) {
+  size_t pools = 0;
+  size_t memory = devices[0]->total_bytes;
+  for (const auto& device : devices) {
+    pools += std::min(device->host_pool->capacity(),
+                      (device->device_pool ? device->device_pool : device->host_pool)->capacity());
+    memory = std::min(memory, device->total_bytes);
+  }
+  // Each sets a batch's memory aside.
+  if (options.small_streams == 0)
+    options.small_streams = pools / devices.size() >= 64 * options.max_batch_bytes ? 4 : 2;
+  if (options.max_parked_bytes == 0) options.max_parked_bytes = pools / 4 * 3;
+  if (options.store.max_resident_bytes == 0) options.store.max_resident_bytes = memory / 4;
+  if (options.store.max_region_bytes == 0) options.store.max_region_bytes = memory / 4;
+  if (options.max_output_bytes == 0 || options.max_output_bytes > options.max_message_bytes)
+    options.max_output_bytes = options.max_message_bytes;
+}
 
 absl::Status Cancelled() { return absl::CancelledError("the call was cancelled"); }
 
 }  // namespace
 
+Engine::Engine(Options options)
+    : options_(std::move(options)),
+      groups_(options_.sync_timeout, options_.max_sync_groups),
+      queued_("--max-queued-bytes", options_.max_queued_bytes),
+      inflight_("--max-inflight-bytes", options_.max_inflight_bytes),
+      parked_("--max-parked-bytes", options_.max_parked_bytes) {}
+
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(
     std::vector<std::unique_ptr<device::Device>> devices, Options options) {
-  if (devices.empty() || options.small_streams < 1 || options.large_streams < 1 ||
+  if (devices.empty() || options.small_streams < 0 || options.large_streams < 1 ||
       options.max_batch_size < 1) {
     return Invalid(
         "the engine needs a device, a stream of each size and a batch size of at least 1");
   }
+  FillDefaults(devices, options);
   std::unique_ptr<Engine> engine(new Engine(std::move(options)));
+  std::vector<device::Device*> lent;
   for (auto& device : devices) {
+    lent.push_back(device.get());
     NORMD_ASSIGN_OR_RETURN(auto scheduler,
                            Scheduler::Create(std::move(device), engine->options_, *engine));
     engine->schedulers_.push_back(std::move(scheduler));
   }
+  NORMD_ASSIGN_OR_RETURN(
+      engine->storage_,
+      Storage::Create(lent, engine->options_.store, engine->options_.clock,
+                      [raw = engine.get()](const absl::Status& cause) { raw->Fault(cause); }));
   return engine;
 }
 
 Engine::~Engine() {
   for (const auto& scheduler : schedulers_) scheduler->Stop();
   Close(absl::UnavailableError("the server is stopping"));
-  Tick();
+  if (storage_) Tick();
 }
 
 std::vector<const device::Device*> Engine::devices() const {
@@ -67,56 +98,77 @@ Engine::Ticket Engine::Submit(Request request, Done done) {
       return {};
     }
   }
-  job->scheduler->Enqueue(job);
+  if (turns_.Enter(job)) Start(job);
   return job;
+}
+
+void Engine::Start(const JobPtr& job) {
+  job->attachments.Refresh(storage_->residents());
+  job->scheduler->Enqueue(job);
 }
 
 absl::StatusOr<JobPtr> Engine::Admit(Request request) {
   if (closed_) return closed_reason_;
   if (request.sync) NORMD_RETURN_IF_ERROR(SyncGroups::Validate(*request.sync));
-  NORMD_ASSIGN_OR_RETURN(JobPtr job, Job::Create(std::move(request)));
-  NORMD_RETURN_IF_ERROR(CheckSizes(*job));
-  Scheduler& scheduler =
-      **std::min_element(schedulers_.begin(), schedulers_.end(),
-                         [](const auto& a, const auto& b) { return a->load < b->load; });
-  NORMD_RETURN_IF_ERROR(job->Plan(scheduler.device()));
-  NORMD_RETURN_IF_ERROR(scheduler.CheckFits(*job));
-  const size_t bytes = QueuedBytes(*job);
-  if (const size_t before = queued_bytes_.fetch_add(bytes);
-      before + bytes > options_.max_queued_bytes) {
-    queued_bytes_ -= bytes;
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the call's ", bytes, " bytes and the ", before,
-                     " already queued pass --max-queued-bytes, ", options_.max_queued_bytes,
-                     before > 0 ? "; try again shortly" : ""));
+  NORMD_ASSIGN_OR_RETURN(Attachments attachments, Attachments::Resolve(request, *storage_));
+  Scheduler* scheduler = nullptr;
+  for (const auto& candidate : schedulers_) {
+    const device::Device* home = attachments.home();
+    if (home != nullptr && home->name != candidate->device().name) continue;
+    if (scheduler == nullptr || candidate->load < scheduler->load) scheduler = candidate.get();
   }
-  scheduler.load += Load(*job);
-  job->scheduler = &scheduler;
-  job->timing.device = scheduler.device().name;
+  NORMD_ASSIGN_OR_RETURN(auto recipe,
+                         scheduler->recipes().Find(request.spec, request.sync.has_value()));
+  NORMD_ASSIGN_OR_RETURN(
+      JobPtr job, Job::Create(std::move(request), std::move(attachments), std::move(recipe)));
+  NORMD_ASSIGN_OR_RETURN(const size_t reply_bytes, CheckSizes(*job));
+  NORMD_RETURN_IF_ERROR(scheduler->CheckFits(*job));
+  NORMD_RETURN_IF_ERROR(TakeBudgets(*job, reply_bytes, scheduler->IsSmall(*job)));
+  NORMD_RETURN_IF_ERROR(job->attachments.Allocate(job->problem(), storage_->residents()));
+  scheduler->load += Load(*job);
+  job->scheduler = scheduler;
+  job->timing.device = scheduler->device().name;
   return job;
 }
 
+absl::Status Engine::TakeBudgets(Job& job, size_t reply_bytes, bool small) {
+  const size_t bytes = job.payload_bytes() + kJobOverhead;
+  // Large calls leave a little of each budget, so that small ones still get in.
+  const auto take = [&](Budget& budget, size_t amount) {
+    return budget.Take(amount, small ? 0 : budget.limit() / 16);
+  };
+  NORMD_ASSIGN_OR_RETURN(job.queued, take(queued_, bytes));
+  NORMD_ASSIGN_OR_RETURN(job.inflight, take(inflight_, bytes + reply_bytes));
+  if (job.request().sync) {
+    NORMD_ASSIGN_OR_RETURN(job.parked, parked_.Take(job.sizes().total()));
+  }
+  return absl::OkStatus();
+}
+
 // Broadcast inputs and spread-out strides let a short request ask for a lot.
-absl::Status Engine::CheckSizes(const Job& job) const {
+absl::StatusOr<size_t> Engine::CheckSizes(const Job& job) const {
   const Problem& problem = job.problem();
   size_t bytes = 0;
   for (int i = kNumInputs; i < kNumOperands; ++i) {
-    if (!problem.has(static_cast<Operand>(i))) continue;
-    const TensorSpec& spec = problem.spec(static_cast<Operand>(i));
+    const auto operand = static_cast<Operand>(i);
+    if (!problem.has(operand) || job.attachments.Find(operand) != nullptr) continue;
+    const TensorSpec& spec = problem.spec(operand);
     bytes += spec.Bytes() / SizeOf(spec.dtype) *
              std::max(job.request().encoded_element_bytes, SizeOf(spec.dtype));
   }
-  if (bytes > options_.max_message_bytes) {
-    return absl::ResourceExhaustedError(absl::StrCat("the outputs would take ", bytes,
-                                                     " bytes; --max-message-bytes is ",
-                                                     options_.max_message_bytes));
+  if (bytes > options_.max_output_bytes) {
+    const bool own = options_.max_output_bytes < options_.max_message_bytes;
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the outputs would take ", bytes, " bytes; ",
+        own ? "--max-output-bytes" : "--max-message-bytes", " is ", options_.max_output_bytes));
   }
-  if (static_cast<size_t>(problem.elements()) > options_.max_message_bytes) {
+  if (static_cast<size_t>(problem.elements()) >
+      std::max<size_t>(options_.max_message_bytes, problem.spec(kX).Bytes())) {
     return absl::ResourceExhaustedError(
         absl::StrCat("x has ", problem.elements(), " elements, more than a message of ",
                      "--max-message-bytes, ", options_.max_message_bytes, ", could hold"));
   }
-  return absl::OkStatus();
+  return bytes;
 }
 
 void Engine::Refuse(const Rank& rank, Pass pass, const absl::Status& cause) {
@@ -133,12 +185,19 @@ void Engine::Cancel(const Ticket& ticket) {
 void Engine::Tick() {
   const Time now = options_.clock();
   Settle(groups_.Expire(now, closed_ ? closed_reason_ : absl::OkStatus()));
+  for (const auto& [job, veto] : turns_.Purge([&](const Job& job) { return Veto(job); }))
+    Finish(job, veto);
+  for (const auto& scheduler : schedulers_) scheduler->Purge();
+  storage_->Expire();
+}
+
+void Engine::Watch() {
+  const Time limit = options_.clock() - options_.hang_timeout;
   for (const auto& scheduler : schedulers_) {
-    if (scheduler->StuckSince(now - options_.hang_timeout)) {
+    if (scheduler->StuckSince(limit) || storage_->StuckSince(scheduler->device(), limit)) {
       Fault(absl::InternalError(
           absl::StrCat(scheduler->device().name, " has run one batch past --hang-timeout")));
     }
-    scheduler->Purge();
   }
 }
 
@@ -153,6 +212,7 @@ bool Engine::Close(const absl::Status& reason) {
     closed_reason_ = reason;
     closed_ = true;
     closed_.notify_all();
+    if (storage_) storage_->Close(reason);
   }
   closed_.wait(false);
   return first;
@@ -160,9 +220,18 @@ bool Engine::Close(const absl::Status& reason) {
 
 void Engine::Finish(const JobPtr& job, absl::StatusOr<Reply> result) {
   if (!result.ok() && job->group) Settle(groups_.Abandon(*job, result.status()));
+  if (result.ok()) {
+    // A caller that has gone would never learn of new handles.
+    job->attachments.Commit(job->request().owner, !job->cancelled, storage_->residents(), *result);
+    result->lease = Together(std::move(result->lease), std::move(job->inflight));
+  }
+  for (const JobPtr& next : turns_.Leave(*job)) Start(next);
+  job->attachments = {};
   job->memory = {};
+  job->queued = {};
+  job->inflight = {};
+  job->parked = {};
   job->scheduler->load -= Load(*job);
-  queued_bytes_ -= QueuedBytes(*job);
   std::exchange(job->done, {})(std::move(result));
 }
 

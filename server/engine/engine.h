@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "server/engine/scheduler.h"
+#include "server/engine/storage.h"
 #include "server/engine/sync_groups.h"
+#include "server/engine/turns.h"
 
 namespace normd::engine {
 
@@ -29,23 +31,33 @@ class Engine : private Scheduler::Sink {
   // The request ends with kCancelled unless it is already running.
   void Cancel(const Ticket& ticket);
 
-  // Enforces every time limit. Call it every few milliseconds.
+  // Enforces the calls' and the stores' time limits. Call it every few milliseconds.
   void Tick();
-
-  const Options& options() const { return options_; }
-  std::vector<const device::Device*> devices() const;
-  // The input bytes of the requests that are waiting or running.
-  size_t queued_bytes() const { return queued_bytes_; }
-
- private:
-  explicit Engine(Options options) : options_(std::move(options)), groups_(options_.sync_timeout) {}
-
-  absl::StatusOr<JobPtr> Admit(Request request);
-  absl::Status CheckSizes(const Job& job) const;
-  void Settle(const SyncGroups::Outcome& outcome);
+  // Latches a hung device. It never calls a device, so it cannot hang with one.
+  void Watch();
   // Vetoes everything that is not running, and refuses all that follows. Returns
   // whether it was the first call to do so.
   bool Close(const absl::Status& reason);
+
+  Storage& storage() { return *storage_; }
+  const Storage& storage() const { return *storage_; }
+  // With the defaults that depend on the devices filled in.
+  const Options& options() const { return options_; }
+  std::vector<const device::Device*> devices() const;
+  // The input bytes of the requests that are waiting or running.
+  size_t queued_bytes() const { return queued_.used(); }
+  // Their inputs and outputs, until the reply has been let go.
+  size_t inflight_bytes() const { return inflight_.used(); }
+
+ private:
+  explicit Engine(Options options);
+
+  absl::StatusOr<JobPtr> Admit(Request request);
+  // Gives the bytes of the reply's tensors.
+  absl::StatusOr<size_t> CheckSizes(const Job& job) const;
+  absl::Status TakeBudgets(Job& job, size_t reply_bytes, bool small);
+  void Start(const JobPtr& job);
+  void Settle(const SyncGroups::Outcome& outcome);
 
   void Finish(const JobPtr& job, absl::StatusOr<Reply> result) override;
   void Park(const JobPtr& job) override;
@@ -54,11 +66,15 @@ class Engine : private Scheduler::Sink {
 
   const Options options_;
   SyncGroups groups_;
-  std::atomic<size_t> queued_bytes_ = 0;
+  Turns turns_;
+  Budget queued_;
+  Budget inflight_;
+  Budget parked_;
   std::atomic<bool> closing_ = false;
   std::atomic<bool> closed_ = false;
   absl::Status closed_reason_;  // Written once, before closed_ is set.
   std::vector<std::unique_ptr<Scheduler>> schedulers_;
+  std::unique_ptr<Storage> storage_;
 };
 
 }  // namespace normd::engine

@@ -3,70 +3,24 @@
 #include <algorithm>
 #include <cstring>
 
-#include "normd/kernels/shards.h"
 #include "normd/kernels/status.h"
 
 namespace normd::engine {
-namespace {
 
-size_t Length(const Payload& payload) {
-  size_t bytes = 0;
-  for (const std::string_view piece : payload) bytes += piece.size();
-  return bytes;
-}
-
-// The shard pass over the same inputs as `spec`.
-ProblemSpec ShardPass(const ProblemSpec& spec, Pass pass) {
-  ProblemSpec shard{.pass = pass, .norm = spec.norm};
-  shard.inputs[kX] = spec.inputs[kX];
-  if (pass == Pass::kGradientSums) {
-    shard.inputs = spec.inputs;
-    for (const Operand unused : {kRunningMean, kRunningVariance, kGlobalSums})
-      shard.inputs[unused].reset();
-  }
-  return shard;
-}
-
-}  // namespace
-
-absl::StatusOr<JobPtr> Job::Create(Request request) {
-  JobPtr job(new Job(std::move(request)));
-  NORMD_RETURN_IF_ERROR(job->AddPhases());
+absl::StatusOr<JobPtr> Job::Create(Request request, Attachments attachments,
+                                   std::shared_ptr<const Recipe> recipe) {
+  JobPtr job(new Job(std::move(request), std::move(recipe)));
+  job->attachments = std::move(attachments);
+  NORMD_RETURN_IF_ERROR(job->attachments.Check(job->request_.spec, job->problem()));
   NORMD_RETURN_IF_ERROR(job->CheckPayloads());
   job->LayOut();
   return job;
 }
 
-absl::Status Job::AddPhases() {
-  const auto add = [&](const ProblemSpec& spec) -> absl::Status {
-    NORMD_ASSIGN_OR_RETURN(Problem problem, Problem::Create(spec));
-    phases_.push_back(std::move(problem));
-    return absl::OkStatus();
-  };
-  if (!request_.sync) return add(request_.spec);
-
-  ProblemSpec spec = request_.spec;
-  if (spec.inputs[kGlobalMoments] || spec.inputs[kGlobalSums]) {
-    return Invalid(
-        "sync was sent beside moments or gradient_sums; expected one way to synchronize");
-  }
-  NORMD_ASSIGN_OR_RETURN(const Problem moments, Problem::Create(ShardPass(spec, Pass::kMoments)));
-  const TensorSpec& shard = moments.spec(kShardOut);
-  if (!spec.inputs[kSavedMean]) {
-    phases_.push_back(moments);
-    spec.inputs[kGlobalMoments] = shard;
-  }
-  if (spec.pass == Pass::kBackward) {
-    NORMD_RETURN_IF_ERROR(add(ShardPass(spec, Pass::kGradientSums)));
-    spec.inputs[kGlobalSums] = shard;
-  }
-  return add(spec);
-}
-
 absl::Status Job::CheckPayloads() {
   for (int i = 0; i < kNumInputs; ++i) {
     const std::optional<TensorSpec>& input = request_.spec.inputs[i];
-    if (!input) continue;
+    if (!input || attachments.Find(static_cast<Operand>(i)) != nullptr) continue;
     const size_t bytes = Length(request_.payloads[i]);
     payload_bytes_ += bytes;
     if (static_cast<int64_t>(bytes) == input->Bytes()) continue;
@@ -77,43 +31,35 @@ absl::Status Job::CheckPayloads() {
 }
 
 void Job::LayOut() {
+  const std::vector<Problem>& phases = recipe_->phases;
+  const auto add = [&](Operand operand, size_t bytes) {
+    size_t& size = operand < kNumInputs ? sizes_.in : sizes_.out;
+    offsets_[operand] = std::exchange(size, size + device::Pool::Padded(bytes));
+  };
   for (int i = 0; i < kNumOperands; ++i) {
     const auto operand = static_cast<Operand>(i);
-    const auto user = std::find_if(phases_.begin(), phases_.end(),
+    const auto user = std::find_if(phases.begin(), phases.end(),
                                    [&](const Problem& p) { return p.has(operand); });
-    if (user == phases_.end()) continue;
-    size_t& size = i < kNumInputs ? sizes_.in : sizes_.out;
-    offsets_[i] = std::exchange(size, size + device::Pool::Padded(user->spec(operand).Bytes()));
+    if (user != phases.end() && attachments.Find(operand) == nullptr)
+      add(operand, user->spec(operand).Bytes());
   }
+  inline_ = sizes_;
+  for (const Attachment& attachment : attachments.all()) {
+    if (attachment.file) add(attachment.operand, attachment.bytes);
+  }
+  sizes_.workspace = recipe_->workspace_bytes;
 }
 
-absl::Status Job::Plan(const device::Device& device) {
-  for (const Problem& problem : phases_) {
-    NORMD_ASSIGN_OR_RETURN(auto kernel, device.Plan(problem));
-    sizes_.workspace = std::max(sizes_.workspace, device::Pool::Padded(kernel->workspace_bytes));
-    kernels_.push_back(std::move(kernel));
-  }
-  return absl::OkStatus();
+device::Mirror Job::Locate(Operand operand, size_t bytes) const {
+  const Attachment* attachment = attachments.Find(operand);
+  if (attachment != nullptr && !attachment->file) return {nullptr, attachment->memory.get(), bytes};
+  device::Mirror mirror =
+      (operand < kNumInputs ? place.in : place.out).Part(offsets_[operand], bytes);
+  if (attachment != nullptr && attachment->memory) mirror.host = attachment->memory.get();
+  return mirror;
 }
 
-device::Mirror Job::Stage(device::Batch& batch) {
-  device::Launch& launch =
-      batch.launches.emplace_back(device::Launch{kernels_[phase_].get(), {}, place.workspace});
-  for (int i = 0; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
-    if (!phase().has(operand)) continue;
-    const TensorSpec& spec = phase().spec(operand);
-    const device::Mirror bytes =
-        (i < kNumInputs ? place.in : place.out).Part(offsets_[i], spec.Bytes());
-    launch.buffers.Set(operand, bytes.device);
-    if (i >= kNumInputs && spec.Bytes() != spec.Elements() * SizeOf(spec.dtype))
-      batch.zeroed.push_back(bytes);
-  }
-  batch.out.push_back(in_last_phase()
-                          ? place.out
-                          : place.out.Part(offsets_[kShardOut], phase().spec(kShardOut).Bytes()));
-  if (phase_ > 0) return exchanged_;
-
+void Job::Gather() {
   for (int i = 0; i < kNumInputs; ++i) {
     const std::optional<TensorSpec>& input = request_.spec.inputs[i];
     if (!input) continue;
@@ -127,7 +73,53 @@ device::Mirror Job::Stage(device::Batch& batch) {
     }
   }
   request_.lease.reset();
-  return place.in;
+  for (const Attachment& in : attachments.all()) {
+    if (in.file && !in.memory && in.operand < kNumInputs && failure_.ok())
+      failure_ = in.file->Read(in.offset, in.bytes, place.in.host + offsets_[in.operand]);
+  }
+}
+
+void Job::Stage(device::Batch& batch, Route route) {
+  if (phase_ == 0) {
+    failure_ = attachments.OpenFiles(route == Route::kDirect);
+    Gather();
+  }
+  // It would read whatever the memory held before.
+  if (!failure_.ok()) return;
+  device::Launch& launch = batch.launches.emplace_back(
+      device::Launch{recipe_->kernels[phase_].get(), {}, place.workspace, &failure_});
+  for (int i = 0; i < kNumOperands; ++i) {
+    const auto operand = static_cast<Operand>(i);
+    if (!phase().has(operand)) continue;
+    const TensorSpec& spec = phase().spec(operand);
+    const device::Mirror bytes = Locate(operand, spec.Bytes());
+    launch.buffers.Set(operand, bytes.device);
+    if (i >= kNumInputs && spec.Bytes() != spec.Elements() * SizeOf(spec.dtype))
+      batch.zeroed.push_back(bytes);
+  }
+  if (route == Route::kBatched) return;
+
+  batch.in.push_back(phase_ == 0 ? place.in.Part(0, inline_.in) : exchanged_);
+  batch.out.push_back(in_last_phase() ? place.out.Part(0, inline_.out)
+                                      : Locate(kShardOut, phase().spec(kShardOut).Bytes()));
+  for (const Attachment& attachment : attachments.all()) {
+    const bool input = attachment.operand < kNumInputs;
+    if (attachment.file && (input ? phase_ == 0 : in_last_phase()))
+      (input ? batch.in : batch.out).push_back(Locate(attachment.operand, attachment.bytes));
+  }
+}
+
+absl::Status Job::Collect() {
+  NORMD_RETURN_IF_ERROR(failure_);
+  if (!in_last_phase()) return absl::OkStatus();
+  for (const Attachment& attachment : attachments.all()) {
+    if (!attachment.file) continue;
+    NORMD_RETURN_IF_ERROR(attachment.file->CheckReaches(attachment.offset + attachment.bytes));
+    if (attachment.memory || attachment.operand < kNumInputs) continue;
+    NORMD_RETURN_IF_ERROR(attachment.file->Write(attachment.offset, attachment.bytes,
+                                                 place.out.host + offsets_[attachment.operand]));
+  }
+  return absl::OkStatus();
 }
 
 absl::Span<const Partial> Job::Shard() const {
@@ -144,10 +136,13 @@ void Job::Advance(absl::Span<const Partial> merged) {
 
 Reply Job::MakeReply(const char* out, std::shared_ptr<const void> lease) const {
   Reply reply{.lease = std::move(lease), .timing = timing};
+  reply.outputs.reserve(5);
   for (int i = kNumInputs; i < kNumOperands; ++i) {
     const auto operand = static_cast<Operand>(i);
-    if (problem().has(operand))
-      reply.outputs.push_back({operand, problem().spec(operand), out + offsets_[i]});
+    if (!problem().has(operand)) continue;
+    const bool attached = attachments.Find(operand) != nullptr;
+    reply.outputs.push_back(
+        {operand, problem().spec(operand), attached ? nullptr : out + offsets_[i]});
   }
   return reply;
 }

@@ -6,7 +6,8 @@
 #include <vector>
 
 #include "server/device/device.h"
-#include "server/engine/request.h"
+#include "server/engine/attachments.h"
+#include "server/engine/recipe.h"
 
 namespace normd::engine {
 
@@ -43,24 +44,31 @@ class Job {
     device::Block device;
   };
 
-  // Fails with kInvalidArgument, naming the field.
-  static absl::StatusOr<std::shared_ptr<Job>> Create(Request request);
+  // How its bytes reach the device.
+  enum class Route : uint8_t {
+    kBatched,  // In copies that the scheduler makes for the whole batch.
+    kStaged,   // In copies of its own.
+    kDirect,   // Likewise, but shared memory need not pass through staging.
+  };
 
-  absl::Status Plan(const device::Device& device);
+  // Fails with kInvalidArgument, naming the field.
+  static absl::StatusOr<std::shared_ptr<Job>> Create(Request request, Attachments attachments,
+                                                     std::shared_ptr<const Recipe> recipe);
 
   const Request& request() const { return request_; }
   // The last phase, whose outputs the caller gets.
-  const Problem& problem() const { return phases_.back(); }
-  const Problem& phase() const { return phases_[phase_]; }
-  bool in_last_phase() const { return phase_ + 1 == phases_.size(); }
-  size_t phases() const { return phases_.size(); }
+  const Problem& problem() const { return recipe_->phases.back(); }
+  const Problem& phase() const { return recipe_->phases[phase_]; }
+  bool in_last_phase() const { return phase_ + 1 == recipe_->phases.size(); }
+  size_t phases() const { return recipe_->phases.size(); }
   const Sizes& sizes() const { return sizes_; }
-  size_t table_bytes() const { return kernels_[phase_]->table_bytes; }
+  size_t table_bytes() const { return recipe_->kernels[phase_]->table_bytes; }
   size_t payload_bytes() const { return payload_bytes_; }
 
   // Stages this phase's inputs at `place` and adds its launch to `batch`.
-  // Returns the part of place.in that has changed.
-  device::Mirror Stage(device::Batch& batch);
+  void Stage(device::Batch& batch, Route route);
+  // Once the batch has run: whether this job did. Delivers outputs to shared memory.
+  absl::Status Collect();
 
   // After a phase that is not the last: this rank's result, and then all ranks'.
   absl::Span<const Partial> Shard() const;
@@ -69,7 +77,12 @@ class Job {
   // After the last phase. `out` is place.out's bytes, or a copy of them.
   Reply MakeReply(const char* out, std::shared_ptr<const void> lease) const;
 
+  Attachments attachments;
   Done done;
+  // Its shares of the engine's budgets.
+  Charge queued;
+  Charge inflight;
+  Charge parked;
   Scheduler* scheduler = nullptr;
   std::shared_ptr<SyncGroup> group;
   std::atomic<bool> cancelled = false;
@@ -77,21 +90,26 @@ class Job {
   Place place;
   Timing timing;
   Time waiting_since;
+  Time blocked_since = Time::max();  // When it first found no memory.
 
  private:
-  explicit Job(Request request) : request_(std::move(request)) {}
+  Job(Request request, std::shared_ptr<const Recipe> recipe)
+      : request_(std::move(request)), recipe_(std::move(recipe)) {}
 
   absl::Status CheckPayloads();
-  absl::Status AddPhases();
   void LayOut();
+  void Gather();
+  device::Mirror Locate(Operand operand, size_t bytes) const;
 
   Request request_;
-  std::vector<Problem> phases_;
-  std::vector<std::unique_ptr<device::Kernel>> kernels_;
+  const std::shared_ptr<const Recipe> recipe_;
   size_t phase_ = 0;
   // In place.in for inputs and place.out for outputs, the same in every phase.
   std::array<size_t, kNumOperands> offsets_{};
   Sizes sizes_;
+  // The start of each region, before the operands that are in shared memory.
+  Sizes inline_;
+  absl::Status failure_;
   size_t payload_bytes_ = 0;
   device::Mirror exchanged_;
 };

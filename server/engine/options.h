@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "server/engine/request.h"
+#include "server/store/options.h"
 
 namespace normd::engine {
 
@@ -14,10 +15,16 @@ struct Options {
   size_t max_queued_bytes = size_t{4} << 30;
   size_t max_batch_bytes = size_t{4} << 20;
   int max_batch_size = 256;
-  int small_streams = 2;
+  int small_streams = 0;  // 0 is four, or two if the pools are small.
   int large_streams = 2;
   Duration sync_timeout = std::chrono::seconds(60);
   Duration hang_timeout = std::chrono::seconds(120);
+  size_t max_inflight_bytes = size_t{8} << 30;
+  size_t max_output_bytes = 0;  // 0 is max_message_bytes.
+  size_t max_parked_bytes = 0;  // 0 is three quarters of the pools.
+  int max_sync_groups = 4096;
+  Duration spin = std::chrono::microseconds(500);
+  store::Options store;
 
   Clock clock = std::chrono::steady_clock::now;
   // Told the size of every batch that runs.

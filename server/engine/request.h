@@ -4,22 +4,24 @@
 #define SERVER_ENGINE_REQUEST_H_
 
 #include <array>
-#include <chrono>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "normd/kernels/problem.h"
+#include "server/clock.h"
 
 namespace normd::engine {
 
-using Time = std::chrono::steady_clock::time_point;
-using Duration = std::chrono::steady_clock::duration;
-using Clock = std::function<Time()>;
+using normd::Clock;
+using normd::Duration;
+using normd::Time;
 
 // One rank of a synchronized batch norm.
 struct Rank {
@@ -27,10 +29,40 @@ struct Rank {
   uint64_t sequence = 0;
   int rank = 0;
   int size = 0;
+  std::string owner;  // Ranks meet only those of the same identity.
 };
 
 // An input's bytes, in as many pieces as they arrived in.
 using Payload = std::vector<std::string_view>;
+
+inline size_t Length(const Payload& payload) {
+  size_t bytes = 0;
+  for (const std::string_view piece : payload) bytes += piece.size();
+  return bytes;
+}
+
+struct HandleRef {
+  std::string handle;
+  bool typed = false;  // Whether the caller also gave a type.
+};
+
+struct RegionRef {
+  std::string name;
+  int64_t offset = 0;
+  int64_t most_bytes = std::numeric_limits<int64_t>::max();
+};
+
+// How an output or an upload stays on the server.
+struct Keep {
+  double ttl_seconds = 0;
+  std::string device;
+};
+
+// An operand that does not travel in a message.
+struct Binding {
+  Operand operand;
+  std::variant<HandleRef, RegionRef, Keep> place;
+};
 
 struct Request {
   ProblemSpec spec;
@@ -41,12 +73,17 @@ struct Request {
   Time deadline = Time::max();
   // The size of an output element on the wire, if that is not its type's.
   int encoded_element_bytes = 0;
+  std::vector<Binding> bindings;
+  std::string owner;  // The caller's identity.
 };
 
 struct Output {
   Operand operand;
   TensorSpec spec;
+  // One of these three says where it is.
   const char* data;
+  std::string handle;
+  std::optional<RegionRef> region;
 };
 
 struct Timing {

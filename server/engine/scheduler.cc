@@ -11,6 +11,10 @@ namespace {
 using device::Mirror;
 using device::Pool;
 
+// A job that has waited this long for memory is behind a parked rank or an
+// unread reply, and those that fit may pass it.
+constexpr auto kRightOfWay = std::chrono::seconds(1);
+
 size_t BatchedBytes(const Job& job) {
   return job.sizes().total() + Pool::Padded(job.table_bytes());
 }
@@ -29,14 +33,14 @@ void PlaceBatch(const Job::Memory& memory, const std::vector<JobPtr>& jobs, devi
   // A lone launch carries its own arguments.
   batch.table = take(jobs.size() > 1 ? Pool::Padded(table) : 0);
   for (const JobPtr& job : jobs) job->place.in = take(job->sizes().in);
-  batch.in = block.Part(0, next);
+  const size_t in_bytes = next;
+  batch.in = {block.Part(0, in_bytes)};
   for (const JobPtr& job : jobs) job->place.out = take(job->sizes().out);
-  const Mirror out = block.Part(batch.in.bytes, next - batch.in.bytes);
+  batch.out = {block.Part(in_bytes, next - in_bytes)};
   for (const JobPtr& job : jobs) {
     job->place.workspace = take(job->sizes().workspace).device;
-    job->Stage(batch);
+    job->Stage(batch, Job::Route::kBatched);
   }
-  batch.out = {out};
 }
 
 // The lane's memory serves the next batch, so a small reply takes a copy.
@@ -52,11 +56,8 @@ absl::StatusOr<std::unique_ptr<Scheduler>> Scheduler::Create(std::unique_ptr<dev
   std::unique_ptr<Scheduler> scheduler(new Scheduler(std::move(device), options, sink));
   for (const auto& pool : {scheduler->device_->host_pool, scheduler->device_->device_pool}) {
     if (pool == nullptr) continue;
-    pool->OnRelease([weak = std::weak_ptr(scheduler->queues_)] {
-      const auto queues = weak.lock();
-      if (queues == nullptr) return;
-      const MutexLock lock(queues->mutex);
-      if (!queues->large.empty()) queues->large_ready.notify_all();
+    pool->OnRelease([weak = std::weak_ptr(scheduler->large_)] {
+      if (const auto queue = weak.lock()) queue->Stir();
     });
   }
   for (int i = 0; i < options.small_streams + options.large_streams; ++i) {
@@ -87,12 +88,11 @@ absl::Status Scheduler::AddLane(bool small) {
 Scheduler::~Scheduler() { Stop(); }
 
 void Scheduler::Stop() {
-  {
-    const MutexLock lock(queues_->mutex);
-    queues_->stopping = true;
+  for (Queue* queue : {&small_, large_.get()}) {
+    const MutexLock lock(queue->mutex);
+    queue->stopping = true;
+    queue->ready.notify_all();
   }
-  queues_->small_ready.notify_all();
-  queues_->large_ready.notify_all();
   for (Lane& lane : lanes_) {
     if (lane.thread.joinable()) lane.thread.join();
   }
@@ -122,39 +122,39 @@ absl::Status Scheduler::CheckFits(const Job& job) const {
                "--host-memory");
 }
 
-void Scheduler::Enqueue(JobPtr job) {
-  const bool small = IsSmall(*job);
+void Scheduler::Queue::Stir() {
+  bool wake = false;
   {
-    const MutexLock lock(queues_->mutex);
-    if (small) {
-      queues_->small.push_back(std::move(job));
-    } else {
-      // One that holds memory goes first: those that wait for memory need it done.
-      const bool holds = job->memory.host_in != nullptr;
-      queues_->large.insert(holds ? queues_->large.begin() : queues_->large.end(), std::move(job));
-    }
+    const MutexLock lock(mutex);
+    if (jobs.empty()) return;
+    wake = !watched;
   }
-  if (small) {
-    queues_->small_ready.notify_one();
-  } else {
-    queues_->large_ready.notify_all();
+  ++changes;
+  if (wake) ready.notify_one();
+}
+
+void Scheduler::Enqueue(JobPtr job) {
+  Queue& queue = IsSmall(*job) ? small_ : *large_;
+  {
+    const MutexLock lock(queue.mutex);
+    // One that holds memory goes first: those that wait for memory need it done.
+    const bool holds = job->memory.host_in != nullptr;
+    queue.jobs.insert(holds ? queue.jobs.begin() : queue.jobs.end(), std::move(job));
   }
+  queue.Stir();
 }
 
 void Scheduler::Purge() {
   std::vector<std::pair<JobPtr, absl::Status>> ended;
-  {
-    const MutexLock lock(queues_->mutex);
-    const auto vetoed = [&](const JobPtr& job) {
+  for (Queue* queue : {&small_, large_.get()}) {
+    const MutexLock lock(queue->mutex);
+    std::erase_if(queue->jobs, [&](const JobPtr& job) {
       absl::Status veto = sink_.Veto(*job);
       return !veto.ok() && ended.emplace_back(job, std::move(veto)).first;
-    };
-    std::erase_if(queues_->small, vetoed);
-    if (std::erase_if(queues_->large, vetoed) > 0) {
-      queues_->large_ready.notify_all();
-    }
+    });
   }
   for (const auto& [job, status] : ended) sink_.Finish(job, status);
+  large_->Stir();
 }
 
 bool Scheduler::StuckSince(Time limit) const {
@@ -162,23 +162,19 @@ bool Scheduler::StuckSince(Time limit) const {
                      [&](const Lane& lane) { return lane.busy_since.load() < limit; });
 }
 
-std::vector<JobPtr> Scheduler::TakeSmall() {
-  Queues& queues = *queues_;
-  const MutexLock lock(queues.mutex);
-  while (queues.small.empty() && !queues.stopping) queues.mutex.Wait(queues.small_ready);
+std::vector<JobPtr> Scheduler::PickSmall(std::deque<JobPtr>& queue) const {
   std::vector<JobPtr> jobs;
-  for (size_t bytes = 0;
-       !queues.stopping && !queues.small.empty() && std::ssize(jobs) < options_.max_batch_size;) {
-    bytes += BatchedBytes(*queues.small.front());
+  for (size_t bytes = 0; !queue.empty() && std::ssize(jobs) < options_.max_batch_size;) {
+    bytes += BatchedBytes(*queue.front());
     if (bytes > options_.max_batch_bytes) break;
-    jobs.push_back(std::move(queues.small.front()));
-    queues.small.pop_front();
+    jobs.push_back(std::move(queue.front()));
+    queue.pop_front();
   }
   return jobs;
 }
 
 // All or nothing, so that two jobs never each hold half of what they need. The
-// queues' lock keeps other allocations out between the check and the taking.
+// queue's lock keeps other allocations out between the check and the taking.
 bool Scheduler::Reserve(Job& job) const {
   const Job::Sizes& sizes = job.sizes();
   Pool& host = *device_->host_pool;
@@ -197,25 +193,52 @@ bool Scheduler::Reserve(Job& job) const {
   return true;
 }
 
-// Strictly in order, or a stream of smaller jobs could starve a larger one.
-std::vector<JobPtr> Scheduler::TakeLarge() {
-  Queues& queues = *queues_;
-  const MutexLock lock(queues.mutex);
-  while (!queues.stopping) {
-    if (!queues.large.empty() &&
-        (queues.large.front()->memory.host_in || Reserve(*queues.large.front()))) {
-      JobPtr job = std::move(queues.large.front());
-      queues.large.pop_front();
-      return {std::move(job)};
+// In order, or a stream of smaller jobs could starve a larger one.
+std::vector<JobPtr> Scheduler::PickLarge(std::deque<JobPtr>& queue) const {
+  for (auto job = queue.begin(); job != queue.end(); ++job) {
+    if ((*job)->memory.host_in || Reserve(**job)) {
+      std::vector<JobPtr> jobs = {std::move(*job)};
+      queue.erase(job);
+      return jobs;
     }
-    queues.mutex.Wait(queues.large_ready);
+    const Time now = options_.clock();
+    if ((*job)->blocked_since == Time::max()) (*job)->blocked_since = now;
+    if (now - (*job)->blocked_since < kRightOfWay) break;
   }
   return {};
 }
 
+std::vector<JobPtr> Scheduler::Take(bool small) {
+  Queue& queue = small ? small_ : *large_;
+  // Waking a thread takes longer than a small call does on a GPU, so one lane
+  // stays awake for a moment. On the CPU it would only be in the kernels' way.
+  const Time bedtime =
+      std::chrono::steady_clock::now() + (device_->device_pool ? options_.spin : Duration::zero());
+  std::vector<JobPtr> jobs;
+  queue.mutex.Lock();
+  while (!queue.stopping) {
+    jobs = small ? PickSmall(queue.jobs) : PickLarge(queue.jobs);
+    if (!jobs.empty()) break;
+    if (queue.watched || std::chrono::steady_clock::now() >= bedtime) {
+      queue.mutex.Wait(queue.ready);
+      continue;
+    }
+    queue.watched = true;
+    const uint64_t seen = queue.changes;
+    queue.mutex.Unlock();
+    while (queue.changes == seen && std::chrono::steady_clock::now() < bedtime) Relax();
+    queue.mutex.Lock();
+    queue.watched = false;
+  }
+  const bool more = !queue.jobs.empty();
+  queue.mutex.Unlock();
+  if (more) queue.Stir();
+  return jobs;
+}
+
 void Scheduler::Serve(Lane& lane) {
   while (true) {
-    std::vector<JobPtr> jobs = lane.small ? TakeSmall() : TakeLarge();
+    std::vector<JobPtr> jobs = Take(lane.small);
     if (jobs.empty()) return;
     std::erase_if(jobs, [&](const JobPtr& job) {
       const absl::Status veto = sink_.Veto(*job);
@@ -232,12 +255,12 @@ void Scheduler::Run(Lane& lane, const std::vector<JobPtr>& jobs) {
   if (lane.small) {
     PlaceBatch(lane.memory, jobs, batch);
   } else {
-    batch.in = jobs[0]->Stage(batch);
+    jobs[0]->Stage(batch, device_->device_pool ? Job::Route::kDirect : Job::Route::kStaged);
   }
   const Time gathered = options_.clock();
   // Only a separate device can hang; the CPU is just slow.
   if (device_->device_pool) lane.busy_since = gathered;
-  const absl::Status status = lane.stream->Run(batch);
+  const absl::Status status = batch.launches.empty() ? absl::OkStatus() : lane.stream->Run(batch);
   lane.busy_since = Time::max();
   const Time ran = options_.clock();
   options_.on_batch(static_cast<int>(jobs.size()));
@@ -252,6 +275,8 @@ void Scheduler::Run(Lane& lane, const std::vector<JobPtr>& jobs) {
     job->timing.run += ran - gathered;
     if (!status.ok()) {
       sink_.Finish(job, sink_.Veto(*job));
+    } else if (const absl::Status own = job->Collect(); !own.ok()) {
+      sink_.Finish(job, own);
     } else if (!job->in_last_phase()) {
       job->waiting_since = ran;
       sink_.Park(job);

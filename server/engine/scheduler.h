@@ -39,7 +39,11 @@ class Scheduler {
   ~Scheduler();
 
   const device::Device& device() const { return *device_; }
+  device::Device& device() { return *device_; }
+  RecipeBook& recipes() { return recipes_; }
 
+  // Whether it is batched, in memory that is set aside for such jobs.
+  bool IsSmall(const Job& job) const;
   // Whether the pools could ever hold the job.
   absl::Status CheckFits(const Job& job) const;
   void Enqueue(JobPtr job);
@@ -62,32 +66,38 @@ class Scheduler {
     std::thread thread;
   };
 
-  // Shared with the pools, which may outlive the scheduler inside replies.
-  struct Queues {
+  struct Queue {
     Mutex mutex;
-    std::condition_variable small_ready;
-    std::condition_variable large_ready;
-    std::deque<JobPtr> small ABSL_GUARDED_BY(mutex);
-    std::deque<JobPtr> large ABSL_GUARDED_BY(mutex);
+    std::condition_variable ready;
+    std::deque<JobPtr> jobs ABSL_GUARDED_BY(mutex);
     bool stopping ABSL_GUARDED_BY(mutex) = false;
+    // A lane is watching `changes`, so nobody needs waking.
+    bool watched ABSL_GUARDED_BY(mutex) = false;
+    std::atomic<uint64_t> changes = 0;
+
+    // Has a lane look at the jobs again.
+    void Stir() ABSL_LOCKS_EXCLUDED(mutex);
   };
 
   Scheduler(std::unique_ptr<device::Device> device, const Options& options, Sink& sink)
-      : device_(std::move(device)), options_(options), sink_(sink) {}
+      : device_(std::move(device)), options_(options), sink_(sink), recipes_(*device_) {}
 
   absl::Status AddLane(bool small);
-  bool IsSmall(const Job& job) const;
   bool Reserve(Job& job) const;
-  // Both wait for work, and give nothing when it is time to stop.
-  std::vector<JobPtr> TakeSmall();
-  std::vector<JobPtr> TakeLarge();
+  // Waits for work, and gives nothing when it is time to stop.
+  std::vector<JobPtr> Take(bool small);
+  std::vector<JobPtr> PickSmall(std::deque<JobPtr>& queue) const;
+  std::vector<JobPtr> PickLarge(std::deque<JobPtr>& queue) const;
   void Serve(Lane& lane);
   void Run(Lane& lane, const std::vector<JobPtr>& jobs);
 
   const std::unique_ptr<device::Device> device_;
   const Options& options_;
   Sink& sink_;
-  const std::shared_ptr<Queues> queues_ = std::make_shared<Queues>();
+  RecipeBook recipes_;
+  Queue small_;
+  // Shared with the pools, which may outlive the scheduler inside replies.
+  const std::shared_ptr<Queue> large_ = std::make_shared<Queue>();
   std::deque<Lane> lanes_;
   size_t set_aside_ = 0;  // Of each pool, for the small lanes.
 };

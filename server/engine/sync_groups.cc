@@ -7,11 +7,12 @@
 #include "absl/strings/str_format.h"
 #include "normd/kernels/shards.h"
 #include "normd/kernels/status.h"
+#include "server/budget.h"
 
 namespace normd::engine {
 
 struct SyncGroup {
-  std::tuple<std::string, uint64_t, Pass> key;
+  std::tuple<std::string, uint64_t, Pass, std::string> key;
   int size;
   // A group that fails sooner stays until then, to tell its late ranks at once.
   Time expires;
@@ -69,14 +70,17 @@ absl::Status SyncGroups::Validate(const Rank& rank) {
 }
 
 std::shared_ptr<SyncGroup> SyncGroups::Find(const Rank& rank, Pass pass, Time now) {
-  const Key key{rank.group_id, rank.sequence, pass};
+  const Key key{rank.group_id, rank.sequence, pass, rank.owner};
   if (const auto found = groups_.find(key); found != groups_.end()) {
     // A rank that comes back to a failed group is trying again.
     if (found->second->failure.ok() || !found->second->joined.contains(rank.rank))
       return found->second;
     groups_.erase(found);
   }
-  if (groups_.size() >= kMaxGroups) return nullptr;
+  // Failed groups stay only as a courtesy to their late ranks.
+  if (groups_.size() >= max_groups_)
+    std::erase_if(groups_, [](const auto& entry) { return !entry.second->failure.ok(); });
+  if (groups_.size() >= max_groups_) return nullptr;
   return groups_[key] = std::make_shared<SyncGroup>(SyncGroup{key, rank.size, now + timeout_});
 }
 
@@ -87,8 +91,7 @@ absl::Status SyncGroups::Join(const JobPtr& job, Time now, Outcome& outcome) {
   const MutexLock lock(mutex_);
   const std::shared_ptr<SyncGroup> group = Find(rank, request.spec.pass, now);
   if (group == nullptr) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the server already has its limit of ", kMaxGroups, " sync groups"));
+    return Busy(absl::StrCat("the server already has --max-sync-groups, ", max_groups_));
   }
   if (group->traits.empty())
     std::tie(group->traits, group->first_rank) = std::tie(traits, rank.rank);
@@ -155,7 +158,7 @@ SyncGroups::Outcome SyncGroups::Refuse(const Rank& rank, Pass pass, const absl::
   Outcome outcome;
   const MutexLock lock(mutex_);
   // A call whose own rank makes no sense does not get to start a group.
-  if (!Validate(rank).ok() && !groups_.contains({rank.group_id, rank.sequence, pass}))
+  if (!Validate(rank).ok() && !groups_.contains({rank.group_id, rank.sequence, pass, rank.owner}))
     return outcome;
   if (const auto group = Find(rank, pass, now)) {
     group->joined.insert(rank.rank);

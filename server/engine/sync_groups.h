@@ -16,14 +16,13 @@ namespace normd::engine {
 class SyncGroups {
  public:
   static constexpr int kMaxRanks = 4096;
-  static constexpr size_t kMaxGroups = 4096;
 
   struct Outcome {
     std::vector<JobPtr> resumed;
     std::vector<std::pair<JobPtr, absl::Status>> failed;
   };
 
-  explicit SyncGroups(Duration timeout) : timeout_(timeout) {}
+  SyncGroups(Duration timeout, int max_groups) : timeout_(timeout), max_groups_(max_groups) {}
 
   static absl::Status Validate(const Rank& rank);
 
@@ -41,7 +40,7 @@ class SyncGroups {
   absl::Status Failure(const SyncGroup& group) const;
 
  private:
-  using Key = std::tuple<std::string, uint64_t, Pass>;
+  using Key = std::tuple<std::string, uint64_t, Pass, std::string>;
 
   // Null if there are too many.
   std::shared_ptr<SyncGroup> Find(const Rank& rank, Pass pass, Time now)
@@ -50,6 +49,7 @@ class SyncGroups {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Duration timeout_;
+  const size_t max_groups_;
   mutable Mutex mutex_;  // Also guards every SyncGroup.
   std::map<Key, std::shared_ptr<SyncGroup>> groups_ ABSL_GUARDED_BY(mutex_);
 };

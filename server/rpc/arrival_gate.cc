@@ -1,62 +1,126 @@
 #include "server/rpc/arrival_gate.h"
 
 #include <algorithm>
-#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "server/budget.h"
 
 namespace normd::rpc {
 
-bool ArrivalGate::HasSlotFor(const std::string& caller) const {
-  return std::ssize(holding_) < options_.slots && std::count_if(
-                                                      holding_.begin(), holding_.end(),
-                                                      [&](const Entry& entry) {
-                                                        return entry.caller == caller;
-                                                      }) < options_.slots_per_caller;
+ArrivalGate::Line::iterator ArrivalGate::Next() {
+  auto next = waiting_.end();
+  int fewest = options_.slots_per_caller;
+  for (auto entry = waiting_.begin(); entry != waiting_.end() && fewest > 0; ++entry) {
+    if (entry->caller->second.holding >= fewest) continue;
+    fewest = entry->caller->second.holding;
+    next = entry;
+  }
+  return next;
 }
 
-void ArrivalGate::Enter(const std::shared_ptr<Guest>& guest, std::string caller) {
+std::vector<std::shared_ptr<ArrivalGate::Guest>> ArrivalGate::Admit() {
+  std::vector<std::shared_ptr<Guest>> admitted;
+  while (std::ssize(holding_) - slow_ < options_.slots) {
+    const auto next = Next();
+    if (next == waiting_.end()) break;
+    next->since = clock_();
+    --next->caller->second.waiting;
+    ++next->caller->second.holding;
+    admitted.push_back(next->guest);
+    holding_.splice(holding_.end(), waiting_, next);
+  }
+  return admitted;
+}
+
+std::shared_ptr<ArrivalGate::Guest> ArrivalGate::Remove(Line& line, Line::iterator entry) {
+  Counts& counts = entry->caller->second;
+  --(&line == &holding_ ? counts.holding : counts.waiting);
+  if (counts.holding + counts.waiting == 0) callers_.erase(callers_.find(entry->caller->first));
+  if (entry->slow) --slow_;
+  std::shared_ptr<Guest> guest = std::move(entry->guest);
+  line.erase(entry);
+  return guest;
+}
+
+void ArrivalGate::Enter(const std::shared_ptr<Guest>& guest, const std::string& caller) {
+  std::vector<std::shared_ptr<Guest>> admitted;
+  std::shared_ptr<Guest> refused;
   {
     const MutexLock lock(mutex_);
-    const bool admitted = HasSlotFor(caller);
-    (admitted ? holding_ : waiting_).push_back({guest, std::move(caller), clock_()});
-    if (!admitted) return;
+    Callers::pointer counts = &*callers_.try_emplace(caller).first;
+    ++counts->second.waiting;
+    waiting_.push_back({guest, counts});
+    admitted = Admit();
+    if (std::ssize(waiting_) > options_.max_waiting) {
+      // The latest call of whoever has the most in the line.
+      const auto last =
+          std::max_element(waiting_.rbegin(), waiting_.rend(), [](const Entry& a, const Entry& b) {
+            return a.caller->second.waiting < b.caller->second.waiting;
+          });
+      refused = Remove(waiting_, std::prev(last.base()));
+    }
   }
-  guest->OnSlot();
+  for (const auto& next : admitted) next->OnSlot();
+  if (refused)
+    refused->OnRefused(Busy(
+        absl::StrCat("--max-waiting-calls, ", options_.max_waiting, ", are waiting to be read")));
 }
 
 void ArrivalGate::Leave(const Guest* guest) {
-  std::shared_ptr<Guest> next;
+  std::vector<std::shared_ptr<Guest>> admitted;
   {
     const MutexLock lock(mutex_);
-    if (holding_.remove_if([&](const Entry& entry) { return entry.guest.get() == guest; }) == 0)
-      return;
-    auto entry = waiting_.begin();
-    while (entry != waiting_.end() && !HasSlotFor(entry->caller)) ++entry;
-    if (entry == waiting_.end()) return;
-    entry->since = clock_();
-    next = entry->guest;
-    holding_.splice(holding_.end(), waiting_, entry);
+    const auto entry = std::find_if(holding_.begin(), holding_.end(),
+                                    [&](const Entry& e) { return e.guest.get() == guest; });
+    if (entry == holding_.end()) return;
+    Remove(holding_, entry);
+    admitted = Admit();
   }
-  next->OnSlot();
+  for (const auto& next : admitted) next->OnSlot();
 }
 
 bool ArrivalGate::Withdraw(const Guest* guest) {
   const MutexLock lock(mutex_);
-  return waiting_.remove_if([&](const Entry& entry) { return entry.guest.get() == guest; }) > 0;
+  const auto entry = std::find_if(waiting_.begin(), waiting_.end(),
+                                  [&](const Entry& e) { return e.guest.get() == guest; });
+  return entry != waiting_.end() && Remove(waiting_, entry);
 }
 
 void ArrivalGate::Tick() {
-  std::vector<std::shared_ptr<Guest>> late;
+  std::vector<std::pair<std::shared_ptr<Guest>, absl::Status>> refused;
+  std::vector<std::shared_ptr<Guest>> admitted;
   {
     const MutexLock lock(mutex_);
-    const engine::Time limit = clock_() - options_.timeout;
-    for (const Entry& entry : holding_) {
-      if (entry.since <= limit) late.push_back(entry.guest);
+    const Time now = clock_();
+    const bool wanted = Next() != waiting_.end();
+    for (auto next = holding_.begin(); next != holding_.end();) {
+      const auto entry = next++;
+      const Duration held = now - entry->since;
+      if (held >= options_.timeout) {
+        refused.emplace_back(
+            Remove(holding_, entry),
+            absl::DeadlineExceededError("the request did not arrive within --arrival-timeout"));
+      } else if (entry->slow || held < kSlowAfter) {
+        continue;
+      } else if (slow_ < options_.slots) {
+        entry->slow = true;
+        ++slow_;
+      } else if (wanted && held >= kEvictAfter) {
+        refused.emplace_back(
+            Remove(holding_, entry),
+            Busy(absl::StrCat("the request arrives slowly, and others wait for --arrival-slots, ",
+                              options_.slots)));
+      }
     }
+    admitted = Admit();
   }
-  for (const auto& guest : late) {
-    guest->OnTimeout();
-    Leave(guest.get());
-  }
+  for (const auto& [guest, cause] : refused) guest->OnRefused(cause);
+  for (const auto& guest : admitted) guest->OnSlot();
+}
+
+size_t ArrivalGate::waiting() const {
+  const MutexLock lock(mutex_);
+  return waiting_.size();
 }
 
 }  // namespace normd::rpc

@@ -4,8 +4,11 @@
 #include <list>
 #include <memory>
 #include <string>
+#include <unordered_map>
+#include <vector>
 
-#include "server/engine/request.h"
+#include "absl/status/status.h"
+#include "server/clock.h"
 #include "server/mutex.h"
 
 namespace normd::rpc {
@@ -13,48 +16,71 @@ namespace normd::rpc {
 // Limits how many messages are being read at once. gRPC buffers all of a
 // message as soon as it is asked for, so without this the memory of calls that
 // have not even been looked at would have no bound. Thread-safe.
+//
+// So that stalled callers cannot hold every slot, a slow message moves to a second
+// set of as many. If that is full too, it must soon give way to those who wait.
 class ArrivalGate {
  public:
   struct Options {
     int slots = 16;
     int slots_per_caller = 8;
-    engine::Duration timeout = std::chrono::seconds(60);
+    Duration timeout = std::chrono::seconds(60);
+    int max_waiting = 4096;
   };
+
+  static constexpr auto kSlowAfter = std::chrono::seconds(1);
+  static constexpr auto kEvictAfter = std::chrono::seconds(5);
 
   // Both are called with no lock held.
   class Guest {
    public:
     virtual ~Guest() = default;
     virtual void OnSlot() = 0;
-    // It has held its slot for too long, and has lost it.
-    virtual void OnTimeout() = 0;
+    // It has lost its slot, or its place in the line. May come at any time after Enter.
+    virtual void OnRefused(const absl::Status& cause) = 0;
   };
 
-  ArrivalGate(const Options& options, engine::Clock clock)
-      : options_(options), clock_(std::move(clock)) {}
+  ArrivalGate(const Options& options, Clock clock) : options_(options), clock_(std::move(clock)) {}
 
-  // The guest gets a slot now or when its turn comes.
-  void Enter(const std::shared_ptr<Guest>& guest, std::string caller);
+  // The guest gets a slot now or when its turn comes. Callers that hold the fewest go first.
+  void Enter(const std::shared_ptr<Guest>& guest, const std::string& caller);
   // Gives back the guest's slot, if it has one.
   void Leave(const Guest* guest);
   // Returns whether the guest was still waiting; if so, it never gets a slot.
   bool Withdraw(const Guest* guest);
   void Tick();
 
+  const Options& options() const { return options_; }
+  size_t waiting() const;
+
  private:
+  struct Counts {
+    int holding = 0;
+    int waiting = 0;
+  };
+  using Callers = std::unordered_map<std::string, Counts>;
+
   struct Entry {
     std::shared_ptr<Guest> guest;
-    std::string caller;
-    engine::Time since;
+    Callers::pointer caller;
+    Time since;
+    bool slow = false;
   };
+  using Line = std::list<Entry>;
 
-  bool HasSlotFor(const std::string& caller) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Line::iterator Next() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Fills the free slots, and returns those who got one.
+  std::vector<std::shared_ptr<Guest>> Admit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<Guest> Remove(Line& line, Line::iterator entry)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
-  const engine::Clock clock_;
-  Mutex mutex_;
-  std::list<Entry> holding_ ABSL_GUARDED_BY(mutex_);
-  std::list<Entry> waiting_ ABSL_GUARDED_BY(mutex_);
+  const Clock clock_;
+  mutable Mutex mutex_;
+  Callers callers_ ABSL_GUARDED_BY(mutex_);
+  Line holding_ ABSL_GUARDED_BY(mutex_);
+  Line waiting_ ABSL_GUARDED_BY(mutex_);
+  int slow_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace normd::rpc

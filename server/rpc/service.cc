@@ -1,78 +1,110 @@
 #include "server/rpc/service.h"
 
-#include "normd/v1/service.grpc.pb.h"
+#include "normd/v1/service.pb.h"
+#include "server/rpc/call_service.h"
+#include "server/rpc/streaming_calls.h"
 
 namespace normd::rpc {
 namespace {
 
-v1::GetServerInfoResponse Describe(const engine::Engine& engine) {
+void DescribeLimits(const Backend& backend, v1::Limits& limits) {
+  const engine::Options& engine = backend.engine.options();
+  limits.set_max_message_bytes(engine.max_message_bytes);
+  limits.set_max_queued_bytes(engine.max_queued_bytes);
+  limits.set_max_batch_bytes(engine.max_batch_bytes);
+  limits.set_sync_timeout_seconds(Seconds(engine.sync_timeout));
+  limits.set_max_inflight_bytes(engine.max_inflight_bytes);
+  limits.set_max_output_bytes(engine.max_output_bytes);
+  limits.set_max_parked_bytes(engine.max_parked_bytes);
+  limits.set_max_sync_groups(engine.max_sync_groups);
+  const ArrivalGate::Options& arrival = backend.gate.options();
+  limits.set_arrival_slots(arrival.slots);
+  limits.set_arrival_slots_per_caller(arrival.slots_per_caller);
+  limits.set_max_waiting_calls(arrival.max_waiting);
+  limits.set_arrival_timeout_seconds(Seconds(arrival.timeout));
+  limits.set_reply_timeout_seconds(Seconds(backend.options.reply_timeout));
+  limits.set_max_streams(backend.options.max_streams);
+  limits.set_max_stream_calls(backend.options.max_stream_calls);
+  limits.set_max_stream_message_bytes(backend.options.max_stream_message_bytes);
+  limits.set_max_handles(engine.store.max_handles);
+  limits.set_max_resident_bytes(engine.store.max_resident_bytes);
+  limits.set_handle_ttl_seconds(Seconds(engine.store.handle_ttl));
+  limits.set_max_regions(engine.store.max_regions);
+  limits.set_max_region_bytes(engine.store.max_region_bytes);
+  limits.set_region_ttl_seconds(Seconds(engine.store.region_ttl));
+}
+
+v1::GetServerInfoResponse Describe(const Backend& backend) {
   v1::GetServerInfoResponse info;
   info.set_version(NORMD_VERSION);
-  for (const device::Device* device : engine.devices()) {
+  bool gpu = false;
+  for (const device::Device* device : backend.engine.devices()) {
     v1::DeviceInfo& entry = *info.add_devices();
     entry.set_name(device->name);
     entry.set_description(device->description);
-    entry.set_host_memory_bytes(static_cast<int64_t>(device->host_pool->capacity()));
-    if (device->device_pool)
-      entry.set_device_memory_bytes(static_cast<int64_t>(device->device_pool->capacity()));
+    entry.set_host_memory_bytes(device->host_pool->capacity());
+    if (device->device_pool) entry.set_device_memory_bytes(device->device_pool->capacity());
+    gpu |= device->device_pool != nullptr;
   }
-  const engine::Options& options = engine.options();
-  v1::Limits& limits = *info.mutable_limits();
-  limits.set_max_message_bytes(static_cast<int64_t>(options.max_message_bytes));
-  limits.set_max_queued_bytes(static_cast<int64_t>(options.max_queued_bytes));
-  limits.set_max_batch_bytes(static_cast<int64_t>(options.max_batch_bytes));
-  limits.set_sync_timeout_seconds(Seconds(options.sync_timeout));
-  for (const char* feature :
-       {"forward", "backward", "float64", "int8", "strides", "sync_batch_norm"}) {
+  DescribeLimits(backend, *info.mutable_limits());
+  for (const char* feature : {"forward", "backward", "float64", "int8", "strides",
+                              "sync_batch_norm", "call_stream", "handles", "open_inference"})
     info.add_features(feature);
-  }
+  const store::Options& store = backend.engine.options().store;
+  if (!store.shared_memory_prefix.empty()) info.add_features("shared_memory");
+  if (store.allow_cuda_ipc && gpu) info.add_features("cuda_ipc");
   return info;
 }
 
-// Registers its methods by hand, as generated code would, because that code
-// cannot serve a unary method as a raw stream. A generic service could, but
-// reflection would not list it.
-class NormService : public grpc::Service {
- public:
-  explicit NormService(const Backend& backend) : info_(Describe(backend.engine)) {
-    using grpc::internal::RpcMethod;
-    using grpc::internal::RpcServiceMethod;
-    int index = 0;
-    for (const auto& [path, method_pass] :
-         {std::pair{"/normd.v1.NormService/Forward", Pass::kForward},
-          {"/normd.v1.NormService/Backward", Pass::kBackward},
-          {"/normd.v1.NormService/ComputeMoments", Pass::kMoments},
-          {"/normd.v1.NormService/ComputeGradientSums", Pass::kGradientSums}}) {
-      AddMethod(new RpcServiceMethod(path, RpcMethod::BIDI_STREAMING, nullptr));
-      MarkMethodRawCallback(
-          index++, new grpc::internal::CallbackBidiHandler<grpc::ByteBuffer, grpc::ByteBuffer>(
-                       [backend, pass = method_pass](grpc::CallbackServerContext* context) {
-                         return StartTensorCall(pass, *context, backend);
-                       }));
-    }
-    AddMethod(new RpcServiceMethod("/normd.v1.NormService/GetServerInfo", RpcMethod::NORMAL_RPC,
-                                   nullptr));
-    MarkMethodCallback(
-        index,
-        new grpc::internal::CallbackUnaryHandler<v1::GetServerInfoRequest,
-                                                 v1::GetServerInfoResponse>(
-            [this, backend](grpc::CallbackServerContext* context, const auto*, auto* response) {
-              *response = info_;
-              backend.metrics.CountCall(std::nullopt, std::nullopt, absl::StatusCode::kOk);
-              grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
-              reactor->Finish(grpc::Status::OK);
-              return reactor;
-            }));
-  }
+void Delete(const UnaryCall::Ptr& call, const v1::DeleteRequest& request) {
+  call->Answer(call->backend().engine.storage().residents().Delete(call->owner(), request.handle()),
+               v1::DeleteResponse());
+}
 
- private:
-  const v1::GetServerInfoResponse info_;
-};
+void Register(const UnaryCall::Ptr& call, const v1::RegisterRegionRequest& request) {
+  store::RegionSpec spec{.name = request.name(),
+                         .offset = request.offset(),
+                         .size = request.size(),
+                         .device = request.device()};
+  if (request.has_shared_memory()) spec.shared_memory = request.shared_memory();
+  if (request.has_cuda_ipc_handle()) spec.cuda_ipc_handle = request.cuda_ipc_handle();
+  call->backend().engine.storage().Register(call->owner(), std::move(spec),
+                                            [call](const absl::StatusOr<store::RegionPtr>& region) {
+                                              v1::RegisterRegionResponse response;
+                                              if (region.ok())
+                                                response.set_size((*region)->spec.size);
+                                              call->Answer(region.status(), response);
+                                            });
+}
+
+void Unregister(const UnaryCall::Ptr& call, const v1::UnregisterRegionRequest& request) {
+  call->backend().engine.storage().Unregister(
+      call->owner(), {request.name()},
+      [call](const absl::Status& status) { call->Answer(status, v1::UnregisterRegionResponse()); });
+}
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeService(const Backend& backend) {
-  return std::make_unique<NormService>(backend);
+std::unique_ptr<RawService> MakeService(Backend& backend) {
+  auto service = std::make_unique<CallService>("normd.v1.NormService", backend);
+  for (const Pass pass : {Pass::kForward, Pass::kBackward, Pass::kMoments, Pass::kGradientSums}) {
+    service->AddUnary(Name(pass),
+                      [pass](const UnaryCall::Ptr& call, const grpc::ByteBuffer& message) {
+                        call->Run([&](Decoded& decoded) { return Decode(pass, message, decoded); });
+                      });
+  }
+  service->AddUnary("GetServerInfo",
+                    WithRequest<v1::GetServerInfoRequest>(
+                        [info = Describe(backend)](const UnaryCall::Ptr& call, const auto&) {
+                          call->Answer(absl::OkStatus(), info);
+                        }));
+  service->AddCall("CallStream", NewCallStream);
+  service->AddCall("Upload", NewUpload);
+  service->AddCall("Download", NewDownload);
+  service->AddUnary("Delete", WithRequest<v1::DeleteRequest>(Delete));
+  service->AddUnary("RegisterRegion", WithRequest<v1::RegisterRegionRequest>(Register));
+  service->AddUnary("UnregisterRegion", WithRequest<v1::UnregisterRegionRequest>(Unregister));
+  return service;
 }
 
 }  // namespace normd::rpc

@@ -1,16 +1,15 @@
 #ifndef SERVER_RPC_SERVICE_H_
 #define SERVER_RPC_SERVICE_H_
 
-#include <grpcpp/impl/service_type.h>
-
 #include <memory>
 
-#include "server/rpc/tensor_call.h"
+#include "server/rpc/backend.h"
+#include "server/rpc/reactor.h"
 
 namespace normd::rpc {
 
 // normd.v1.NormService.
-std::unique_ptr<grpc::Service> MakeService(const Backend& backend);
+std::unique_ptr<RawService> MakeService(Backend& backend);
 
 }  // namespace normd::rpc
 

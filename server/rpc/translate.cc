@@ -6,8 +6,6 @@
 #include "normd/kernels/elements.h"
 #include "normd/kernels/shards.h"
 #include "normd/kernels/status.h"
-#include "normd/v1/service.pb.h"
-#include "server/metrics.h"
 #include "wire/codec.h"
 #include "wire/convert.h"
 
@@ -15,9 +13,8 @@ namespace normd::rpc {
 namespace {
 
 // Everything that a request's payloads may point into.
-template <typename Message>
 struct Storage {
-  Message message;
+  std::shared_ptr<const void> message;
   wire::Payloads payloads;
   std::list<std::string> made;
 };
@@ -51,28 +48,48 @@ absl::StatusOr<std::string> PackValues(const v1::Tensor& tensor, const TensorSpe
   return bytes;
 }
 
-template <typename Message>
-absl::Status DecodeTensor(Operand operand, Storage<Message>& storage, Decoded& decoded) {
-  const v1::Tensor* tensor = wire::FindTensor(storage.message, operand);
-  if (tensor == nullptr) return absl::OkStatus();
+// Returns whether the tensor came as values.
+absl::StatusOr<bool> DecodeInput(const google::protobuf::Message& message, Operand operand,
+                                 Storage& storage, engine::Request& request) {
+  const v1::Tensor* tensor = wire::FindTensor(message, operand);
+  if (tensor == nullptr) return false;
   const char* name = Name(operand);
-  NORMD_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(*tensor, name));
-  engine::Payload& payload = decoded.request.payloads[operand];
-  payload =
-      std::move(storage.payloads.by_field[wire::FindField(storage.message, operand)->number()]);
+  engine::Payload& payload = request.payloads[operand];
+  payload = std::move(storage.payloads.by_field[wire::FindField(message, operand)->number()]);
   if (!tensor->data().empty()) payload = {tensor->data()};
-
   const bool typed = tensor->dtype() != v1::DATA_TYPE_UNSPECIFIED;
-  if (!payload.empty() && tensor->values_size() > 0)
-    return Invalid(name, " has both data and values; expected one");
-  if (!payload.empty() && !typed)
-    return Invalid(name, ".dtype is unset; expected the type of ", name, ".data");
-  if (tensor->values_size() > 0 || !typed) {
-    NORMD_ASSIGN_OR_RETURN(std::string bytes, PackValues(*tensor, spec, name));
-    payload = {storage.made.emplace_back(std::move(bytes))};
-    if (operand == kX) decoded.as_values = true;
+  const bool held = !tensor->handle().empty();
+  if (!held && !tensor->has_region()) {
+    NORMD_ASSIGN_OR_RETURN(request.spec.inputs[operand],
+                           DecodeTensor(*tensor, name, payload, storage.made));
+    return tensor->values_size() > 0 || !typed;
   }
-  decoded.request.spec.inputs[operand] = std::move(spec);
+  if (!payload.empty() || tensor->values_size() > 0 || (held && tensor->has_region()))
+    return Invalid(name, " has more than one of data, values, handle and region; expected one");
+  if (!held && !typed)
+    return Invalid(name, ".dtype is unset; expected the type of what its region holds");
+  NORMD_ASSIGN_OR_RETURN(request.spec.inputs[operand], wire::FromProto(*tensor, name));
+  if (held) {
+    request.bindings.push_back({operand, engine::HandleRef{tensor->handle(), typed}});
+  } else {
+    request.bindings.push_back(
+        {operand, engine::RegionRef{tensor->region().name(), tensor->region().offset()}});
+  }
+  return false;
+}
+
+absl::Status DecodePlacement(const v1::Placement& placement, engine::Request& request) {
+  NORMD_ASSIGN_OR_RETURN(const Operand operand,
+                         wire::OutputFromProto(placement.output(), "placements.output"));
+  if (placement.has_keep()) {
+    request.bindings.push_back(
+        {operand, engine::Keep{placement.keep().ttl_seconds(), placement.keep().device()}});
+  } else if (placement.has_region()) {
+    request.bindings.push_back(
+        {operand, engine::RegionRef{placement.region().name(), placement.region().offset()}});
+  } else {
+    return Invalid("the placement of ", Name(operand), " is empty; expected keep or region");
+  }
   return absl::OkStatus();
 }
 
@@ -115,46 +132,6 @@ absl::Status DecodeShards(Operand operand, const Shards& shards, std::list<std::
 }
 
 template <typename Message>
-absl::Status DecodeAs(const grpc::ByteBuffer& buffer, Decoded& decoded) {
-  engine::Request& request = decoded.request;
-  const auto storage = std::make_shared<Storage<Message>>();
-  request.lease = storage;
-  const Message& message = storage->message;
-  NORMD_ASSIGN_OR_RETURN(storage->payloads, wire::Parse(buffer, storage->message));
-  if constexpr (requires { message.sync(); }) {
-    const v1::Sync& sync = message.sync();
-    if (message.has_sync())
-      request.sync = {sync.group_id(), sync.sequence(), sync.rank(), sync.size()};
-    request.spec.output_strides.assign(message.output_strides().begin(),
-                                       message.output_strides().end());
-    for (const int output : message.outputs()) {
-      NORMD_ASSIGN_OR_RETURN(const Operand operand, wire::OutputFromProto(output));
-      request.spec.outputs.push_back(operand);
-    }
-  }
-  NORMD_ASSIGN_OR_RETURN(request.spec.norm, wire::FromProto(message.norm()));
-  decoded.kind = request.spec.norm.kind;
-  for (int i = 0; i < kGlobalMoments; ++i)
-    NORMD_RETURN_IF_ERROR(DecodeTensor(static_cast<Operand>(i), *storage, decoded));
-  if constexpr (requires { message.moments(); }) {
-    NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalMoments, message.moments(), storage->made, request));
-  }
-  if constexpr (requires { message.gradient_sums(); }) {
-    NORMD_RETURN_IF_ERROR(
-        DecodeShards(kGlobalSums, message.gradient_sums(), storage->made, request));
-  }
-  if (decoded.as_values) request.encoded_element_bytes = sizeof(double);
-  return absl::OkStatus();
-}
-
-grpc::Slice Lend(const engine::Output& output, const std::shared_ptr<const void>& lease) {
-  const auto bytes = static_cast<size_t>(output.spec.Bytes());
-  using Lease = std::shared_ptr<const void>;
-  return {const_cast<char*>(output.data), bytes,
-          [](void* held) { delete static_cast<Lease*>(held); }, new Lease(lease)};
-}
-
-template <typename Message>
 grpc::ByteBuffer EncodeAs(const engine::Reply& reply, bool as_values,
                           engine::Duration decode_time) {
   Message message;
@@ -174,6 +151,13 @@ grpc::ByteBuffer EncodeAs(const engine::Reply& reply, bool as_values,
       wire::ToProto(shard, *message.mutable_moments());
     } else if constexpr (requires { message.gradient_sums(); }) {
       wire::ToProto(shard, *message.mutable_gradient_sums());
+    } else if (output.data == nullptr) {
+      v1::Tensor& tensor = *wire::AddTensor(message, output.operand);
+      wire::Describe(spec, tensor);
+      tensor.set_handle(output.handle);
+      if (!output.region) continue;
+      tensor.mutable_region()->set_name(output.region->name);
+      tensor.mutable_region()->set_offset(output.region->offset);
     } else if (as_values) {
       v1::Tensor& tensor = *wire::AddTensor(message, output.operand);
       wire::Describe(spec, tensor);
@@ -189,22 +173,95 @@ grpc::ByteBuffer EncodeAs(const engine::Reply& reply, bool as_values,
   return wire::Serialize(message, tensors);
 }
 
+template <typename Response, typename Message>
+absl::Status DecodeAs(const Message& message, Storage held, Decoded& decoded) {
+  engine::Request& request = decoded.request;
+  const auto storage = std::make_shared<Storage>(std::move(held));
+  request.lease = storage;
+  if constexpr (requires { message.sync(); }) {
+    const v1::Sync& sync = message.sync();
+    if (message.has_sync())
+      request.sync = {sync.group_id(), sync.sequence(), sync.rank(), sync.size()};
+    request.spec.output_strides.assign(message.output_strides().begin(),
+                                       message.output_strides().end());
+    for (const int output : message.outputs()) {
+      NORMD_ASSIGN_OR_RETURN(const Operand operand,
+                             wire::OutputFromProto(output, "an entry of outputs"));
+      request.spec.outputs.push_back(operand);
+    }
+    for (const v1::Placement& placement : message.placements())
+      NORMD_RETURN_IF_ERROR(DecodePlacement(placement, request));
+  }
+  NORMD_ASSIGN_OR_RETURN(request.spec.norm, wire::FromProto(message.norm()));
+  decoded.kind = request.spec.norm.kind;
+  bool as_values = false;
+  for (int i = 0; i < kGlobalMoments; ++i) {
+    NORMD_ASSIGN_OR_RETURN(const bool listed,
+                           DecodeInput(message, static_cast<Operand>(i), *storage, request));
+    if (i == kX) as_values = listed;
+  }
+  if constexpr (requires { message.moments(); }) {
+    NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalMoments, message.moments(), storage->made, request));
+  }
+  if constexpr (requires { message.gradient_sums(); }) {
+    NORMD_RETURN_IF_ERROR(
+        DecodeShards(kGlobalSums, message.gradient_sums(), storage->made, request));
+  }
+  if (as_values) request.encoded_element_bytes = sizeof(double);
+  decoded.encode = [as_values](const engine::Reply& reply, Duration decode_time) {
+    return EncodeAs<Response>(reply, as_values, decode_time);
+  };
+  return absl::OkStatus();
+}
+
+template <typename Request, typename Response>
+absl::Status DecodeBytes(const grpc::ByteBuffer& buffer, Decoded& decoded) {
+  const auto message = std::make_shared<Request>();
+  NORMD_ASSIGN_OR_RETURN(wire::Payloads payloads, wire::Parse(buffer, *message));
+  return DecodeAs<Response>(*message, {message, std::move(payloads)}, decoded);
+}
+
 }  // namespace
 
 absl::Status Decode(Pass pass, const grpc::ByteBuffer& message, Decoded& decoded) {
-  constexpr std::array kDecoders = {DecodeAs<v1::ForwardRequest>, DecodeAs<v1::BackwardRequest>,
-                                    DecodeAs<v1::ComputeMomentsRequest>,
-                                    DecodeAs<v1::ComputeGradientSumsRequest>};
+  constexpr std::array kDecoders = {
+      DecodeBytes<v1::ForwardRequest, v1::ForwardResponse>,
+      DecodeBytes<v1::BackwardRequest, v1::BackwardResponse>,
+      DecodeBytes<v1::ComputeMomentsRequest, v1::ComputeMomentsResponse>,
+      DecodeBytes<v1::ComputeGradientSumsRequest, v1::ComputeGradientSumsResponse>};
   decoded.request.spec.pass = pass;
   return kDecoders[static_cast<size_t>(pass)](message, decoded);
 }
 
-grpc::ByteBuffer Encode(Pass pass, const engine::Reply& reply, bool as_values,
-                        engine::Duration decode_time) {
-  constexpr std::array kEncoders = {EncodeAs<v1::ForwardResponse>, EncodeAs<v1::BackwardResponse>,
-                                    EncodeAs<v1::ComputeMomentsResponse>,
-                                    EncodeAs<v1::ComputeGradientSumsResponse>};
-  return kEncoders[static_cast<size_t>(pass)](reply, as_values, decode_time);
+absl::Status Decode(const v1::ForwardRequest& message, std::shared_ptr<const void> lease,
+                    Decoded& decoded) {
+  decoded.request.spec.pass = Pass::kForward;
+  return DecodeAs<v1::ForwardResponse>(message, {std::move(lease)}, decoded);
+}
+
+absl::Status Decode(const v1::BackwardRequest& message, std::shared_ptr<const void> lease,
+                    Decoded& decoded) {
+  decoded.request.spec.pass = Pass::kBackward;
+  return DecodeAs<v1::BackwardResponse>(message, {std::move(lease)}, decoded);
+}
+
+absl::StatusOr<TensorSpec> DecodeTensor(const v1::Tensor& tensor, const char* name,
+                                        engine::Payload& payload, std::list<std::string>& made) {
+  NORMD_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(tensor, name));
+  const bool typed = tensor.dtype() != v1::DATA_TYPE_UNSPECIFIED;
+  if (!payload.empty() && tensor.values_size() > 0)
+    return Invalid(name, " has both data and values; expected one");
+  if (!payload.empty() && !typed)
+    return Invalid(name, ".dtype is unset; expected the type of ", name, ".data");
+  if (tensor.values_size() > 0 || !typed) {
+    NORMD_ASSIGN_OR_RETURN(std::string bytes, PackValues(tensor, spec, name));
+    payload = {made.emplace_back(std::move(bytes))};
+  }
+  return spec;
+}
+
+grpc::Slice Lend(const engine::Output& output, const std::shared_ptr<const void>& lease) {
+  return wire::Lend({output.data, static_cast<size_t>(output.spec.Bytes())}, lease);
 }
 
 }  // namespace normd::rpc

@@ -1,12 +1,15 @@
-// Between the tensor methods' bytes and the engine's requests and replies.
+// Between the tensor methods' messages and the engine's requests and replies.
 
 #ifndef SERVER_RPC_TRANSLATE_H_
 #define SERVER_RPC_TRANSLATE_H_
 
 #include <grpcpp/support/byte_buffer.h>
 
+#include <functional>
+#include <list>
 #include <optional>
 
+#include "normd/v1/service.pb.h"
 #include "server/engine/request.h"
 
 namespace normd::rpc {
@@ -16,15 +19,24 @@ struct Decoded {
   // Like request.sync, this is set as soon as it is known, even if decoding
   // fails further on.
   std::optional<Kind> kind;
-  bool as_values = false;
+  // Makes the response. Large outputs go out as they lie, under the reply's lease.
+  std::function<grpc::ByteBuffer(const engine::Reply&, Duration decode_time)> encode;
 };
 
 // The request's payloads are views of `message`, whose slices its lease holds.
 absl::Status Decode(Pass pass, const grpc::ByteBuffer& message, Decoded& decoded);
+// Likewise for a message that is already parsed, which `lease` holds.
+absl::Status Decode(const v1::ForwardRequest& message, std::shared_ptr<const void> lease,
+                    Decoded& decoded);
+absl::Status Decode(const v1::BackwardRequest& message, std::shared_ptr<const void> lease,
+                    Decoded& decoded);
 
-// Large outputs go out as they lie, under the reply's lease.
-grpc::ByteBuffer Encode(Pass pass, const engine::Reply& reply, bool as_values,
-                        engine::Duration decode_time);
+// `payload` is the tensor's data. If it has values instead, they are packed into `made`.
+absl::StatusOr<TensorSpec> DecodeTensor(const v1::Tensor& tensor, const char* name,
+                                        engine::Payload& payload, std::list<std::string>& made);
+
+// An output's bytes, which keep `lease`.
+grpc::Slice Lend(const engine::Output& output, const std::shared_ptr<const void>& lease);
 
 }  // namespace normd::rpc
 

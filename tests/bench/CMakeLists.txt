@@ -8,3 +8,8 @@ endif()
 
 add_executable(cpu_bench cases.cc cpu_bench.cc)
 target_link_libraries(cpu_bench PRIVATE normd_examples)
+
+if(NORMD_SERVICE)
+  add_executable(echo_server echo_server.cc)
+  target_link_libraries(echo_server PRIVATE normd_allocator normd_wire)
+endif()

@@ -4,7 +4,8 @@ set -euo pipefail
 bin=$(realpath "$1")
 # shellcheck source=scripts/server.sh
 source "$(dirname "$0")/../../scripts/server.sh"
-start_server "$bin/normd"
+mix=$(realpath "$(dirname "$0")/../bench/small.json")
+start_server "$bin/normd" --allow-shared-memory "$scratch" --allow-cuda-ipc
 cd "$scratch"
 
 # expect ok|fails PATTERN COMMAND...
@@ -32,6 +33,25 @@ expect ok 'shard +float64 \[8, 3\]: 32 ' "$ctl" moments y.npy --kind batch -o sh
 expect ok 'deviation 1,' "$ctl" forward y.npy --kind batch --moments shard.npy,shard.npy
 expect ok 'saved_mean' "$ctl" forward y.npy --kind batch --sync-group g --sync-size 1
 expect ok 'p50 [0-9]+ us, p99 [0-9]+ us' "$ctl" bench y.npy --kind instance --callers 2 --seconds 0.1
+transports=(unary stream shm handle)
+! grep -q 'using cuda' "$server_log" || transports+=(cuda-ipc)
+brief=(--seconds 0.2 --warmup 0 --verify --shm-prefix "$scratch")
+cat >large.json <<'JSON'
+[{"backward": true, "shape": [4, 32, 2048], "parameter_shape": [32], "dtype": "bfloat16",
+  "norm": {"kind": "NORM_KIND_BATCH", "activation": "ACTIVATION_RELU"}}]
+JSON
+for transport in "${transports[@]}"; do
+  for workload in "$mix" large.json; do
+    expect ok 'verified +[1-9][0-9]* replies, 0 wrong' "$ctl" bench --workload "$workload" --transport "$transport" \
+      --callers 3 --connections 2 "${brief[@]}"
+  done
+done
+expect ok '"runs":\[\{"callers":1,"rate":100.0.*\{"callers":2,"rate":200.0' "$ctl" bench y.npy --kind rms \
+  --callers 1,2 --rate 100,200 --json --html report.html "${brief[@]}"
+expect ok '<polyline.*p99\.9' cat report.html
+echo '[{"shape": [2], "norm": {"kind": "NORM_KIND_LAYER"}, "wieght": 2}]' >bad.json
+expect fails 'bad.json, item 1: there is no key "wieght"' "$ctl" bench --workload bad.json
+expect fails '--kind is required' "$ctl" bench y.npy
 
 expect fails 'INVALID_ARGUMENT: norm.groups is 3' "$ctl" forward y.npy --kind group --groups 3
 expect fails 'absent.npy: No such file' "$ctl" forward absent.npy --kind batch
@@ -51,4 +71,25 @@ start_server "$bin/normd" "${small[@]}" --listen "unix:$scratch/normd.sock"
 expect ok 'ran on cpu' "$ctl" forward y.npy --kind layer
 expect fails 'another server' "$bin/normd" "${small[@]}" --listen "$NORMD_SERVER" --metrics-listen 127.0.0.1:0
 stop_server
+expect fails '--tls-cert requires --tls-key' "$bin/normd" --tls-cert y.npy
+expect fails 'does not hold PEM' "$bin/normd" --tls-cert y.npy --tls-key y.npy
+expect fails 'is not an absolute path' "$bin/normd" --allow-shared-memory normd-
+
+# Two replicas restart in turn under load, and no call fails.
+replicas=() addresses=()
+trap 'kill "${replicas[@]}" 2>/dev/null || true; rm -rf "$scratch"' EXIT
+for i in 0 1; do
+  start_server "$bin/normd" "${small[@]}"
+  replicas[i]=$server_pid addresses[i]=$NORMD_SERVER
+done
+"$ctl" bench --workload "$mix" --server "${addresses[0]},${addresses[1]}" --callers 8 --seconds 6 --verify >load.txt 2>&1 &
+load=$!
+for i in 0 1 0 1; do
+  sleep 1
+  server_pid=${replicas[i]}
+  stop_server
+  start_server "$bin/normd" "${small[@]}" --listen "${addresses[i]}"
+  replicas[i]=$server_pid
+done
+wait "$load" || { cat load.txt && exit 1; }
 echo 'programs_test passed'

@@ -7,30 +7,58 @@ namespace {
 
 struct RecordingGuest : rpc::ArrivalGate::Guest {
   void OnSlot() override { events += "slot "; }
-  void OnTimeout() override { events += "timeout "; }
+  void OnRefused(const absl::Status& cause) override {
+    events += absl::IsDeadlineExceeded(cause) ? "timeout " : "busy ";
+  }
   std::string events;
 };
 
-TEST(ArrivalGateTest, SlotsAreCappedForEachCallerAndTimeOut) {
-  engine::Time now;
-  rpc::ArrivalGate gate({3, 2, std::chrono::seconds(5)}, [&] { return now; });
-  std::vector<std::shared_ptr<RecordingGuest>> guests;
-  for (const char* caller : {"a", "a", "a", "b", "b", "c"})
-    gate.Enter(guests.emplace_back(new RecordingGuest), caller);
-  const auto events = [&] {
+class ArrivalGateTest : public testing::Test {
+ protected:
+  void Open(const rpc::ArrivalGate::Options& options, const std::string& callers) {
+    gate_.emplace(options, [this] { return now_; });
+    for (const char caller : callers)
+      gate_->Enter(guests_.emplace_back(new RecordingGuest), {caller});
+  }
+
+  // What has happened to each guest since the last time.
+  std::string After(double seconds) {
+    now_ += FromSeconds(seconds);
+    if (seconds > 0) gate_->Tick();
     std::string all;
-    for (const auto& guest : guests) all += std::exchange(guest->events, "") + "|";
+    for (const auto& guest : guests_) all += std::exchange(guest->events, "") + "|";
     return all;
-  };
-  EXPECT_EQ(events(), "slot |slot ||slot |||");
-  EXPECT_TRUE(gate.Withdraw(guests[5].get()));
-  EXPECT_FALSE(gate.Withdraw(guests[0].get()));
-  now += std::chrono::seconds(3);
-  gate.Leave(guests[3].get());
-  EXPECT_EQ(events(), "||||slot ||");
-  now += std::chrono::seconds(3);
-  gate.Tick();
-  EXPECT_EQ(events(), "timeout |timeout |slot ||||");
+  }
+
+  Time now_;
+  std::optional<rpc::ArrivalGate> gate_;
+  std::vector<std::shared_ptr<RecordingGuest>> guests_;
+};
+
+TEST_F(ArrivalGateTest, SlotsAreCappedForEachCallerAndTimeOut) {
+  Open({3, 2, FromSeconds(0.5)}, "aaabbc");
+  EXPECT_EQ(After(0), "slot |slot ||slot |||");
+  EXPECT_TRUE(gate_->Withdraw(guests_[5].get()));
+  EXPECT_FALSE(gate_->Withdraw(guests_[0].get()));
+  EXPECT_EQ(After(0.49), "||||||");
+  gate_->Leave(guests_[3].get());
+  EXPECT_EQ(After(0), "||||slot ||");
+  EXPECT_EQ(After(0.02), "timeout |timeout |slot ||||");
+}
+
+TEST_F(ArrivalGateTest, StalledCallersGiveWayAndWhoeverHoldsLeastGoesFirst) {
+  Open({.slots = 1}, "aaab");
+  EXPECT_EQ(After(0.9), "slot ||||");
+  EXPECT_EQ(After(0.1), "|||slot |");
+  EXPECT_EQ(After(4.9), "||||");
+  EXPECT_EQ(After(0.1), "|slot ||busy |");
+  gate_->Leave(guests_[1].get());
+  EXPECT_EQ(After(30), "||slot ||");
+}
+
+TEST_F(ArrivalGateTest, AFullLineShedsFromTheCallerWithTheMost) {
+  Open({.slots = 1, .max_waiting = 3}, "aaaaba");
+  EXPECT_EQ(After(0), "slot |||busy ||busy |");
 }
 
 }  // namespace

@@ -5,88 +5,14 @@
 #define TESTS_SERVER_ENGINE_FIXTURE_H_
 
 #include <future>
-#include <mutex>
 
+#include "normd/kernels/status.h"
 #include "server/engine/engine.h"
+#include "tests/server/fake_device.h"
 #include "tests/support/backends.h"
+#include "tests/support/random_example.h"
 
 namespace normd::test {
-
-// Holds batches at the start of Run until it is opened.
-class Turnstile {
- public:
-  void Close() { Set(false, absl::OkStatus()); }
-  // Batches then fail with `result`, unless it is OK.
-  void Open(const absl::Status& result = absl::OkStatus()) { Set(true, result); }
-
-  absl::Status Pass() {
-    std::unique_lock lock(mutex_);
-    ++arrived_;
-    changed_.notify_all();
-    changed_.wait(lock, [&] { return open_; });
-    return result_;
-  }
-
-  // Waits until this many batches have come, in all.
-  void Await(int batches) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return arrived_ >= batches; });
-  }
-
- private:
-  void Set(bool open, const absl::Status& result) {
-    const std::lock_guard lock(mutex_);
-    open_ = open;
-    result_ = result;
-    changed_.notify_all();
-  }
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  bool open_ = true;
-  int arrived_ = 0;
-  absl::Status result_;
-};
-
-// Like a GPU, it has memory of its own, which only the batch's copies reach.
-class FakeDevice : public device::Device {
- public:
-  FakeDevice(const std::string& label, size_t bytes, Turnstile& turnstile)
-      : cpu_(*device::OpenCpu({bytes, 0, 1})), turnstile_(turnstile) {
-    name = label;
-    host_pool = (*device::OpenCpu({bytes, 0, 1}))->host_pool;
-    device_pool = cpu_->host_pool;
-  }
-
-  absl::StatusOr<std::unique_ptr<device::Kernel>> Plan(const Problem& problem) const override {
-    return cpu_->Plan(problem);
-  }
-
-  absl::StatusOr<std::unique_ptr<device::Stream>> NewStream(bool urgent) override {
-    return std::make_unique<Stream>(*cpu_->NewStream(urgent), turnstile_);
-  }
-
- private:
-  struct Stream : device::Stream {
-    Stream(std::unique_ptr<device::Stream> inner, Turnstile& gate)
-        : cpu(std::move(inner)), turnstile(gate) {}
-
-    absl::Status Run(const device::Batch& batch) override {
-      absl::Status status = turnstile.Pass();
-      std::copy_n(batch.in.host, batch.in.bytes, batch.in.device);
-      for (const device::Mirror& gaps : batch.zeroed) std::fill_n(gaps.device, gaps.bytes, 0);
-      status.Update(cpu->Run(batch));
-      for (const device::Mirror& out : batch.out) std::copy_n(out.device, out.bytes, out.host);
-      return status;
-    }
-
-    std::unique_ptr<device::Stream> cpu;
-    Turnstile& turnstile;
-  };
-
-  std::unique_ptr<device::Device> cpu_;
-  Turnstile& turnstile_;
-};
 
 class EngineFixture : public testing::Test {
  protected:
@@ -104,7 +30,8 @@ class EngineFixture : public testing::Test {
       Tensors tensors;
       for (const engine::Output& out :
            status().ok() ? reply.get()->outputs : std::vector<engine::Output>()) {
-        tensors[out.operand] = {out.spec, std::string(out.data, out.spec.Bytes())};
+        if (out.data != nullptr)
+          tensors[out.operand] = {out.spec, std::string(out.data, out.spec.Bytes())};
       }
       return tensors;
     }
@@ -124,15 +51,26 @@ class EngineFixture : public testing::Test {
   void Start(int count = 1, size_t pool_bytes = 64 << 20) {
     std::vector<std::unique_ptr<device::Device>> devices(count);
     for (int i = 0; i < count; ++i)
-      devices[i] = std::make_unique<FakeDevice>("fake" + std::to_string(i), pool_bytes, turnstile_);
+      devices[i] =
+          std::make_unique<FakeDevice>("fake" + std::to_string(i), pool_bytes, turnstile_, faults_);
     engine_ = *engine::Engine::Create(std::move(devices), options_);
   }
 
   Call Submit(const Example& example, std::optional<engine::Rank> rank = {},
               engine::Time deadline = engine::Time::max()) {
+    return Send(example, {.sync = std::move(rank), .deadline = deadline});
+  }
+
+  Call SubmitBound(Example example, const std::vector<engine::Binding>& bindings,
+                   const std::string& owner = "") {
+    for (const engine::Binding& binding : bindings) example.inputs.erase(binding.operand);
+    return Send(example, {.bindings = bindings, .owner = owner});
+  }
+
+  Call Send(const Example& example, engine::Request request) {
     const auto inputs = std::make_shared<Tensors>(example.inputs);
-    engine::Request request{
-        .spec = example.spec, .lease = inputs, .sync = std::move(rank), .deadline = deadline};
+    request.spec = example.spec;
+    request.lease = inputs;
     for (const auto& [operand, tensor] : *inputs) {
       const std::string_view bytes = tensor.bytes;
       request.payloads[operand] = {bytes.substr(0, bytes.size() / 3),
@@ -147,6 +85,7 @@ class EngineFixture : public testing::Test {
 
   void Advance(engine::Duration by) {
     now_ = now_.load() + by;
+    engine_->Watch();
     engine_->Tick();
   }
 
@@ -158,6 +97,7 @@ class EngineFixture : public testing::Test {
 
   std::atomic<engine::Time> now_ = engine::Time() + std::chrono::hours(1);
   Turnstile turnstile_;
+  Faults faults_;
   engine::Options options_;
   std::unique_ptr<engine::Engine> engine_;
 };

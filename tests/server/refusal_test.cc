@@ -1,18 +1,9 @@
 // What only a real RPC can get wrong.
 
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
-#include <grpcpp/support/sync_stream.h>
-
 #include "tests/server/service_fixture.h"
 
 namespace normd::test {
 namespace {
-
-v1::ForwardRequest ValidRequest() {
-  return ToRequest<v1::ForwardRequest>(
-      MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {2, 2}, Noise(1)));
-}
 
 void AddMoments(v1::ForwardRequest& request, int64_t count, int channels) {
   wire::ToProto(std::vector<Partial>(channels, {static_cast<double>(count), 0, 1}),
@@ -37,6 +28,9 @@ TEST(RefusalTest, NamesTheFieldAndLeavesTheServerWell) {
        [](R& r) { r.mutable_x()->clear_data(), r.mutable_x()->add_values(1); }},
       {"past the range of float32",
        [](R& r) { r.mutable_bias()->add_shape(1), r.mutable_bias()->add_values(1e60); }},
+      {"x has more than one of data", [](R& r) { r.mutable_x()->set_handle("h"); }},
+      {"placements.output is unset", [](R& r) { r.add_placements(); }},
+      {"the placement of y is empty", [](R& r) { r.add_placements()->set_output(v1::OUTPUT_Y); }},
       {"sync.group_id has 0 bytes", [](R& r) { r.mutable_sync()->set_size(1); }},
       {"moments[1] has 3 channels", [](R& r) { AddMoments(r, 2, 2), AddMoments(r, 2, 3); }},
       {"moments has 3 channels; expected the 2 of x", [](R& r) { AddMoments(r, 2, 3); }},
@@ -45,67 +39,33 @@ TEST(RefusalTest, NamesTheFieldAndLeavesTheServerWell) {
   const TestServer server("cpu");
   const client::Client client = server.Connect();
   for (const auto& [text, spoil] : cases) {
-    v1::ForwardRequest request = ValidRequest();
+    v1::ForwardRequest request = SmallRequest();
     spoil(request);
     EXPECT_THAT(client.Forward(request).status(),
                 FailsWith(absl::StatusCode::kInvalidArgument, text))
         << text;
   }
-  EXPECT_OK(client.Forward(ValidRequest()).status());
+  EXPECT_OK(client.Forward(SmallRequest()).status());
   EXPECT_EQ(server.Metric(
                 R"(normd_requests_total{code="INVALID_ARGUMENT",kind="none",method="Forward"})"),
-            3);
-}
-
-TEST(RefusalTest, AMessagePastTheLimit) {
-  const TestServer server("cpu", {.engine = {.max_message_bytes = 4096}});
-  const auto send = [&](int64_t length) {
-    return Send(server.Connect(), MakeExample(Kind::kLayer, Layout::kChannelsFirst, DType::kFloat32,
-                                              {length}, Noise(1)))
-        .status();
-  };
-  EXPECT_THAT(send(1024), FailsWith(absl::StatusCode::kResourceExhausted, "4096"));
-  EXPECT_OK(send(1000));
+            5);
 }
 
 TEST(RefusalTest, AnAbsentRankIsNamedWithinTheDeadline) {
   const TestServer server("cpu");
-  v1::ForwardRequest request = ValidRequest();
+  v1::ForwardRequest request = SmallRequest();
   request.mutable_sync()->set_group_id("net");
   request.mutable_sync()->set_size(2);
   EXPECT_THAT(client::Client(server.address(), {std::chrono::seconds(1)}).Forward(request).status(),
               FailsWith(absl::StatusCode::kDeadlineExceeded, "rank 1 of 2 did not come"));
 }
 
-// Forward as a stream of raw bytes, which the wire allows.
-struct RawCall {
-  explicit RawCall(const TestServer& server)
-      : channel(grpc::CreateChannel(server.address(), grpc::InsecureChannelCredentials())),
-        stream(
-            grpc::internal::ClientReaderWriterFactory<grpc::ByteBuffer, grpc::ByteBuffer>::Create(
-                channel.get(),
-                {"/normd.v1.NormService/Forward", grpc::internal::RpcMethod::BIDI_STREAMING},
-                &context)) {}
-
-  grpc::Status Send(const std::string& bytes) const {
-    const grpc::Slice slice(bytes);
-    stream->WriteLast(grpc::ByteBuffer(&slice, 1), {});
-    grpc::ByteBuffer response;
-    stream->Read(&response);
-    return stream->Finish();
-  }
-
-  std::shared_ptr<grpc::Channel> channel;
-  grpc::ClientContext context;
-  std::unique_ptr<grpc::ClientReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>> stream;
-};
-
 TEST(RefusalTest, ACallerThatNeverSendsLosesItsSlot) {
   const TestServer server("cpu", {.arrival = {1, 1, std::chrono::milliseconds(200)}});
-  const RawCall silent(server);
-  RawCall impatient(server);
+  const RawCall silent(server.Channel());
+  RawCall impatient(server.Channel());
   impatient.context.TryCancel();
-  EXPECT_OK(server.Connect().Forward(ValidRequest()).status());
+  EXPECT_OK(server.Connect().Forward(SmallRequest()).status());
   EXPECT_THAT(silent.stream->Finish().error_message(), testing::HasSubstr("--arrival-timeout"));
 }
 
@@ -114,10 +74,11 @@ TEST(RefusalTest, DamagedBytesNeverCrashTheServer) {
   std::mt19937 random(1);
   int refused = 0;
   for (int i = 0; i < Thinned(500); ++i) {
-    std::string bytes = ValidRequest().SerializeAsString();
+    std::string bytes = SmallRequest().SerializeAsString();
     for (int j = 0; j <= i % 3; ++j) bytes[random() % bytes.size()] = static_cast<char>(random());
-    const grpc::StatusCode code = RawCall(server).Send(bytes).error_code();
-    ASSERT_THAT(code, testing::AnyOf(grpc::OK, grpc::INVALID_ARGUMENT, grpc::RESOURCE_EXHAUSTED));
+    const grpc::StatusCode code = RawCall(server.Channel()).Send(bytes).error_code();
+    ASSERT_THAT(code, testing::AnyOf(grpc::OK, grpc::INVALID_ARGUMENT, grpc::RESOURCE_EXHAUSTED,
+                                     grpc::NOT_FOUND));
     refused += code == grpc::OK ? 0 : 1;
   }
   EXPECT_GT(refused, 0);

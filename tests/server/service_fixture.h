@@ -8,41 +8,33 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "normd/client/client.h"
 #include "normd/kernels/status.h"
 #include "server/server.h"
+#include "tests/server/fake_device.h"
+#include "tests/server/raw_call.h"
 #include "tests/support/backends.h"
-#include "wire/convert.h"
+#include "tests/support/messages.h"
 
 namespace normd::test {
 
-template <typename Request>
-Request ToRequest(const Example& example) {
-  Request request;
-  *request.mutable_norm() = wire::ToProto(example.spec.norm);
-  for (const auto& [operand, tensor] : example.inputs) {
-    v1::Tensor* field = wire::AddTensor(request, operand);
-    if (field == nullptr) continue;
-    wire::Describe(tensor.spec, *field);
-    field->set_data(tensor.bytes);
-  }
-  if constexpr (requires { request.outputs(); }) {
-    for (const Operand output : example.spec.outputs) request.add_outputs(wire::ToProto(output));
-    request.mutable_output_strides()->Add(example.spec.output_strides.begin(),
-                                          example.spec.output_strides.end());
-  }
-  return request;
+inline v1::ForwardRequest SmallRequest() {
+  return ToRequest<v1::ForwardRequest>(
+      MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {2, 2}, Noise(1)));
 }
 
 template <typename Response>
-absl::StatusOr<Tensors> ToTensors(const absl::StatusOr<Response>& response) {
+absl::StatusOr<Tensors> ToTensors(const absl::StatusOr<Response>& response, bool with_data = true) {
   NORMD_RETURN_IF_ERROR(response.status());
   Tensors outputs;
   for (int i = kNumInputs; i < kNumOperands; ++i) {
     const auto operand = static_cast<Operand>(i);
     if (const v1::Tensor* tensor = wire::FindTensor(*response, operand)) {
       outputs[operand] = {*wire::FromProto(*tensor, ""), tensor->data()};
+      if (!with_data) continue;
       NORMD_RETURN_IF_ERROR(
           outputs[operand].spec.CheckPayload(Name(operand), std::ssize(tensor->data())));
     }
@@ -61,6 +53,24 @@ inline absl::StatusOr<Tensors> Send(const client::Client& client, const Example&
   return ToTensors(client.Backward(with_sync(ToRequest<v1::BackwardRequest>(example))));
 }
 
+// Whether `holds` comes true, given far longer than it needs.
+template <typename Predicate>
+bool Eventually(Predicate holds) {
+  for (const Time limit = Now() + std::chrono::seconds(30); Now() < limit;) {
+    if (holds()) return true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  return false;
+}
+
+inline Config WithFakeDevice(Turnstile& turnstile, Faults& faults) {
+  return {.open_devices = [&](const std::string& name, const device::DeviceOptions&) {
+    device::Selection selection;
+    selection.devices.push_back(std::make_unique<FakeDevice>(name, 64 << 20, turnstile, faults));
+    return selection;
+  }};
+}
+
 class TestServer {
  public:
   explicit TestServer(const std::string& devices, Config config = {}) {
@@ -73,7 +83,11 @@ class TestServer {
   }
 
   const std::string& address() const { return server_->address(); }
-  client::Client Connect() const { return client::Client(address()); }
+  client::Client Connect(const client::Options& options = {}) const {
+    return client::Client(address(), options);
+  }
+  std::shared_ptr<grpc::Channel> Channel() const { return test::Channel(address()); }
+  Server& raw() { return *server_; }
 
   // A series of /metrics, or -1 if it is absent.
   double Metric(const std::string& series) const {

@@ -11,20 +11,69 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "normd/client/messages.h"
 #include "normd/v1/service.pb.h"
 
 namespace normd::client {
 
-struct Options {
-  // For each call; zero means none.
-  std::chrono::milliseconds timeout = std::chrono::minutes(2);
+// PEM text, not paths.
+struct Tls {
+  bool enabled = false;
+  std::string ca;  // Default: the system's.
+  std::string certificate;
+  std::string key;
+  std::string server_name;  // Default: the address's host.
 };
 
-// One connection. Thread-safe and cheap to copy. It connects on first use, and
-// takes responses of any size.
+struct Options {
+  // For each call, with its retries; zero means none.
+  std::chrono::milliseconds timeout = std::chrono::minutes(2);
+  // How often to go round the servers again, with a growing pause, while all are UNAVAILABLE.
+  int retries = 5;
+  Tls tls;
+  std::string token;
+};
+
+struct StreamCall {
+  uint64_t id = 0;
+  Request request;
+  double timeout_seconds = 0;
+};
+
+// Many small calls on one RPC. One thread may send while another receives. With
+// more than the server's max_stream_calls unanswered, one must.
+class Stream {
+ public:
+  Stream(Stream&&) noexcept;
+  Stream& operator=(Stream&&) noexcept;
+  // Cancels what is unanswered.
+  ~Stream();
+
+  // In one message. False if the stream has ended; Receive then says why.
+  bool Send(absl::Span<const StreamCall> calls);
+  void CloseSend();
+  // Waits for some results. Gives none once all have come after CloseSend.
+  absl::StatusOr<v1::CallStreamResponse> Receive();
+  // Has Send and Receive return. Thread-safe.
+  void Cancel();
+
+ private:
+  friend class Client;
+  struct State;
+  explicit Stream(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+// One connection to each server. Thread-safe and cheap to copy. It connects on
+// first use, and takes responses of any size.
+//
+// Calls take the servers in turn. Whatever makes or names a handle, a region or a
+// sync group goes to the first server and is not retried, and nor are streams.
 class Client {
  public:
-  // HOST:PORT or unix:PATH.
+  // HOST:PORT or unix:PATH, or several with commas between. dns:///NAME:PORT
+  // stands for all the addresses of NAME.
   explicit Client(const std::string& address, const Options& options = {});
 
   absl::StatusOr<v1::ForwardResponse> Forward(const v1::ForwardRequest& request) const;
@@ -35,8 +84,27 @@ class Client {
       const v1::ComputeGradientSumsRequest& request) const;
   absl::StatusOr<v1::GetServerInfoResponse> GetServerInfo() const;
 
+  // Forward or Backward, with no copy of a tensor either way.
+  absl::StatusOr<Reply> Call(const Request& request) const;
+  // Options::timeout does not apply to it.
+  Stream OpenStream() const;
+
+  // Gives the tensor with its handle. `data`, of any size, takes the place of the
+  // description's own.
+  absl::StatusOr<v1::Tensor> Upload(const v1::Tensor& description, std::string_view data,
+                                    const v1::Keep& keep = {}) const;
+  // Gives the description. `bytes` must be the data's size.
+  absl::StatusOr<v1::Tensor> Download(const std::string& handle, void* to, size_t bytes) const;
+  absl::StatusOr<v1::Tensor> Download(const std::string& handle) const;
+  absl::Status Delete(const std::string& handle) const;
+
+  absl::StatusOr<v1::RegisterRegionResponse> RegisterRegion(
+      const v1::RegisterRegionRequest& request) const;
+  absl::Status UnregisterRegion(const std::string& name) const;
+
+  class Connection;
+
  private:
-  struct Connection;
   std::shared_ptr<const Connection> connection_;
 };
 

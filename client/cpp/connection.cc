@@ -1,0 +1,136 @@
+#include "client/cpp/connection.h"
+
+#include <grpcpp/create_channel.h>
+#include <grpcpp/impl/client_unary_call.h>
+#include <grpcpp/impl/rpc_method.h>
+#include <grpcpp/security/credentials.h>
+
+#include <limits>
+#include <random>
+#include <thread>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "normd/kernels/status.h"
+#include "wire/transport.h"
+
+namespace normd::client {
+namespace {
+
+using grpc::internal::RpcMethod;
+using std::chrono::milliseconds;
+
+std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address, const Tls& tls,
+                                           bool spread) {
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : wire::TransportArguments()) arguments.SetInt(name, value);
+  arguments.SetMaxReceiveMessageSize(-1);
+  // Otherwise all clients of one address would share a socket.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // By default a server that was away could stay unused for two minutes.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  if (spread) arguments.SetLoadBalancingPolicyName("round_robin");
+  if (!tls.server_name.empty()) arguments.SetSslTargetNameOverride(tls.server_name);
+  return grpc::CreateCustomChannel(address,
+                                   tls.enabled
+                                       ? grpc::SslCredentials({tls.ca, tls.key, tls.certificate})
+                                       : grpc::InsecureChannelCredentials(),
+                                   arguments);
+}
+
+absl::Status FromGrpc(const grpc::Status& status, const std::string& address) {
+  const auto code = static_cast<absl::StatusCode>(status.error_code());
+  const bool unreachable = code == absl::StatusCode::kUnavailable;
+  return {code,
+          absl::StrCat(unreachable ? address + " is unavailable: " : "", status.error_message())};
+}
+
+// Drives the channel as it waits. With no call under way, gRPC would look at a
+// socket that is connecting only every few seconds.
+void Pause(grpc::Channel& channel, std::chrono::system_clock::time_point until) {
+  while (channel.WaitForStateChange(channel.GetState(true), until)) {
+  }
+}
+
+}  // namespace
+
+Client::Connection::Connection(const std::string& address, const Options& options)
+    : options_(options) {
+  // gRPC would abort the process at either of these.
+  if (!std::all_of(options.token.begin(), options.token.end(), absl::ascii_isgraph))
+    unusable_ = Invalid("the token has a space or a byte that is not ASCII");
+  if (options.tls.certificate.empty() != options.tls.key.empty())
+    unusable_ = Invalid("TLS has a certificate or a key alone; expected both or neither");
+  const Tls tls = unusable_.ok() ? options.tls : Tls();
+  // gRPC's own ipv4: and ipv6: lists have commas too.
+  const std::vector<std::string> addresses =
+      absl::StrSplit(address, address.starts_with("ipv") ? '\n' : ',');
+  for (const std::string& one : addresses) {
+    const bool spread = one.starts_with("dns:");
+    servers_.push_back({one, MakeChannel(unusable_.ok() ? one : "unix:", tls, spread)});
+    if (home_.channel == nullptr)
+      home_ = spread ? Server{one, MakeChannel(one, tls, false)} : servers_[0];
+  }
+  turn_ = std::random_device()();
+}
+
+Client::Connection::Deadline Client::Connection::NewDeadline() const {
+  return options_.timeout.count() > 0 ? std::chrono::system_clock::now() + options_.timeout
+                                      : Deadline::max();
+}
+
+void Client::Connection::Prepare(grpc::ClientContext& context, Deadline deadline) const {
+  context.set_deadline(deadline);
+  if (!unusable_.ok()) return context.TryCancel();
+  if (!options_.token.empty()) context.AddMetadata("authorization", "Bearer " + options_.token);
+}
+
+absl::StatusOr<grpc::ByteBuffer> Client::Connection::Call(const char* path,
+                                                          const grpc::ByteBuffer& request,
+                                                          bool stateful) const {
+  NORMD_RETURN_IF_ERROR(unusable_);
+  if (request.Length() > std::numeric_limits<int32_t>::max()) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the request takes ", request.Length(), " bytes; protobuf's limit is 2 GiB"));
+  }
+  const Deadline deadline = NewDeadline();
+  const size_t first = turn_++;
+  for (size_t attempt = 1;; ++attempt) {
+    const Server& server = stateful ? home_ : servers_[(first + attempt) % servers_.size()];
+    grpc::ClientContext context;
+    Prepare(context, deadline);
+    grpc::ByteBuffer response;
+    const grpc::Status status = grpc::internal::BlockingUnaryCall(
+        server.channel.get(), RpcMethod(path, RpcMethod::NORMAL_RPC), &context, request, &response);
+    if (status.ok()) return response;
+    // Nothing here cancels. gRPC says so of a call that meets a server as it stops.
+    const bool away = status.error_code() == grpc::StatusCode::UNAVAILABLE ||
+                      status.error_code() == grpc::StatusCode::CANCELLED;
+    if (stateful || !away) return FromGrpc(status, server.address);
+    if (attempt % servers_.size() != 0) continue;
+    const auto round = static_cast<int>(attempt / servers_.size());
+    // Up to half as long again, so that callers do not all come back at once.
+    const int pause = 25 << std::min(round, 6);
+    const Deadline until = std::chrono::system_clock::now() +
+                           milliseconds(pause + std::random_device()() % (pause / 2));
+    if (round > options_.retries || until >= deadline) return FromGrpc(status, server.address);
+    Pause(*server.channel, until);
+  }
+}
+
+std::unique_ptr<Client::Connection::RawStream> Client::Connection::Open(
+    const char* path, grpc::ClientContext& context, bool timed) const {
+  Prepare(context, timed ? NewDeadline() : Deadline::max());
+  return std::unique_ptr<RawStream>(
+      grpc::internal::ClientReaderWriterFactory<grpc::ByteBuffer, grpc::ByteBuffer>::Create(
+          home_.channel.get(), RpcMethod(path, RpcMethod::BIDI_STREAMING), &context));
+}
+
+absl::Status Client::Connection::Finish(RawStream& stream) const {
+  const absl::Status status = FromGrpc(stream.Finish(), home_.address);
+  return unusable_.ok() ? status : unusable_;
+}
+
+}  // namespace normd::client

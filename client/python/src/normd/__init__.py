@@ -1,0 +1,17 @@
+"""A client for normd. docs/python.md is its manual."""
+
+from ._aio import AsyncClient, AsyncStream
+from ._calls import Norm, Result, Sync
+from ._client import Client, default_client
+from ._connection import Tls
+from ._errors import Error, InvalidArgumentError, NotFoundError
+from ._functions import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from ._shared import SharedMemory
+from ._stream import Stream
+from ._tensors import Handle, InRegion
+
+__all__ = [
+    "AsyncClient", "AsyncStream", "Client", "Error", "Handle", "InRegion", "InvalidArgumentError", "Norm",
+    "NotFoundError", "Result", "SharedMemory", "Stream", "Sync", "Tls", "batch_norm", "default_client",
+    "group_norm", "instance_norm", "layer_norm", "rms_norm",
+]

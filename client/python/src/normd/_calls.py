@@ -1,0 +1,177 @@
+"""Builds tensor requests, and reads their responses."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+
+from ._proto import enum_value, message_class
+from ._tensors import Array, Handle, InRegion, Tensor, decode, encode, in_memory_order, to_handle
+
+
+@dataclass(frozen=True)
+class Norm:
+    """The API's NormDescriptor. None takes the server's default."""
+
+    kind: Literal["batch", "batch_per_activation", "group", "instance", "layer", "rms"]
+    layout: Literal["channels_first", "channels_last"] | None = None
+    groups: int | None = None
+    axes: Sequence[int] | None = None
+    epsilon: float | None = None
+    mode: Literal["training", "inference"] | None = None
+    momentum: float | None = None
+    biased_running_variance: bool | None = None
+    activation: Literal["relu", "leaky_relu", "silu"] | None = None
+    activation_alpha: float | None = None
+    output_dtype: Literal["float32", "float16", "bfloat16", "float64", "int8"] | None = None
+    output_quant_scale: float | None = None
+
+
+@dataclass(frozen=True)
+class Sync:
+    """Makes a batch norm one rank of a group that meets on the server."""
+
+    group_id: str
+    rank: int
+    size: int
+    sequence: int = 0
+
+
+class Arguments(TypedDict, total=False):
+    """The optional fields of a request, and three more."""
+
+    scale: Tensor | None
+    bias: Tensor | None
+    residual: Tensor | None
+    running_mean: Tensor | None
+    running_variance: Tensor | None
+    saved_mean: Tensor | None
+    saved_inv_variance: Tensor | None
+    outputs: Sequence[str]
+    sync: Sync | None
+    #: Each rank's [C, 3] array, from the method of that name.
+    moments: Sequence[Array]
+    gradient_sums: Sequence[Array]
+    #: The size of a step of an int8 x.
+    quant_scale: float
+    #: Outputs that stay on the server, as Result.handles.
+    keep: Sequence[str]
+    #: Where to put outputs.
+    out: Mapping[str, Array | InRegion]
+
+
+@dataclass
+class Result:
+    """A response. Its arrays are also attributes, such as `result.y`."""
+
+    arrays: dict[str, Array]
+    handles: dict[str, Handle]
+    #: The API's Timing message.
+    timing: Any
+
+    def __getattr__(self, name: str) -> Array:
+        arrays: dict[str, Array] = self.__dict__.get("arrays", {})
+        if name not in arrays:
+            raise AttributeError(f"the call gave no array {name!r}, only {', '.join(arrays)}")
+        return arrays[name]
+
+
+@dataclass(frozen=True)
+class Places:
+    """What a client knows of tensors that are not in messages."""
+
+    locate: Callable[[Array], InRegion | None]
+    delete: Callable[[str], None]
+
+
+_ENUMS = {"kind": "NormKind", "layout": "Layout", "mode": "Mode", "activation": "Activation", "output_dtype": "DataType"}
+_SHARDS = {"moments": ("mean", "centered_sum_of_squares"), "gradient_sums": ("sum_dy", "sum_dy_x_hat")}
+
+
+def _encode_shard(name: str, shard: Array) -> dict[str, Any]:
+    first, second = _SHARDS[name]
+    return {"count": int(shard[0, 0]) if len(shard) else 0, first: shard[:, 1].tolist(), second: shard[:, 2].tolist()}
+
+
+class Call:
+    def __init__(self, method: str, norm: Norm, arguments: Mapping[str, Any], places: Places) -> None:
+        self.method = method
+        self._places = places
+        given = {name: value for name, value in arguments.items() if value is not None}
+        self._out: Mapping[str, Array | InRegion] = given.pop("out", {})
+        keep, quant_scale = given.pop("keep", ()), given.pop("quant_scale", 0)
+        request_class = message_class(f"{method}Request")
+        if unknown := given.keys() - request_class.DESCRIPTOR.fields_by_name.keys():
+            raise TypeError(f"{method} takes no {', '.join(sorted(unknown))}")
+        fields = {name: self._encode(name, value) for name, value in given.items()}
+        self.stateful = "sync" in fields or any(isinstance(f, dict) and f.keys() & {"handle", "region"} for f in fields.values())
+        fields["x"]["quant_scale"] = quant_scale
+        fields["norm"] = {
+            name: enum_value(_ENUMS[name], value) if name in _ENUMS else value
+            for name, value in vars(norm).items() if value is not None
+        }
+        self.request = request_class(**fields)
+        for name in keep:
+            self._place(name).keep.SetInParent()
+        for name, target in self._out.items():
+            self._direct(name, target, given["x"], norm)
+
+    def _encode(self, name: str, value: Any) -> Any:
+        if name == "outputs":
+            return [enum_value("Output", output) for output in value]
+        if name == "sync":
+            return dataclasses.asdict(value)
+        if name in _SHARDS:
+            return [_encode_shard(name, shard) for shard in value]
+        located = self._places.locate(value) if isinstance(value, np.ndarray) else None
+        return encode(located or value, name)
+
+    def _place(self, name: str) -> Any:
+        self.stateful = True
+        return self.request.placements.add(output=enum_value("Output", name))
+
+    def _direct(self, name: str, target: Array | InRegion, x: Tensor, norm: Norm) -> None:
+        """Has the server write y or dx straight into a region. Any other is copied there."""
+        if isinstance(target, np.ndarray) and not target.flags.writeable:
+            raise ValueError(f"the array for {name} is read-only; expected one to write to")
+        if name not in ("y", "dx", "dresidual"):
+            if isinstance(target, InRegion):
+                raise TypeError(f"out[{name!r}] is an InRegion; expected an array")
+            return
+        dtype = norm.output_dtype or x.dtype.name
+        if (target.shape, target.dtype.name) != (x.shape, dtype):
+            raise ValueError(f"out for {name} is {target.dtype} {target.shape}; expected {dtype} {x.shape}")
+        place = target
+        if isinstance(place, np.ndarray):
+            # The server would fill the gaps of a strided view with zeros.
+            located = self._places.locate(place) if in_memory_order(place).flags.c_contiguous else None
+            if located is None:
+                return
+            place = located
+        strides = place.strides or tuple(int(np.prod(place.shape[i + 1 :])) for i in range(len(place.shape)))
+        if self.request.output_strides and tuple(self.request.output_strides) != strides:
+            raise ValueError("out has dx and dresidual with different strides; expected the same")
+        self.request.output_strides[:] = strides
+        region = self._place(name).region
+        region.name, region.offset = place.region, place.offset
+
+    def finish(self, response: Any) -> Result:
+        result = Result({}, {}, response.timing)
+        for field, value in response.ListFields():
+            name, target = field.name, self._out.get(field.name)
+            if name in _SHARDS:
+                first, second = (list(getattr(value, part)) for part in _SHARDS[name])
+                result.arrays[name] = np.array([[value.count] * len(first), first, second], np.float64).T
+            elif name == "timing":
+                continue
+            elif value.handle:
+                result.handles[name] = to_handle(value, self._places.delete)
+            elif target is None:
+                result.arrays[name] = decode(value, bytearray(value.data))
+            elif isinstance(target, np.ndarray):
+                if not value.HasField("region"):
+                    target[...] = decode(value, bytearray(value.data))
+                result.arrays[name] = target
+        return result

@@ -1,0 +1,123 @@
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import grpc
+import numpy as np
+
+from ._calls import Call, Places, Result
+from ._connection import Connection, Tls
+from ._errors import from_grpc
+from ._operations import Operations
+from ._proto import message_class
+from ._shared import SharedMemory
+from ._stream import Stream
+from ._tensors import Array, Handle, InRegion, decode, flatten, to_handle
+
+_CHUNK_BYTES = 2 << 20
+
+
+class Client(Operations[Array, Result]):
+    """A blocking client. Thread-safe.
+
+    `address` is HOST:PORT or unix:PATH, or a list; dns:///NAME:PORT stands for all of NAME's
+    addresses. NORMD_SERVER and NORMD_TOKEN give the defaults. Calls take the servers in turn,
+    and go round them up to `retries` more times while all are unavailable. Whatever makes or
+    names a handle, a region or a sync group goes to the first server and is not retried.
+    """
+
+    def __init__(self, address: str | Sequence[str] | None = None, *, tls: Tls | None = None, token: str | None = None,
+                 timeout: float | None = 120, retries: int = 5) -> None:
+        if address is None:
+            address = os.environ.get("NORMD_SERVER", "127.0.0.1:50051")
+        addresses = address.split(",") if isinstance(address, str) else address
+        token = os.environ.get("NORMD_TOKEN") if token is None else token
+        self._connection = Connection(addresses, tls, token, timeout, retries)
+        self._shared: dict[str, SharedMemory] = {}
+        self._places = Places(self._locate, lambda handle: self._ask("Delete", handle=handle))
+
+    def close(self) -> None:
+        try:
+            for region in list(self._shared.values()):
+                region.close()
+        finally:
+            self._connection.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, _memo: object) -> "Client":
+        """So that a model that holds one can be copied."""
+        return self
+
+    def _run(self, call: Call, pick: Callable[[Result], object]) -> Any:
+        return pick(call.finish(self._connection.call(call.method, call.request, call.stateful)))
+
+    def _ask(self, method: str, **fields: object) -> Any:
+        request = message_class(f"{method}Request")(**fields)
+        return self._connection.call(method, request, stateful=method != "GetServerInfo")
+
+    def _locate(self, array: Array) -> InRegion | None:
+        return next(filter(None, (region.locate(array) for region in list(self._shared.values()))), None)
+
+    def info(self) -> Any:
+        """The API's GetServerInfoResponse."""
+        return self._ask("GetServerInfo")
+
+    def stream(self) -> Stream:
+        return Stream(self._connection, self._places, self.info().limits)
+
+    def upload(self, array: Array, *, ttl: float = 0, device: str = "", quant_scale: float = 0) -> Handle:
+        """Keeps an array of any size on the server, until it goes unused for `ttl` seconds."""
+        description, data = flatten(np.asarray(array), "the array")
+        request = message_class("UploadRequest")
+        first = request(tensor=description | {"quant_scale": quant_scale}, keep={"ttl_seconds": ttl, "device": device})
+
+        def chunks() -> Iterator[Any]:
+            yield first
+            for start in range(0, data.size, _CHUNK_BYTES):
+                yield request(tensor={"data": data[start : start + _CHUNK_BYTES].tobytes()})
+
+        try:
+            response = self._connection.open("stream_unary", "Upload", chunks(), self._connection.timeout)
+        except grpc.RpcError as error:
+            raise from_grpc(error) from None
+        return to_handle(response.tensor, self._places.delete)
+
+    def download(self, handle: Handle) -> Array:
+        request = message_class("DownloadRequest")(handle=handle.id)
+        description, data = None, bytearray()
+        try:
+            for chunk in self._connection.open("unary_stream", "Download", request, self._connection.timeout):
+                description = description or chunk.tensor
+                data += chunk.tensor.data
+        except grpc.RpcError as error:
+            raise from_grpc(error) from None
+        return decode(description, data)
+
+    def shared_memory(self, size: int, prefix: str = "/dev/shm/normd-") -> SharedMemory:
+        """`size` bytes to make arrays in. `prefix` is the server's --allow-shared-memory."""
+        region = SharedMemory(size, prefix, lambda name, file: self._ask("RegisterRegion", name=name, shared_memory=file), self.unregister)
+        self._shared[region.name] = region
+        return region
+
+    def register_cuda(self, name: str, ipc_handle: bytes, device: str = "") -> None:
+        """Makes a whole CUDA allocation a region, for InRegion. normd.torch does this by itself."""
+        self._ask("RegisterRegion", name=name, cuda_ipc_handle=ipc_handle, device=device)
+
+    def unregister(self, name: str) -> None:
+        self._shared.pop(name, None)
+        self._ask("UnregisterRegion", name=name)
+
+
+@functools.cache
+def default_client() -> Client:
+    """The client of the module's own functions, made on first use."""
+    return Client()
+
+
+os.register_at_fork(after_in_child=default_client.cache_clear)

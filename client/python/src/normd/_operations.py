@@ -1,0 +1,109 @@
+"""The calls that blocking clients, asyncio clients and streams all have."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+
+from ._calls import Arguments, Call, Norm, Places, Result
+from ._tensors import Array, Handle, InRegion, Tensor
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# How an array and a Result come back: as they are, as a future or as an awaitable.
+ArrayT = TypeVar("ArrayT")
+ResultT = TypeVar("ResultT")
+
+
+def last_axes(shape: Sequence[int], normalized_shape: int | Sequence[int]) -> range:
+    wanted = (normalized_shape,) if isinstance(normalized_shape, int | np.integer) else tuple(normalized_shape)
+    if not wanted or tuple(shape[-len(wanted) :]) != wanted:
+        raise ValueError(f"normalized_shape is {wanted}; expected the last extents of {tuple(shape)}")
+    return range(-len(wanted), 0)
+
+
+def rms_epsilon(eps: float | None, float64: bool) -> float:
+    """PyTorch's default is the spacing of the type that it computes in."""
+    return float(np.finfo(np.float64 if float64 else np.float32).eps) if eps is None else eps
+
+
+def _as_tensor(value: Tensor) -> Tensor:
+    return value if isinstance(value, Handle | InRegion) else np.asarray(value)
+
+
+class Operations(ABC, Generic[ArrayT, ResultT]):
+    """The five norms take the arguments of torch.nn.functional's, and `out` for y."""
+
+    _places: Places
+
+    @abstractmethod
+    def _run(self, call: Call, pick: Callable[[Result], object]) -> Any: ...
+
+    def _result(self, method: str, norm: Norm, x: Tensor, **arguments: Any) -> ResultT:
+        call = Call(method, norm, {"x": _as_tensor(x), **arguments}, self._places)
+        result: ResultT = self._run(call, lambda result: result)
+        return result
+
+    def _array(self, method: str, name: str, norm: Norm, x: Tensor, **arguments: Any) -> ArrayT:
+        call = Call(method, norm, {"x": _as_tensor(x), **arguments}, self._places)
+        array: ArrayT = self._run(call, lambda result: result.arrays[name])
+        return array
+
+    def forward(self, norm: Norm, x: Tensor, **arguments: "Unpack[Arguments]") -> ResultT:
+        return self._result("Forward", norm, x, **arguments)
+
+    def backward(self, norm: Norm, x: Tensor, dy: Tensor, **arguments: "Unpack[Arguments]") -> ResultT:
+        return self._result("Backward", norm, x, dy=dy, **arguments)
+
+    def moments(self, norm: Norm, x: Tensor) -> ArrayT:
+        """This rank's share of a synchronized batch norm's statistics."""
+        return self._array("ComputeMoments", "moments", norm, x)
+
+    def gradient_sums(self, norm: Norm, x: Tensor, dy: Tensor, **arguments: "Unpack[Arguments]") -> ArrayT:
+        """Likewise of its gradient."""
+        return self._array("ComputeGradientSums", "gradient_sums", norm, x, dy=dy, **arguments)
+
+    def _y(self, norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, out: Array | None,
+           running: tuple[Tensor | None, Tensor | None] = (None, None)) -> ArrayT:
+        if norm.mode == "inference" and any(tensor is None for tensor in running):
+            raise ValueError("running_mean and running_var are needed unless the input's statistics are used")
+        targets = {} if out is None else {"y": out}
+        sent = dict(zip(("running_mean", "running_variance"), running, strict=True))
+        for name, tensor in sent.items():
+            if norm.mode == "training" and tensor is not None and not isinstance(tensor, Handle):
+                if not isinstance(tensor, np.ndarray):
+                    raise TypeError(f"{name} is updated in place; expected an array or a Handle")
+                targets[name] = tensor
+        outputs = list({"y": None, **targets})
+        return self._array("Forward", "y", norm, x, scale=weight, bias=bias, out=targets, outputs=outputs, **sent)
+
+    def batch_norm(self, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, weight: Tensor | None = None,
+                   bias: Tensor | None = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+                   *, out: Array | None = None) -> ArrayT:
+        """In training, updates the running statistics in place."""
+        norm = Norm("batch", epsilon=eps, momentum=momentum, mode="training" if training else "inference")
+        return self._y(norm, input, weight, bias, out, (running_mean, running_var))
+
+    def instance_norm(self, input: Tensor, running_mean: Tensor | None = None, running_var: Tensor | None = None,
+                      weight: Tensor | None = None, bias: Tensor | None = None, use_input_stats: bool = True,
+                      momentum: float = 0.1, eps: float = 1e-5, *, out: Array | None = None) -> ArrayT:
+        """With `use_input_stats`, updates any running statistics in place."""
+        norm = Norm("instance", epsilon=eps, momentum=momentum, mode="training" if use_input_stats else "inference")
+        return self._y(norm, input, weight, bias, out, (running_mean, running_var))
+
+    def group_norm(self, input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None,
+                   eps: float = 1e-5, *, out: Array | None = None) -> ArrayT:
+        return self._y(Norm("group", groups=num_groups, epsilon=eps), input, weight, bias, out)
+
+    def layer_norm(self, input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None,
+                   bias: Tensor | None = None, eps: float = 1e-5, *, out: Array | None = None) -> ArrayT:
+        x = _as_tensor(input)
+        return self._y(Norm("layer", axes=last_axes(x.shape, normalized_shape), epsilon=eps), x, weight, bias, out)
+
+    def rms_norm(self, input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None,
+                 eps: float | None = None, *, out: Array | None = None) -> ArrayT:
+        x = _as_tensor(input)
+        epsilon = rms_epsilon(eps, x.dtype.name == "float64")
+        return self._y(Norm("rms", axes=last_axes(x.shape, normalized_shape), epsilon=epsilon), x, weight, None, out)

@@ -1,0 +1,110 @@
+"""Arrays, handles and regions, to and from the API's Tensor."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ._errors import NotFoundError
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+# In the order of the API's DataType, which starts at 1.
+DTYPES: list[np.dtype[Any]] = [np.dtype(t) for t in (np.float32, np.float16, ml_dtypes.bfloat16, np.float64, np.int8)]
+
+
+@dataclass(frozen=True)
+class Handle:
+    """A tensor that stays on the server. Leaving a `with` or `async with` deletes it."""
+
+    id: str = field(repr=False)
+    shape: Shape
+    dtype: np.dtype[Any]
+    _delete: Callable[[str], None] = field(repr=False, compare=False)
+
+    def delete(self) -> None:
+        """Does nothing if it is already gone."""
+        with contextlib.suppress(NotFoundError):
+            self._delete(self.id)
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.delete()
+
+    async def __aenter__(self) -> "Handle":
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        await asyncio.to_thread(self.delete)
+
+
+@dataclass(frozen=True)
+class InRegion:
+    """A tensor in a registered region. The offset is in bytes, and strides are in elements."""
+
+    region: str
+    offset: int
+    shape: Shape
+    dtype: np.dtype[Any]
+    strides: Shape = ()
+
+
+Tensor = Array | Handle | InRegion
+
+
+def type_number(dtype: np.dtype[Any], name: str) -> int:
+    if dtype not in DTYPES:
+        raise TypeError(f"{name} is {dtype}; expected one of {', '.join(map(str, DTYPES))}")
+    return DTYPES.index(dtype) + 1
+
+
+def element_strides(array: Array) -> Shape | None:
+    """None if the API cannot describe them."""
+    if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        return None
+    return tuple(stride // array.itemsize for stride in array.strides)
+
+
+def in_memory_order(array: Array) -> Array:
+    return array.transpose(np.argsort([-stride for stride in array.strides], kind="stable"))
+
+
+def flatten(array: Array, name: str) -> tuple[dict[str, Any], Array]:
+    """An array's description, and its bytes. A dense one keeps its memory order."""
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder())
+    description = {"dtype": type_number(array.dtype, name), "shape": array.shape}
+    ordered = in_memory_order(array)
+    if array.flags.c_contiguous or not ordered.flags.c_contiguous or not element_strides(array):
+        return description, np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return description | {"strides": element_strides(array)}, ordered.reshape(-1).view(np.uint8)
+
+
+def encode(tensor: Tensor, name: str) -> dict[str, Any]:
+    if isinstance(tensor, Handle):
+        return {"handle": tensor.id}
+    if isinstance(tensor, InRegion):
+        region = {"name": tensor.region, "offset": tensor.offset}
+        return {"dtype": type_number(tensor.dtype, name), "shape": tensor.shape, "strides": tensor.strides, "region": region}
+    description, data = flatten(np.asarray(tensor), name)
+    return description | {"data": data.tobytes()}
+
+
+def decode(description: Any, data: bytearray) -> Array:
+    dtype = DTYPES[description.dtype - 1]
+    strides = [stride * dtype.itemsize for stride in description.strides]
+    if not data:
+        return np.empty(tuple(description.shape), dtype)
+    return np.ndarray(tuple(description.shape), dtype, data, strides=strides or None)
+
+
+def to_handle(description: Any, delete: Callable[[str], None]) -> Handle:
+    return Handle(description.handle, tuple(description.shape), DTYPES[description.dtype - 1], delete)

@@ -1,0 +1,62 @@
+# shellcheck shell=bash
+# Sourced by ./run: the builds beside the usual one. Each is for the CPU, in its own folder of $build.
+# shellcheck disable=SC2154
+
+other_build() {
+  local folder=$build/$1 targets
+  read -ra targets <<<"$2"
+  shift 2
+  need_build_packages
+  cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DNORMD_CUDA=OFF "$@" >&2
+  cmake --build "$folder" --parallel "$(nproc)" --target "${targets[@]}" >&2
+}
+
+# clang also checks the lock annotations, and its warnings are errors.
+clang_build() {
+  local name=$1 targets=$2 flags=$3
+  shift 3
+  need_packages clang-19 libclang-rt-19-dev libomp-19-dev llvm-19
+  other_build "$name" "$targets" -DCMAKE_C_COMPILER=clang-19 -DCMAKE_CXX_COMPILER=clang++-19 \
+    -DCMAKE_CXX_FLAGS="$flags -gline-tables-only" -DNORMD_WERROR=ON -DNORMD_TCMALLOC=OFF "$@"
+}
+
+memory_checks='-fsanitize=address,undefined -fno-sanitize-recover=all'
+
+sanitize() {
+  export NORMD_TEST_THINNING=${NORMD_TEST_THINNING:-2}
+  clang_build asan all "$memory_checks"
+  ctest --test-dir "$build/asan" --output-on-failure --no-tests=error
+  # Without OpenMP, whose run-time library is not built for it.
+  clang_build tsan engine_test -fsanitize=thread -DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON
+  # Its shadow memory does not fit some kernels' address randomization.
+  setarch -R "$build/tsan/bin/engine_test" --gtest_brief=1 --gtest_repeat=5
+}
+
+# fuzz SECONDS runs both fuzzers side by side. What they find stays in $build/fuzz.
+fuzz() {
+  clang_build fuzz 'npy_fuzzer wire_fuzzer write_seeds' "$memory_checks -fsanitize=fuzzer-no-link" -DNORMD_FUZZ=ON
+  local name failed=0
+  local -A pids
+  mkdir -p "$build/fuzz/corpus"
+  cd "$build/fuzz/corpus" || return
+  ../bin/write_seeds
+  cd ..
+  for name in npy wire; do
+    "bin/${name}_fuzzer" -max_total_time="${1:-600}" -max_len=2048 -timeout=20 "corpus/$name" 2>"$name.log" &
+    pids[$name]=$!
+  done
+  for name in npy wire; do
+    if wait "${pids[$name]}"; then tail -n 2 "$name.log"; else tail -n 60 "$name.log" && failed=1; fi
+  done
+  return "$failed"
+}
+
+# The service's tests against conda-forge's current gRPC and protobuf.
+newest() {
+  local prefix=$tools/newest
+  need_conda newest gxx_linux-64 libgrpc libprotobuf libabseil prometheus-cpp cli11 spdlog nlohmann_json \
+    gtest gmock openssl zlib libcurl || return 0
+  other_build newest 'normd normctl engine_test service_test' -DCMAKE_PREFIX_PATH="$prefix" -DNORMD_TCMALLOC=OFF \
+    -DCMAKE_C_COMPILER="$prefix/bin/x86_64-conda-linux-gnu-gcc" -DCMAKE_CXX_COMPILER="$prefix/bin/x86_64-conda-linux-gnu-g++"
+  NORMD_TEST_THINNING=${NORMD_TEST_THINNING:-2} ctest --test-dir "$build/newest" --output-on-failure --no-tests=error -E kernels_test
+}

@@ -1,0 +1,17 @@
+#ifndef SERVER_GAUGES_H_
+#define SERVER_GAUGES_H_
+
+#include <vector>
+
+#include "server/metrics.h"
+#include "server/nvml.h"
+#include "server/rpc/backend.h"
+
+namespace normd {
+
+// The state of the server at this moment.
+std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend, bool ready, const Nvml& nvml);
+
+}  // namespace normd
+
+#endif  // SERVER_GAUGES_H_

@@ -1,0 +1,59 @@
+#include "server/log.h"
+
+#include <spdlog/sinks/stdout_sinks.h>
+#include <spdlog/spdlog.h>
+
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_cat.h"
+
+namespace normd::log {
+namespace {
+
+constexpr int64_t kLinesPerSecond = 20;
+
+bool as_json = false;
+
+// In ASCII, so that no byte can move a terminal's cursor or end the line.
+std::string Quoted(std::string_view text) {
+  return nlohmann::json(text.substr(0, 1024))
+      .dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
+}
+
+}  // namespace
+
+void Configure(bool json, Level level) {
+  as_json = json;
+  spdlog::set_default_logger(
+      std::make_shared<spdlog::logger>("normd", std::make_shared<spdlog::sinks::stderr_sink_mt>()));
+  if (json)
+    spdlog::set_pattern(R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%v})",
+                        spdlog::pattern_time_type::utc);
+  spdlog::set_level(level);
+}
+
+bool Enabled(Level level) { return spdlog::should_log(level); }
+
+void Write(Level level, std::string_view message, Fields fields) {
+  std::string line = as_json ? "\"message\":" + Quoted(message) : std::string(message);
+  for (const auto& [key, value] : fields) {
+    if (!value.empty())
+      absl::StrAppend(&line, as_json ? "," + Quoted(key) + ":" : " " + std::string(key) + "=",
+                      Quoted(value));
+  }
+  spdlog::log(level, spdlog::string_view_t(line));
+}
+
+bool RateLimit::Allow(Time now) {
+  int64_t left_out = 0;
+  {
+    const MutexLock lock(mutex_);
+    if (now < window_end_) return ++lines_ <= kLinesPerSecond;
+    left_out = std::exchange(lines_, 1) - kLinesPerSecond;
+    window_end_ = now + std::chrono::seconds(1);
+  }
+  if (left_out > 0) Warn("too many lines about calls", {{"left_out", std::to_string(left_out)}});
+  return true;
+}
+
+}  // namespace normd::log

@@ -1,0 +1,47 @@
+// The server's log: a message of ours, and fields that may hold anything.
+
+#ifndef SERVER_LOG_H_
+#define SERVER_LOG_H_
+
+#include <spdlog/common.h>
+
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+#include "server/clock.h"
+#include "server/mutex.h"
+
+namespace normd::log {
+
+using Level = spdlog::level::level_enum;
+using Fields = std::initializer_list<std::pair<std::string_view, std::string_view>>;
+
+// To standard error. Call it before any thread starts.
+void Configure(bool json, Level level);
+bool Enabled(Level level);
+// One line, whatever the fields hold.
+void Write(Level level, std::string_view message, Fields fields = {});
+
+inline void Info(std::string_view message, Fields fields = {}) {
+  Write(Level::info, message, fields);
+}
+inline void Warn(std::string_view message, Fields fields = {}) {
+  Write(Level::warn, message, fields);
+}
+
+// Keeps callers from flooding the log. Thread-safe.
+class RateLimit {
+ public:
+  // Whether to write a line now. Also logs how many were left out before it.
+  bool Allow(Time now);
+
+ private:
+  Mutex mutex_;
+  Time window_end_ ABSL_GUARDED_BY(mutex_);
+  int64_t lines_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace normd::log
+
+#endif  // SERVER_LOG_H_

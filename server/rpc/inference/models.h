@@ -1,0 +1,58 @@
+// Each kind and pass, as a model of the Open Inference Protocol.
+
+#ifndef SERVER_RPC_INFERENCE_MODELS_H_
+#define SERVER_RPC_INFERENCE_MODELS_H_
+
+#include <atomic>
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "inference.pb.h"
+#include "server/engine/request.h"
+
+namespace normd::rpc::inference {
+
+namespace oip = ::inference;
+
+struct Model {
+  std::string name;
+  Kind kind;
+  Pass pass;
+  // What its metadata says of x, for tools that make up inputs. Any type is accepted.
+  DType dtype;
+  std::vector<Operand> inputs;
+  std::vector<Operand> outputs;
+
+  // Sums over successful calls.
+  std::atomic<uint64_t> calls = 0;
+  std::atomic<uint64_t> total_ns = 0;
+  std::atomic<uint64_t> queue_ns = 0;
+  std::atomic<uint64_t> gather_ns = 0;
+  std::atomic<uint64_t> device_ns = 0;
+  std::atomic<double> batches = 0;
+
+  void Record(const engine::Timing& timing, Duration decode_time);
+  void Describe(oip::ModelMetadataResponse& metadata) const;
+  void Describe(oip::ModelConfig& config) const;
+  void Describe(oip::ModelStatistics& statistics) const;
+};
+
+class Models {
+ public:
+  Models();
+
+  absl::StatusOr<Model*> Find(const std::string& name, const std::string& version);
+  const std::deque<Model>& all() const { return models_; }
+
+ private:
+  std::deque<Model> models_;
+};
+
+// By DType.
+inline constexpr std::array kTypeNames = {"FP32", "FP16", "BF16", "FP64", "INT8"};
+
+}  // namespace normd::rpc::inference
+
+#endif  // SERVER_RPC_INFERENCE_MODELS_H_

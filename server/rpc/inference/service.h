@@ -1,0 +1,17 @@
+#ifndef SERVER_RPC_INFERENCE_SERVICE_H_
+#define SERVER_RPC_INFERENCE_SERVICE_H_
+
+#include <memory>
+
+#include "server/rpc/backend.h"
+#include "server/rpc/health.h"
+#include "server/rpc/reactor.h"
+
+namespace normd::rpc::inference {
+
+// inference.GRPCInferenceService: the Open Inference Protocol, on the same engine.
+std::unique_ptr<RawService> MakeService(Backend& backend, const Health& health);
+
+}  // namespace normd::rpc::inference
+
+#endif  // SERVER_RPC_INFERENCE_SERVICE_H_

@@ -1,0 +1,18 @@
+#ifndef SERVER_RPC_OPTIONS_H_
+#define SERVER_RPC_OPTIONS_H_
+
+#include "server/clock.h"
+
+namespace normd::rpc {
+
+// Limits are described where they are set: server/flags.cc.
+struct Options {
+  Duration reply_timeout = std::chrono::seconds(30);
+  int max_streams = 256;
+  int max_stream_calls = 256;
+  size_t max_stream_message_bytes = size_t{4} << 20;
+};
+
+}  // namespace normd::rpc
+
+#endif  // SERVER_RPC_OPTIONS_H_

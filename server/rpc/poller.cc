@@ -1,0 +1,96 @@
+#include "server/rpc/poller.h"
+
+namespace normd::rpc {
+namespace {
+
+using Queue = grpc::CompletionQueue;
+using std::chrono::microseconds;
+using std::chrono::milliseconds;
+
+// A step this long would be felt by another caller.
+constexpr auto kLongStep = microseconds(250);
+constexpr auto kHelpFor = milliseconds(20);
+constexpr auto kLazyNap = milliseconds(50);
+const bool kX = getenv("T_SPIN");
+constexpr Duration kForever(-1);
+
+}  // namespace
+
+Poller::Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, const Options& options)
+    : queue_(std::move(queue)), options_(options) {}
+
+void Poller::Start() {
+  threads_.emplace_back(options_.lazy ? &Poller::LookIn : &Poller::Lead, this);
+  for (int i = 1; i < options_.threads; ++i) threads_.emplace_back(&Poller::Help, this);
+}
+
+Poller::~Poller() {
+  queue_->Shutdown();
+  {
+    const MutexLock lock(mutex_);
+    stopping_ = true;
+  }
+  crowded_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+  while (Poll(kForever) != Queue::SHUTDOWN) {
+  }
+}
+
+Queue::NextStatus Poller::Poll(Duration patience) {
+  gpr_timespec deadline = patience < Duration::zero() ? gpr_inf_future(GPR_CLOCK_MONOTONIC)
+                                                      : gpr_inf_past(GPR_CLOCK_MONOTONIC);
+  if (patience > Duration::zero())
+    deadline = gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                            gpr_time_from_micros(patience / microseconds(1), GPR_TIMESPAN));
+  void* tag = nullptr;
+  bool ok = false;
+  Time began = Now();
+  const Queue::NextStatus status = queue_->AsyncNext(&tag, &ok, deadline);
+  // A poll that did not wait spent its time on the sockets.
+  if (patience != Duration::zero()) began = Now();
+  if (status == Queue::GOT_EVENT) static_cast<Event*>(tag)->Happen(ok);
+  const Time now = Now();
+  if (now - began > kLongStep || (status == Queue::GOT_EVENT && open_calls > 1)) CallForHelp(now);
+  return status;
+}
+
+void Poller::CallForHelp(Time now) {
+  if (crowded_until_.load() > now + kHelpFor / 2 || crowded_until_.exchange(now + kHelpFor) > now)
+    return;
+  const MutexLock lock(mutex_);
+  crowded_.notify_all();
+}
+
+void Poller::Lead() {
+  for (Time last_event;;) {
+    const Time now = Now();
+    // A call that is with the device is worth a longer wait.
+    const bool spins = now - last_event < options_.spin * (open_calls > 0 ? 10 : 1) &&
+                       (now >= crowded_until_.load() || kX);
+    const Queue::NextStatus status = Poll(spins ? Duration::zero() : kForever);
+    if (status == Queue::SHUTDOWN) return;
+    if (status == Queue::GOT_EVENT) last_event = Now();
+  }
+}
+
+void Poller::Help() {
+  while (true) {
+    {
+      const MutexLock lock(mutex_);
+      while (!stopping_ && Now() >= crowded_until_.load()) mutex_.Wait(crowded_);
+      if (stopping_) return;
+    }
+    while (Now() < crowded_until_.load()) {
+      if (Poll(kHelpFor) == Queue::SHUTDOWN) return;
+    }
+  }
+}
+
+void Poller::LookIn() {
+  for (auto status = Queue::TIMEOUT; status != Queue::SHUTDOWN;) {
+    status = Poll(status == Queue::GOT_EVENT ? milliseconds(1) : Duration::zero());
+    if (status == Queue::TIMEOUT) std::this_thread::sleep_for(kLazyNap);
+  }
+}
+
+}  // namespace normd::rpc

@@ -1,0 +1,68 @@
+#ifndef SERVER_RPC_POLLER_H_
+#define SERVER_RPC_POLLER_H_
+
+#include <grpcpp/completion_queue.h>
+
+#include <atomic>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "server/clock.h"
+#include "server/mutex.h"
+
+namespace normd::rpc {
+
+// The threads that do a gRPC server's network work and run its calls' steps.
+//
+// Waking a thread, with its cold caches, costs more than all of a small call, and
+// gRPC hands the socket from one waiting thread to the next. So one thread works
+// alone while it can, and stays awake for a moment after each event. The others
+// join it only while calls overlap or steps are long.
+class Poller {
+ public:
+  struct Options {
+    int threads = 1;
+    Duration spin{};
+    // Looks in only now and then. gRPC has one poll set for the whole process, which
+    // a waiting thread would take from the main server's.
+    bool lazy = false;
+  };
+
+  // What a completion queue's tag points to.
+  class Event {
+   public:
+    virtual ~Event() = default;
+    virtual void Happen(bool ok) = 0;
+  };
+
+  Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, const Options& options);
+  // The server must have shut down.
+  ~Poller();
+
+  void Start();
+  grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
+
+  // Short calls that have begun and are not yet answered.
+  std::atomic<int> open_calls = 0;
+
+ private:
+  void Lead();
+  void Help();
+  void LookIn();
+  // Waits for at most `patience`, or if that is negative, for an event.
+  grpc::CompletionQueue::NextStatus Poll(Duration patience);
+  void CallForHelp(Time now);
+
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  const Options options_;
+  std::atomic<Time> crowded_until_{};
+  Mutex mutex_;
+  std::condition_variable crowded_;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace normd::rpc
+
+#endif  // SERVER_RPC_POLLER_H_

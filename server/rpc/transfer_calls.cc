@@ -1,0 +1,169 @@
+// Upload and Download. Each has one step under way at a time: a read, a copy or a write.
+
+#include "normd/kernels/status.h"
+#include "normd/v1/service.pb.h"
+#include "server/rpc/streaming_calls.h"
+#include "server/rpc/submit.h"
+#include "wire/codec.h"
+#include "wire/convert.h"
+
+namespace normd::rpc {
+namespace {
+
+class Upload : public Call {
+ public:
+  using Call::Call;
+
+ private:
+  void Begin() override { Continue(TakeStream()); }
+
+  void Continue(const absl::Status& status) {
+    if (status.ok()) return ReadInTime(message_);
+    draft_.reset();
+    End(status);
+  }
+
+  void OnReadDone(bool ok) override {
+    ReadEnded();
+    const absl::Status status = Contained([&] { return ok ? Store() : Publish(); });
+    if (!status.ok()) Continue(status);
+  }
+
+  absl::Status Store() {
+    NORMD_RETURN_IF_ERROR(CheckSize(message_));
+    struct Chunk {
+      v1::UploadRequest request;
+      wire::Payloads payloads;
+      std::list<std::string> made;
+    };
+    const auto chunk = std::make_shared<Chunk>();
+    NORMD_ASSIGN_OR_RETURN(chunk->payloads, wire::Parse(message_, chunk->request));
+    message_.Clear();
+    const v1::Tensor& tensor = chunk->request.tensor();
+    if (!tensor.handle().empty() || tensor.has_region())
+      return Invalid("tensor has a handle or a region; expected data or values");
+    engine::Payload payload =
+        std::move(chunk->payloads.by_field[v1::UploadRequest::kTensorFieldNumber]);
+    if (!tensor.data().empty()) payload = {tensor.data()};
+    engine::Storage& storage = backend().engine.storage();
+    if (!draft_) {
+      NORMD_ASSIGN_OR_RETURN(const TensorSpec spec,
+                             DecodeTensor(tensor, "tensor", payload, chunk->made));
+      NORMD_RETURN_IF_ERROR(spec.Validate("tensor"));
+      const v1::Keep& keep = chunk->request.keep();
+      NORMD_ASSIGN_OR_RETURN(device::Device * device,
+                             storage.FindDevice(keep.device(), "keep.device"));
+      NORMD_ASSIGN_OR_RETURN(draft_, storage.residents().Begin(spec, *device, keep.ttl_seconds()));
+    } else if (tensor.values_size() > 0 || tensor.shape_size() > 0 || chunk->request.has_keep()) {
+      return Invalid("a later message has a shape, values or keep; expected tensor.data alone");
+    }
+    const TensorSpec& spec = draft_->tensor.spec;
+    const size_t offset = std::min<size_t>(received_, spec.Bytes());
+    received_ += engine::Length(payload);
+    if (received_ > static_cast<size_t>(spec.Bytes())) {
+      NORMD_RETURN_IF_ERROR(spec.CheckPayload("tensor.data", static_cast<int64_t>(received_)));
+      // With strides, a payload may go on past its last element.
+      size_t room = spec.Bytes() - offset;
+      for (std::string_view& piece : payload) room -= (piece = piece.substr(0, room)).size();
+    }
+    storage.Write(
+        draft_->tensor, offset, std::move(payload),
+        [self = Self(this), chunk](const absl::Status& status) { self->Continue(status); });
+    return absl::OkStatus();
+  }
+
+  absl::Status Publish() {
+    if (cancelled()) return absl::CancelledError("the upload was cancelled");
+    if (!draft_)
+      return Invalid("the upload has no message; expected one that describes the tensor");
+    // A short one would show what the memory held before.
+    NORMD_RETURN_IF_ERROR(
+        draft_->tensor.spec.CheckPayload("tensor.data", static_cast<int64_t>(received_)));
+    v1::UploadResponse response;
+    wire::Describe(draft_->tensor.spec, *response.mutable_tensor());
+    response.mutable_tensor()->set_handle(
+        backend().engine.storage().residents().Publish(owner(), *std::move(draft_)));
+    EndWith(wire::Serialize(response, {}));
+    return absl::OkStatus();
+  }
+
+  grpc::ByteBuffer message_;
+  std::optional<store::Residents::Draft> draft_;
+  size_t received_ = 0;
+};
+
+class Download : public Call {
+ public:
+  using Call::Call;
+
+ private:
+  void Begin() override {
+    const absl::Status status = TakeStream();
+    if (!status.ok()) return End(status);
+    ReadInTime(message_);
+  }
+
+  void OnReadDone(bool ok) override {
+    ReadEnded();
+    const absl::Status status =
+        ok ? Open() : absl::CancelledError("the call ended without a whole request");
+    message_.Clear();
+    if (!status.ok()) return End(status);
+    SendChunk();
+  }
+
+  absl::Status Open() {
+    NORMD_RETURN_IF_ERROR(CheckSize(message_));
+    v1::DownloadRequest request;
+    NORMD_RETURN_IF_ERROR(wire::Parse(message_, request).status());
+    store::Residents& residents = backend().engine.storage().residents();
+    NORMD_ASSIGN_OR_RETURN(const auto entry, residents.Find(owner(), request.handle(), "handle"));
+    tensor_ = residents.Read({entry})[0];
+    return absl::OkStatus();
+  }
+
+  void SendChunk() {
+    const size_t bytes =
+        std::min<size_t>(tensor_.spec.Bytes() - sent_, engine::Storage::kChunkBytes);
+    wire::LooseTensor chunk{v1::DownloadResponse::kTensorFieldNumber,
+                            {},
+                            grpc::Slice(bytes == 0 ? 0 : std::max<size_t>(bytes, 64))};
+    if (sent_ == 0) wire::Describe(tensor_.spec, chunk.description);
+    // A slice of under 64 bytes might hold them inside itself, and move.
+    char* to = reinterpret_cast<char*>(const_cast<uint8_t*>(chunk.data.begin()));
+    const size_t offset = std::exchange(sent_, sent_ + bytes);
+    backend().engine.storage().Read(
+        tensor_, offset, bytes, to,
+        [self = Self(this), chunk, bytes](const absl::Status& status) mutable {
+          if (!status.ok()) return self->Stop(status);
+          chunk.data = chunk.data.sub(0, bytes);
+          self->Write(wire::Serialize(v1::DownloadResponse(), {chunk}));
+        });
+  }
+
+  void OnWritten(bool ok) override {
+    if (!ok) return Stop(absl::CancelledError("the download was cancelled"));
+    if (sent_ == static_cast<size_t>(tensor_.spec.Bytes())) return Stop(absl::OkStatus());
+    SendChunk();
+  }
+
+  void Stop(const absl::Status& status) {
+    tensor_ = {};
+    End(status);
+  }
+
+  grpc::ByteBuffer message_;
+  store::Resident tensor_;
+  size_t sent_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<Call> NewUpload(const Call::Setting& setting) {
+  return std::make_shared<Upload>(setting);
+}
+std::shared_ptr<Call> NewDownload(const Call::Setting& setting) {
+  return std::make_shared<Download>(setting);
+}
+
+}  // namespace normd::rpc

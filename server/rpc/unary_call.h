@@ -1,0 +1,60 @@
+#ifndef SERVER_RPC_UNARY_CALL_H_
+#define SERVER_RPC_UNARY_CALL_H_
+
+#include <functional>
+
+#include "normd/kernels/status.h"
+#include "server/rpc/call.h"
+#include "server/rpc/submit.h"
+#include "wire/codec.h"
+
+namespace normd::rpc {
+
+// A call with one request, which it reads once it has an arrival slot.
+class UnaryCall : public Call, public ArrivalGate::Guest {
+ public:
+  using Ptr = std::shared_ptr<UnaryCall>;
+  // Must see to it that the call is ended, now or later.
+  using Handler = std::function<void(const Ptr&, const grpc::ByteBuffer&)>;
+
+  // `handler` must outlive the call.
+  UnaryCall(const Setting& setting, const Handler& handler) : Call(setting), handler_(handler) {}
+
+  using Call::End;
+  void Answer(const absl::Status& status, const google::protobuf::Message& response);
+  // Has the engine run the request that `decode` fills, and answers with its reply.
+  void Run(absl::FunctionRef<absl::Status(Decoded&)> decode);
+
+ private:
+  enum State : uint8_t { kWaiting, kStarting, kReading, kOver };
+
+  void Begin() override;
+  void OnSlot() override;
+  void OnRefused(const absl::Status& cause) override;
+  void OnReadDone(bool ok) override;
+  void OnCancel() override;
+
+  const Handler& handler_;
+  grpc::ByteBuffer message_;
+  // Decides between the read and a refusal.
+  std::atomic<State> state_ = kWaiting;
+
+  Mutex ticket_mutex_;
+  bool cancelled_ ABSL_GUARDED_BY(ticket_mutex_) = false;
+  engine::Engine::Ticket ticket_ ABSL_GUARDED_BY(ticket_mutex_);
+};
+
+// A handler for a method whose request carries no tensor.
+template <typename Request, typename Serve>
+UnaryCall::Handler WithRequest(Serve serve) {
+  return [serve](const UnaryCall::Ptr& call, const grpc::ByteBuffer& message) {
+    Request request;
+    const absl::Status status = wire::Parse(message, request).status();
+    if (!status.ok()) return call->End(status);
+    serve(call, request);
+  };
+}
+
+}  // namespace normd::rpc
+
+#endif  // SERVER_RPC_UNARY_CALL_H_

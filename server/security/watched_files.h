@@ -1,0 +1,35 @@
+#ifndef SERVER_SECURITY_WATCHED_FILES_H_
+#define SERVER_SECURITY_WATCHED_FILES_H_
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace normd::security {
+
+// Hands files' contents to `accept` whenever they differ from the last time. It
+// compares contents because Kubernetes swaps a secret by moving a link.
+class WatchedFiles {
+ public:
+  using Accept = std::function<absl::Status(const std::vector<std::string>&)>;
+
+  WatchedFiles(std::string what, std::vector<std::string> paths, Accept accept)
+      : what_(std::move(what)), paths_(std::move(paths)), accept_(std::move(accept)) {}
+
+  absl::Status Load();
+  // Logs a change once, whether it was accepted or not.
+  void Reload();
+
+ private:
+  const std::string what_;
+  const std::vector<std::string> paths_;
+  const Accept accept_;
+  std::vector<std::optional<std::string>> seen_;
+};
+
+}  // namespace normd::security
+
+#endif  // SERVER_SECURITY_WATCHED_FILES_H_

@@ -1,0 +1,120 @@
+#include "server/store/residents.h"
+
+#include <random>
+
+#include "absl/strings/str_format.h"
+#include "normd/kernels/status.h"
+
+namespace normd::store {
+
+struct Residents::Entry {
+  Resident tensor;
+  std::string owner;
+  Duration ttl;
+  Time expires;
+  Charge slot;
+};
+
+namespace {
+
+// 128 bits of the system's randomness, so none is guessed or comes again after a restart.
+std::string NewHandle() {
+  thread_local std::random_device random;
+  return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
+}
+
+// The handle itself stays out of the message, and so out of the log.
+absl::Status Unknown(absl::string_view field) {
+  return absl::NotFoundError(absl::StrCat(
+      field,
+      " names no tensor here: it was deleted, expired, or made by another caller or server"));
+}
+
+}  // namespace
+
+Residents::Residents(const Options& options, Clock clock)
+    : max_ttl_(options.handle_ttl),
+      clock_(std::move(clock)),
+      slots_("--max-handles", options.max_handles),
+      bytes_("--max-resident-bytes", options.max_resident_bytes) {}
+
+absl::StatusOr<device::Block> Residents::Allocate(device::Device& device, size_t bytes) {
+  NORMD_ASSIGN_OR_RETURN(Charge charge, bytes_.Take(bytes));
+  NORMD_ASSIGN_OR_RETURN(const device::Block memory, device.Allocate(bytes));
+  return device::Block(Together(memory, std::move(charge)), memory.get());
+}
+
+absl::StatusOr<Residents::Draft> Residents::Begin(const TensorSpec& spec, device::Device& device,
+                                                  double ttl_seconds) {
+  if (!(ttl_seconds >= 0 && ttl_seconds <= Seconds(max_ttl_))) {
+    return Invalid("keep.ttl_seconds is ", ttl_seconds, "; expected 0 to --handle-ttl, ",
+                   Seconds(max_ttl_));
+  }
+  Draft draft{{spec, &device}, ttl_seconds > 0 ? FromSeconds(ttl_seconds) : max_ttl_};
+  NORMD_ASSIGN_OR_RETURN(draft.slot, slots_.Take(1));
+  NORMD_ASSIGN_OR_RETURN(draft.tensor.memory, Allocate(device, spec.Bytes()));
+  return draft;
+}
+
+std::string Residents::Publish(const std::string& owner, Draft draft) {
+  std::string handle = NewHandle();
+  auto entry = std::make_shared<Entry>(Entry{std::move(draft.tensor), owner, draft.ttl,
+                                             clock_() + draft.ttl, std::move(draft.slot)});
+  const MutexLock lock(mutex_);
+  next_expiry_ = std::min(next_expiry_, entry->expires);
+  entries_[handle] = std::move(entry);
+  return handle;
+}
+
+absl::StatusOr<Residents::EntryPtr> Residents::Find(const std::string& owner,
+                                                    const std::string& handle,
+                                                    absl::string_view field) {
+  const Time now = clock_();
+  const MutexLock lock(mutex_);
+  const auto found = entries_.find(handle);
+  if (found == entries_.end() || found->second->owner != owner || found->second->expires <= now)
+    return Unknown(field);
+  found->second->expires = now + found->second->ttl;
+  return found->second;
+}
+
+std::vector<Resident> Residents::Read(const std::vector<EntryPtr>& entries) const {
+  std::vector<Resident> tensors;
+  if (entries.empty()) return tensors;
+  tensors.reserve(entries.size());
+  const MutexLock lock(mutex_);
+  for (const EntryPtr& entry : entries) tensors.push_back(entry->tensor);
+  return tensors;
+}
+
+// Here and below, memory is freed only after the lock is.
+void Residents::Replace(std::vector<std::pair<EntryPtr, device::Block>> updates) {
+  if (updates.empty()) return;
+  const MutexLock lock(mutex_);
+  for (auto& [entry, memory] : updates) entry->tensor.memory.swap(memory);
+}
+
+absl::Status Residents::Delete(const std::string& owner, const std::string& handle) {
+  NORMD_ASSIGN_OR_RETURN(const EntryPtr entry, Find(owner, handle, "handle"));
+  const MutexLock lock(mutex_);
+  entries_.erase(handle);
+  return absl::OkStatus();
+}
+
+void Residents::Expire() {
+  std::vector<EntryPtr> expired;
+  const Time now = clock_();
+  const MutexLock lock(mutex_);
+  if (now < next_expiry_) return;
+  next_expiry_ = Time::max();
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    if (entry->second->expires > now) {
+      next_expiry_ = std::min(next_expiry_, entry++->second->expires);
+      continue;
+    }
+    expired.push_back(std::move(entry->second));
+    entry = entries_.erase(entry);
+  }
+}
+
+}  // namespace normd::store

@@ -1,0 +1,72 @@
+#ifndef SERVER_STORE_RESIDENTS_H_
+#define SERVER_STORE_RESIDENTS_H_
+
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "server/budget.h"
+#include "server/device/device.h"
+#include "server/mutex.h"
+#include "server/store/options.h"
+
+namespace normd::store {
+
+// A tensor in a device's memory. The bytes of a published one never change: an
+// update swaps in new ones, so whoever holds a copy of this has one whole value.
+struct Resident {
+  TensorSpec spec;
+  device::Device* device = nullptr;
+  device::Block memory;
+};
+
+// The tensors that handles name. Thread-safe.
+class Residents {
+ public:
+  // What a handle names, for as long as anyone holds this.
+  struct Entry;
+  using EntryPtr = std::shared_ptr<Entry>;
+
+  // Memory and a place in the quota, which nobody else can see yet.
+  struct Draft {
+    Resident tensor;
+    Duration ttl{};
+    Charge slot;
+  };
+
+  Residents(const Options& options, Clock clock);
+
+  // `ttl_seconds` is the caller's, with 0 for the default.
+  absl::StatusOr<Draft> Begin(const TensorSpec& spec, device::Device& device, double ttl_seconds);
+  // Memory within the quota, for Replace.
+  absl::StatusOr<device::Block> Allocate(device::Device& device, size_t bytes);
+  // Returns the new handle. Every byte must have been written.
+  std::string Publish(const std::string& owner, Draft draft);
+
+  // Counts as a use. Errors blame `field`.
+  absl::StatusOr<EntryPtr> Find(const std::string& owner, const std::string& handle,
+                                absl::string_view field);
+  // Each of these two acts on all its entries at one moment.
+  std::vector<Resident> Read(const std::vector<EntryPtr>& entries) const;
+  void Replace(std::vector<std::pair<EntryPtr, device::Block>> updates);
+
+  absl::Status Delete(const std::string& owner, const std::string& handle);
+  void Expire();
+
+  size_t handles() const { return slots_.used(); }
+  size_t bytes() const { return bytes_.used(); }
+
+ private:
+  const Duration max_ttl_;
+  const Clock clock_;
+  Budget slots_;
+  Budget bytes_;
+  mutable Mutex mutex_;  // Also guards every Entry.
+  std::unordered_map<std::string, EntryPtr> entries_ ABSL_GUARDED_BY(mutex_);
+  Time next_expiry_ ABSL_GUARDED_BY(mutex_) = Time::max();  // Never late.
+};
+
+}  // namespace normd::store
+
+#endif  // SERVER_STORE_RESIDENTS_H_

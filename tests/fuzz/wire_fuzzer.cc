@@ -1,0 +1,66 @@
+// Any bytes, as a request to any tensor method: through the decoder, validation,
+// both planners and the CPU's kernels, and out again. The first byte picks the
+// method, and the second how the bytes are cut into slices.
+
+#include <cstdlib>
+#include <future>
+
+#include "kernels/plan/schedule.h"
+#include "server/engine/engine.h"
+#include "server/rpc/inference/infer.h"
+
+namespace normd {
+namespace {
+
+engine::Engine& TheEngine() {
+  static const auto engine = [] {
+    std::vector<std::unique_ptr<device::Device>> devices;
+    devices.push_back(*device::OpenCpu({16 << 20, 0, 1}));
+    engine::Options options{.max_message_bytes = 1 << 16, .max_batch_bytes = 1 << 16};
+    options.store.max_resident_bytes = 1 << 20;
+    options.store.handle_ttl = std::chrono::milliseconds(10);
+    return *engine::Engine::Create(std::move(devices), options);
+  }();
+  return *engine;
+}
+
+void Serve(int method, const grpc::ByteBuffer& message) {
+  static rpc::inference::Models models;
+  rpc::Decoded decoded;
+  const absl::Status status = method == 4
+                                  ? rpc::inference::Decode(models, message, decoded)
+                                  : rpc::Decode(static_cast<Pass>(method), message, decoded);
+  if (!status.ok()) return;
+  if (const auto problem = Problem::Create(decoded.request.spec); problem.ok()) {
+    constexpr cuda::DeviceInfo kH100{132, 233472, 232448, 2048, 50 << 20, 16, true, true};
+    if (!internal::MakeSchedule(problem->form(), kH100, std::nullopt)) std::abort();
+  }
+  // Other ranks will not come.
+  if (decoded.request.sync && decoded.request.sync->size > 1) decoded.request.sync->size = 1;
+  std::promise<void> answered;
+  const std::future<void> answer = answered.get_future();
+  TheEngine().Submit(std::move(decoded.request), [&](const absl::StatusOr<engine::Reply>& reply) {
+    if (reply.ok()) {
+      grpc::Slice whole;
+      if (!decoded.encode(*reply, {}).DumpToSingleSlice(&whole).ok()) std::abort();
+    } else if (absl::IsInternal(reply.status()) || absl::IsUnavailable(reply.status())) {
+      std::abort();
+    }
+    std::promise<void>(std::move(answered)).set_value();
+  });
+  answer.wait();
+}
+
+}  // namespace
+}  // namespace normd
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  if (size < 3) return 0;
+  std::vector<grpc::Slice> slices;
+  const size_t step = data[1] + 1;
+  for (size_t at = 2; at < size; at += step)
+    slices.emplace_back(data + at, std::min(step, size - at));
+  normd::Serve(data[0] % 5, {slices.data(), slices.size()});
+  normd::TheEngine().Tick();
+  return 0;
+}
