@@ -5,7 +5,8 @@ add_library(normd_kernels
   problem/binder.cc problem/checks.cc problem/names.cc problem/problem.cc
   problem/shards.cc problem/tensor_spec.cc)
 add_library(normd::kernels ALIAS normd_kernels)
-target_include_directories(normd_kernels PUBLIC include PRIVATE ${PROJECT_SOURCE_DIR})
+target_include_directories(normd_kernels
+  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_features(normd_kernels PUBLIC cxx_std_20)
 target_link_libraries(normd_kernels
   PUBLIC absl::inlined_vector absl::span absl::status absl::statusor absl::strings
@@ -18,7 +19,6 @@ target_compile_options(normd_kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
 set_source_files_properties(cpu/spans.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
-find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(normd_kernels PRIVATE OpenMP::OpenMP_CXX)
 else()

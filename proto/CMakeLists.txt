@@ -17,6 +17,6 @@ add_custom_target(normd_generated DEPENDS ${headers})
 
 add_library(normd_proto ${sources})
 add_dependencies(normd_proto normd_generated)
-target_include_directories(normd_proto SYSTEM PUBLIC ${out})
+target_include_directories(normd_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
 target_link_libraries(normd_proto PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 target_compile_options(normd_proto PRIVATE -w)

@@ -53,3 +53,32 @@ need_conda() {
   micromamba create -q -y -p "$prefix" -c conda-forge "$@" >&2 || exit
   echo "$*" >"$prefix/installed.txt"
 }
+
+# perf_analyzer's wheel needs glibc 2.38. Where the system's is older, conda-forge's runs it.
+need_perf_analyzer() {
+  local folder=$tools/perf_analyzer program loader=()
+  program=$folder/perf_analyzer/bin/perf_analyzer
+  [[ $(uname -m) == x86_64 ]] || return 0
+  [[ -f $program ]] || python -m pip install -q --target "$folder" --no-deps --only-binary :all: \
+    --platform manylinux_2_38_x86_64 perf-analyzer==2.60.0
+  chmod +x "$program"
+  if ldd "$program" 2>&1 | grep -q 'not found'; then
+    need_conda glibc sysroot_linux-64=2.39 libstdcxx openssl libzlib || return 0
+    local libraries=$tools/glibc/x86_64-conda-linux-gnu/sysroot/lib64
+    loader=("$libraries/ld-linux-x86-64.so.2" --library-path "$libraries:$tools/glibc/lib")
+  fi
+  mkdir -p "$folder/wrapper"
+  printf '#!/usr/bin/env bash\nexec %s"$@"\n' "$(printf '%q ' "${loader[@]}" "$program")" >"$folder/wrapper/perf_analyzer"
+  chmod +x "$folder/wrapper/perf_analyzer"
+  PATH=$folder/wrapper:$PATH
+}
+
+need_interop_tools() {
+  need_packages curl git prometheus nghttp2-client dpkg-dev file golang-go golang-google-grpc-dev \
+    golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc ruby ruby-grpc ruby-grpc-tools
+  need_conda cluster grpcurl etcd kubernetes-server kubernetes-client kubernetes-helm docker-compose || true
+  PATH=$PATH:$tools/cluster/bin
+  need_python tests/interop/peers.txt
+  python -m pip install -q --force-reinstall --no-deps ./client/python
+  need_perf_analyzer
+}

@@ -10,12 +10,14 @@ sources '*.sh' run .ci/run | xargs shellcheck -x
 buf lint proto
 ruff check -q
 ruff format -q --check
-mypy tests/bench
+python -m mypy tests/bench client/python/src client/python/hatch_build.py
+[[ -z $(gofmt -l client/examples) ]]
+rubocop --only Lint,Layout --format quiet client/examples
 
 # clang-tidy reads one file at a time, so it needs a build without unity files.
 # It cannot parse this CUDA; there, nvcc's warnings are errors.
-cmake -S . -B "$build/tidy" -G Ninja -DNORMD_UNITY_TESTS=OFF --log-level=WARNING >/dev/null
-cmake --build "$build/tidy" --target normd_generated >/dev/null
+cmake -S . -B "$build/tidy" -G Ninja -DNORMD_UNITY_TESTS=OFF -DNORMD_FUZZ=ON --log-level=WARNING >/dev/null
+cmake --build "$build/tidy" --target normd_generated normd_server_generated >/dev/null
 sed -i -E 's/ -(Wno-maybe-uninitialized|Wno-restrict|fopenmp)\b(-simd)?//g' "$build/tidy/compile_commands.json"
 sed -n "s|.*\"file\": \"$PWD/\(.*\.cc\)\".*|\1|p" "$build/tidy/compile_commands.json" | grep -v '\.pb\.cc$' | sort -u |
   xargs -P "$(nproc)" -n 1 clang-tidy-19 -p "$build/tidy" --quiet \

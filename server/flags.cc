@@ -214,6 +214,8 @@ std::variant<Config, int> ParseFlags(int argc, char** argv) {
   Config config;
   CLI::App app("normd: a gRPC service for batch, group, instance, layer and RMS normalization.");
   app.set_version_flag("--version", NORMD_VERSION);
+  // So that flags can be added to an image's own.
+  app.option_defaults()->take_last();
   const auto group = [&](const char* name) -> CLI::App& {
     app.option_defaults()->group(name);
     return app;

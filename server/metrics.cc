@@ -76,6 +76,7 @@ Metrics::Metrics()
                      .Name("normd_stage_duration_seconds")
                      .Help("What successful calls spent their time on.")
                      .Register(*registry_);
+  slot_wait_ = &stages.Add({{"stage", "slot"}}, LatencyBuckets());
   constexpr std::array kNames = {"arrive", "decode", "queue", "gather", "device", "encode"};
   for (size_t i = 0; i < kNames.size(); ++i)
     stages_[i] = &stages.Add({{"stage", kNames[i]}}, LatencyBuckets());
@@ -127,6 +128,8 @@ void Metrics::ObserveCall(Duration duration) { call_duration_.Observe(Seconds(du
 void Metrics::ObserveStages(const Stages& stages) {
   for (size_t i = 0; i < stages.size(); ++i) stages_[i]->Observe(Seconds(stages[i]));
 }
+
+void Metrics::ObserveSlotWait(Duration duration) { slot_wait_->Observe(Seconds(duration)); }
 
 void Metrics::ObserveBatch(int size) { batch_size_.Observe(size); }
 

@@ -73,6 +73,8 @@ class Metrics {
   void CountAborted();
   void ObserveCall(Duration duration);
   void ObserveStages(const Stages& stages);
+  // The part of arriving that is spent waiting to be read.
+  void ObserveSlotWait(Duration duration);
   void ObserveBatch(int size);
 
  private:
@@ -84,6 +86,7 @@ class Metrics {
   prometheus::Histogram& call_duration_;
   prometheus::Histogram& batch_size_;
   std::array<prometheus::Histogram*, std::tuple_size_v<Stages>> stages_{};
+  prometheus::Histogram* slot_wait_ = nullptr;
   Mutex mutex_;
   std::map<std::string, Method> methods_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Gauges> gauges_;

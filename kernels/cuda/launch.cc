@@ -249,11 +249,4 @@ absl::Status Launch(const Schedule& schedule, const Buffers& buffers, void* work
   return Launcher(schedule, buffers, workspace, stream).Run();
 }
 
-absl::Status ToStatus(cudaError_t error, const char* what) {
-  if (error == cudaSuccess) return absl::OkStatus();
-  const auto code = error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
-                                                       : absl::StatusCode::kInternal;
-  return {code, absl::StrCat(what, ": ", cudaGetErrorString(error))};
-}
-
 }  // namespace normd::internal

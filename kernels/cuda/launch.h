@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
 #include "kernels/plan/schedule.h"
 
 namespace normd::internal {
@@ -13,7 +14,12 @@ absl::Status Launch(const Schedule& schedule, const Buffers& buffers, void* work
                     cudaStream_t stream);
 
 // `what` is the call that returned `error`.
-absl::Status ToStatus(cudaError_t error, const char* what);
+inline absl::Status ToStatus(cudaError_t error, const char* what) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  const auto code = error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
+                                                       : absl::StatusCode::kInternal;
+  return {code, absl::StrCat(what, ": ", cudaGetErrorString(error))};
+}
 
 }  // namespace normd::internal
 

@@ -132,7 +132,7 @@ absl::StatusOr<JobPtr> Engine::Admit(Request request) {
 }
 
 absl::Status Engine::TakeBudgets(Job& job, size_t reply_bytes, bool small) {
-  const size_t bytes = job.payload_bytes() + kJobOverhead;
+  const size_t bytes = std::max(job.payload_bytes() + kJobOverhead, job.request().leased_bytes);
   // Large calls leave a little of each budget, so that small ones still get in.
   const auto take = [&](Budget& budget, size_t amount) {
     return budget.Take(amount, small ? 0 : budget.limit() / 16);

@@ -73,6 +73,8 @@ struct Request {
   Time deadline = Time::max();
   // The size of an output element on the wire, if that is not its type's.
   int encoded_element_bytes = 0;
+  // What the lease keeps alive, which padding can make far more than the payloads.
+  size_t leased_bytes = 0;
   std::vector<Binding> bindings;
   std::string owner;  // The caller's identity.
 };

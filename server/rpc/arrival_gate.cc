@@ -62,8 +62,9 @@ void ArrivalGate::Enter(const std::shared_ptr<Guest>& guest, const std::string& 
   }
   for (const auto& next : admitted) next->OnSlot();
   if (refused)
-    refused->OnRefused(Busy(
-        absl::StrCat("--max-waiting-calls, ", options_.max_waiting, ", are waiting to be read")));
+    refused->OnRefused(Busy(absl::StrCat("--max-waiting-calls, ", options_.max_waiting,
+                                         ", are waiting to be read")),
+                       false);
 }
 
 void ArrivalGate::Leave(const Guest* guest) {
@@ -114,7 +115,7 @@ void ArrivalGate::Tick() {
     }
     admitted = Admit();
   }
-  for (const auto& [guest, cause] : refused) guest->OnRefused(cause);
+  for (const auto& [guest, cause] : refused) guest->OnRefused(cause, true);
   for (const auto& guest : admitted) guest->OnSlot();
 }
 

@@ -36,8 +36,8 @@ class ArrivalGate {
    public:
     virtual ~Guest() = default;
     virtual void OnSlot() = 0;
-    // It has lost its slot, or its place in the line. May come at any time after Enter.
-    virtual void OnRefused(const absl::Status& cause) = 0;
+    // It has lost its slot, perhaps before OnSlot has returned, or else its place in the line.
+    virtual void OnRefused(const absl::Status& cause, bool had_slot) = 0;
   };
 
   ArrivalGate(const Options& options, Clock clock) : options_(options), clock_(std::move(clock)) {}

@@ -67,7 +67,8 @@ std::string Call::RequestId() const {
 
 void Call::Report(Metrics::Method& method, std::optional<Kind> kind, const absl::Status& status,
                   std::string_view part) const {
-  method.Count(kind, status.code());
+  const absl::StatusCode aborted_as = aborted_as_;
+  method.Count(kind, aborted_as == absl::StatusCode::kOk ? status.code() : aborted_as);
   const bool routine = status.ok() || absl::IsCancelled(status);
   const log::Level level = routine ? log::Level::debug : log::Level::warn;
   if (!log::Enabled(level) || !backend_.log_limit.Allow(Now())) return;
@@ -109,18 +110,6 @@ void Call::OnWriteDone(bool ok) {
   OnWritten(ok);
 }
 
-void Call::ReadInTime(grpc::ByteBuffer& message) {
-  read_by_ = Now() + backend_.gate.options().timeout;
-  StartRead(&message);
-}
-
-absl::Status Call::CheckSize(const grpc::ByteBuffer& message) const {
-  const size_t most = backend_.engine.options().max_message_bytes;
-  if (message.Length() <= most) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrCat("the request has ", message.Length(), " bytes; --max-message-bytes is ", most));
-}
-
 absl::Status Call::TakeStream() {
   Linger();
   NORMD_ASSIGN_OR_RETURN(stream_, backend_.streams.Take(1));
@@ -128,14 +117,13 @@ absl::Status Call::TakeStream() {
 }
 
 void Call::Tick(Time now) {
-  if (now >= read_by_.load())
-    Abort(absl::DeadlineExceededError("the next message did not arrive within --arrival-timeout"));
   if (now >= taken_by_.load())
     Abort(absl::DeadlineExceededError("the reply was not read within --reply-timeout"));
 }
 
 void Call::Abort(const absl::Status& cause) {
   if (over_.exchange(true)) return;
+  aborted_as_ = cause.code();
   const std::string message(cause.message());
   backend_.metrics.CountAborted();
   if (backend_.log_limit.Allow(Now()))

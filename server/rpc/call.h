@@ -20,7 +20,7 @@ class Call : public Reactor {
 
   explicit Call(const Setting& setting) : backend_(setting.backend), method_(setting.method) {}
 
-  // Ends the call if a time limit has passed. Call it every few milliseconds.
+  // Ends the call if its reply has gone unread for too long. Call it every few milliseconds.
   void Tick(Time now);
   // Ends the call from outside, whatever it is doing. Thread-safe.
   void Abort(const absl::Status& cause);
@@ -48,10 +48,6 @@ class Call : public Reactor {
   // One at a time, each followed by OnWritten.
   void Write(const grpc::ByteBuffer& message, std::shared_ptr<const void> lease = nullptr);
 
-  // Starts a read that must end within --arrival-timeout; then call ReadEnded.
-  void ReadInTime(grpc::ByteBuffer& message);
-  void ReadEnded() { read_by_ = Time::max(); }
-  absl::Status CheckSize(const grpc::ByteBuffer& message) const;
   // For calls that stay open.
   absl::Status TakeStream();
 
@@ -77,8 +73,9 @@ class Call : public Reactor {
   Roster::Place place_;
   Charge stream_;
   std::shared_ptr<const void> lease_;
-  std::atomic<Time> read_by_ = Time::max();
   std::atomic<Time> taken_by_ = Time::max();
+  // An aborted call sees only a cancellation, and is counted under this.
+  std::atomic<absl::StatusCode> aborted_as_ = absl::StatusCode::kOk;
   std::atomic<bool> over_ = false;  // Or aborted.
 };
 

@@ -64,7 +64,8 @@ class CallStream : public Call {
                                                        options.max_stream_calls));
     }
     std::vector<engine::Engine::Ticket> tickets;
-    for (const v1::StreamCall& call : request->calls()) tickets.push_back(SubmitOne(call, request));
+    for (const v1::StreamCall& call : request->calls())
+      tickets.push_back(SubmitOne(call, request, message_.Length() / request->calls_size()));
     {
       const MutexLock lock(mutex_);
       std::erase_if(tickets_, [](const auto& ticket) { return ticket.expired(); });
@@ -76,7 +77,7 @@ class CallStream : public Call {
   }
 
   engine::Engine::Ticket SubmitOne(const v1::StreamCall& call,
-                                   const std::shared_ptr<const void>& lease) {
+                                   const std::shared_ptr<const void>& lease, size_t share) {
     {
       const MutexLock lock(mutex_);
       ++unanswered_;
@@ -85,6 +86,7 @@ class CallStream : public Call {
     const double timeout = call.timeout_seconds();
     const bool timed = timeout > 0 && timeout < 1e8;
     const auto decode = [&](Decoded& decoded) {
+      decoded.request.leased_bytes = share;
       if (!(timeout >= 0)) return Invalid("timeout_seconds is ", timeout, "; expected at least 0");
       if (call.has_forward()) return Decode(call.forward(), lease, decoded);
       if (call.has_backward()) return Decode(call.backward(), lease, decoded);

@@ -38,6 +38,7 @@ bool IsLocal(const std::string& address) {
 
 Listener::~Listener() {
   if (server) server->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
+  if (poller) poller->Stop();
 }
 
 absl::Status Listener::Start(const std::string& where, grpc::ServerBuilder& builder,

@@ -1,5 +1,7 @@
 #include "server/rpc/poller.h"
 
+#include <utility>
+
 namespace normd::rpc {
 namespace {
 
@@ -24,12 +26,13 @@ void Poller::Start() {
   for (int i = 1; i < options_.threads; ++i) threads_.emplace_back(&Poller::Help, this);
 }
 
-Poller::~Poller() {
-  queue_->Shutdown();
+void Poller::Stop() {
+  while (live_calls > 0) std::this_thread::sleep_for(milliseconds(1));
   {
     const MutexLock lock(mutex_);
-    stopping_ = true;
+    if (std::exchange(stopping_, true)) return;
   }
+  queue_->Shutdown();
   crowded_.notify_all();
   for (std::thread& thread : threads_) thread.join();
   while (Poll(kForever) != Queue::SHUTDOWN) {

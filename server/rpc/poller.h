@@ -37,14 +37,18 @@ class Poller {
   };
 
   Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, const Options& options);
-  // The server must have shut down.
-  ~Poller();
+  ~Poller() { Stop(); }
 
   void Start();
+  // Once the server has shut down, and while it still exists: the last events use it.
+  // Waits for calls that a device still has.
+  void Stop();
   grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
 
   // Short calls that have begun and are not yet answered.
   std::atomic<int> open_calls = 0;
+  // All that have begun and may yet use the queue.
+  std::atomic<int> live_calls = 0;
 
  private:
   void Lead();

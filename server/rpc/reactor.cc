@@ -33,6 +33,7 @@ class Wire {
   void Began(bool ok) {
     std::unique_ptr<Wire> self(this);
     if (!ok) return;
+    ++poller_.live_calls;
     Await(service_, method_, poller_);
     ++poller_.open_calls;
     reactor_ = service_.methods_[method_].second();
@@ -66,6 +67,7 @@ class Wire {
   void Release(bool /*ok*/) {
     if (--holds_ > 0) return;
     reactor_->OnDone();
+    --poller_.live_calls;
     const auto last = std::move(reactor_);
   }
 

@@ -2,6 +2,7 @@
 
 #include "normd/kernels/status.h"
 #include "normd/v1/service.pb.h"
+#include "server/rpc/gated_call.h"
 #include "server/rpc/streaming_calls.h"
 #include "server/rpc/submit.h"
 #include "wire/codec.h"
@@ -10,27 +11,29 @@
 namespace normd::rpc {
 namespace {
 
-class Upload : public Call {
+class Upload : public GatedCall {
  public:
-  using Call::Call;
+  using GatedCall::GatedCall;
 
  private:
   void Begin() override { Continue(TakeStream()); }
 
   void Continue(const absl::Status& status) {
-    if (status.ok()) return ReadInTime(message_);
+    LeaveGate();
+    if (status.ok()) return ReadGated();
     draft_.reset();
     End(status);
   }
 
-  void OnReadDone(bool ok) override {
-    ReadEnded();
-    const absl::Status status = Contained([&] { return ok ? Store() : Publish(); });
+  void OnMessage(const absl::Status& read) override {
+    const absl::Status status = Contained([&] {
+      if (absl::IsOutOfRange(read)) return Publish();
+      return read.ok() ? Store() : read;
+    });
     if (!status.ok()) Continue(status);
   }
 
   absl::Status Store() {
-    NORMD_RETURN_IF_ERROR(CheckSize(message_));
     struct Chunk {
       v1::UploadRequest request;
       wire::Payloads payloads;
@@ -83,37 +86,36 @@ class Upload : public Call {
     wire::Describe(draft_->tensor.spec, *response.mutable_tensor());
     response.mutable_tensor()->set_handle(
         backend().engine.storage().residents().Publish(owner(), *std::move(draft_)));
+    LeaveGate();
     EndWith(wire::Serialize(response, {}));
     return absl::OkStatus();
   }
 
-  grpc::ByteBuffer message_;
   std::optional<store::Residents::Draft> draft_;
   size_t received_ = 0;
 };
 
-class Download : public Call {
+class Download : public GatedCall {
  public:
-  using Call::Call;
+  using GatedCall::GatedCall;
 
  private:
   void Begin() override {
     const absl::Status status = TakeStream();
     if (!status.ok()) return End(status);
-    ReadInTime(message_);
+    ReadGated();
   }
 
-  void OnReadDone(bool ok) override {
-    ReadEnded();
-    const absl::Status status =
-        ok ? Open() : absl::CancelledError("the call ended without a whole request");
-    message_.Clear();
+  void OnMessage(const absl::Status& read) override {
+    absl::Status status = read.ok() ? Open() : read;
+    if (absl::IsOutOfRange(read))
+      status = absl::CancelledError("the call ended without a whole request");
+    LeaveGate();
     if (!status.ok()) return End(status);
     SendChunk();
   }
 
   absl::Status Open() {
-    NORMD_RETURN_IF_ERROR(CheckSize(message_));
     v1::DownloadRequest request;
     NORMD_RETURN_IF_ERROR(wire::Parse(message_, request).status());
     store::Residents& residents = backend().engine.storage().residents();
@@ -152,7 +154,6 @@ class Download : public Call {
     End(status);
   }
 
-  grpc::ByteBuffer message_;
   store::Resident tensor_;
   size_t sent_ = 0;
 };

@@ -2,38 +2,14 @@
 
 namespace normd::rpc {
 
-void UnaryCall::Begin() { backend().gate.Enter(Self<Guest>(this), peer()); }
-
-void UnaryCall::OnSlot() {
-  State expected = kWaiting;
-  if (!state_.compare_exchange_strong(expected, kStarting)) return;
-  StartRead(&message_);
-  expected = kStarting;
-  state_.compare_exchange_strong(expected, kReading);
-}
-
-void UnaryCall::OnRefused(const absl::Status& cause) {
-  State state = state_;
-  do {
-    if (state == kOver) return;
-    // Finishing now could come before StartRead.
-    if (state == kStarting) return Abort(cause);
-  } while (!state_.compare_exchange_weak(state, kOver));
-  End(cause);
-}
-
-void UnaryCall::OnReadDone(bool ok) {
-  if (state_.exchange(kOver) != kOver) {
-    const absl::Status status =
-        ok ? CheckSize(message_) : absl::CancelledError("the call ended without a whole request");
-    if (status.ok()) {
-      handler_(Self(this), message_);
-    } else {
-      End(status);
-    }
+void UnaryCall::OnMessage(const absl::Status& status) {
+  if (status.ok()) {
+    handler_(Self(this), message_);
+  } else {
+    End(absl::IsOutOfRange(status) ? absl::CancelledError("the call ended without a whole request")
+                                   : status);
   }
-  message_.Clear();
-  backend().gate.Leave(this);
+  LeaveGate();
 }
 
 void UnaryCall::Answer(const absl::Status& status, const google::protobuf::Message& response) {
@@ -42,8 +18,12 @@ void UnaryCall::Answer(const absl::Status& status, const google::protobuf::Messa
 }
 
 void UnaryCall::Run(absl::FunctionRef<absl::Status(Decoded&)> decode) {
+  const auto charged = [&](Decoded& decoded) {
+    decoded.request.leased_bytes = message_.Length();
+    return decode(decoded);
+  };
   const engine::Engine::Ticket ticket =
-      Submit(*this, started(), deadline(), decode,
+      Submit(*this, started(), deadline(), charged,
              [self = Self(this)](std::optional<Kind> kind, absl::StatusOr<Encoded> reply) {
                self->kind_ = kind;
                if (!reply.ok()) return self->End(reply.status());
@@ -59,7 +39,7 @@ void UnaryCall::Run(absl::FunctionRef<absl::Status(Decoded&)> decode) {
 
 // Whoever has the call still ends it: the gate, the read or the engine.
 void UnaryCall::OnCancel() {
-  if (backend().gate.Withdraw(this)) return End(absl::CancelledError("the call was cancelled"));
+  GatedCall::OnCancel();
   engine::Engine::Ticket ticket;
   {
     const MutexLock lock(ticket_mutex_);

@@ -4,21 +4,22 @@
 #include <functional>
 
 #include "normd/kernels/status.h"
-#include "server/rpc/call.h"
+#include "server/rpc/gated_call.h"
 #include "server/rpc/submit.h"
 #include "wire/codec.h"
 
 namespace normd::rpc {
 
-// A call with one request, which it reads once it has an arrival slot.
-class UnaryCall : public Call, public ArrivalGate::Guest {
+// A call with one request.
+class UnaryCall : public GatedCall {
  public:
   using Ptr = std::shared_ptr<UnaryCall>;
   // Must see to it that the call is ended, now or later.
   using Handler = std::function<void(const Ptr&, const grpc::ByteBuffer&)>;
 
   // `handler` must outlive the call.
-  UnaryCall(const Setting& setting, const Handler& handler) : Call(setting), handler_(handler) {}
+  UnaryCall(const Setting& setting, const Handler& handler)
+      : GatedCall(setting), handler_(handler) {}
 
   using Call::End;
   void Answer(const absl::Status& status, const google::protobuf::Message& response);
@@ -26,18 +27,11 @@ class UnaryCall : public Call, public ArrivalGate::Guest {
   void Run(absl::FunctionRef<absl::Status(Decoded&)> decode);
 
  private:
-  enum State : uint8_t { kWaiting, kStarting, kReading, kOver };
-
-  void Begin() override;
-  void OnSlot() override;
-  void OnRefused(const absl::Status& cause) override;
-  void OnReadDone(bool ok) override;
+  void Begin() override { ReadGated(); }
+  void OnMessage(const absl::Status& status) override;
   void OnCancel() override;
 
   const Handler& handler_;
-  grpc::ByteBuffer message_;
-  // Decides between the read and a refusal.
-  std::atomic<State> state_ = kWaiting;
 
   Mutex ticket_mutex_;
   bool cancelled_ ABSL_GUARDED_BY(ticket_mutex_) = false;

@@ -72,10 +72,15 @@ class Bench:
         for name, reports in runs.items():
             r = sorted(reports, key=lambda r: float(r["calls_per_second"]))[self.repeats // 2]
             medians.append(r)
-            self.rows.append(
-                f"| {work} | {name} | {r['calls_per_second']:,.0f} | {r['bytes_per_second'] / 1e9:.2f}"
-                f" | {r['p50_seconds'] * 1e6:,.0f} | {r['p99_seconds'] * 1e6:,.0f} | {r['mean_batch_size']:.1f} |"
-            )
+            cells = [
+                work,
+                name,
+                f"{r['calls_per_second']:,.0f}",
+                f"{r['bytes_per_second'] / 1e9:.2f}",
+                *(f"{r[key] * 1e6:,.0f}" for key in ("p50_seconds", "p99_seconds")),
+                f"{r['mean_batch_size']:.1f}",
+            ]
+            self.rows.append(f"| {' | '.join(cells)} |")
             print(self.rows[-1], file=sys.stderr)
         return medians
 
@@ -130,7 +135,7 @@ def compare(
             f"{p50['shm'] / copy:.2f}×"
         )
         found[
-            f"64 MiB by CUDA IPC and by handle: p50 over the kernel ({kernel:.0f} µs) and a small echo"
+            f"64 MiB by CUDA IPC, by handle: p50 over a small echo and the {kernel:.0f} µs kernel"
         ] = ", ".join(
             f"{p50[transport] - kernel - echo_us:+.0f} µs" for transport in ("cuda-ipc", "handle")
         )

@@ -3,7 +3,11 @@
 import contextlib
 import os
 import re
+import shutil
+import socket
 import subprocess
+import tempfile
+import time
 from pathlib import Path
 
 import grpc
@@ -13,6 +17,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("NORMD_BUILD_DIR", ROOT / "build"))
+REQUIRE_GPU = os.environ.get("NORMD_REQUIRE_GPU") == "1"
 DTYPES = [None, torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int8]
 
 POOL = descriptor_pool.DescriptorPool()
@@ -65,27 +70,107 @@ class Server:
         }
 
 
+def needs(*tools):
+    missing = [tool for tool in tools if shutil.which(tool) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"{missing} is not installed")
+
+
+def output_of(*command, timeout=300, **options):
+    done = subprocess.run(
+        [str(part) for part in command], capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def blocks(page, language):
+    """The code blocks of a page of the manual."""
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def eventually(attempt, seconds=90):
+    limit = time.monotonic() + seconds
+    while not (result := attempt()):
+        assert time.monotonic() < limit
+        time.sleep(0.2)
+    return result
+
+
 @contextlib.contextmanager
-def start_server():
-    device = "cuda:0" if os.environ.get("NORMD_REQUIRE_GPU") == "1" else "auto"
-    flags = ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0", "--device", device]
-    process = subprocess.Popen([BUILD / "bin/normd", *flags], stderr=subprocess.PIPE, text=True)
-    try:
-        log = ""
-        while "listening on" not in log:
-            line = process.stderr.readline()
-            assert line, log
-            log += line
-        yield Server(re.search(r"listening on (\S+)", log)[1], re.search(r"http://([^/]+)", log)[1])
-    finally:
-        process.terminate()
-        process.communicate(timeout=30)
+def running(*command):
+    """Gives the process and a function that reads its log."""
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen([str(part) for part in command], stdout=log, stderr=log)
+        try:
+            yield process, Path(log.name).read_text
+        finally:
+            process.terminate()
+            try:
+                process.wait(20)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+@contextlib.contextmanager
+def start_server(*flags, program=BUILD / "bin/normd"):
+    device = ["--device", "cuda:0" if REQUIRE_GPU else "auto"]
+    ports = ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
+    with running(program, *device, *flags, *ports) as (process, log):
+        eventually(lambda: re.search(r"listening on .*\n", log()) or process.poll() is not None)
+        assert process.poll() is None, log()
+        started = Server(
+            re.search(r'listening on ([^\s"]+)', log())[1], re.search(r"http://([^/]+)", log())[1]
+        )
+        started.log = log
+        yield started
     assert process.returncode == 0
+
+
+@pytest.fixture
+def _gpu():
+    if not torch.cuda.is_available():
+        (pytest.fail if REQUIRE_GPU else pytest.skip)("no GPU")
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    """A folder with a self-signed tls.crt for localhost, its tls.key, and a file of tokens."""
+    folder = tmp_path_factory.mktemp("secrets")
+    output_of(
+        *[
+            "openssl",
+            "req",
+            "-x509",
+            "-newkey",
+            "rsa:2048",
+            "-nodes",
+            "-days",
+            "1",
+            "-subj",
+            "/CN=normd",
+            "-addext",
+            "subjectAltName=DNS:localhost",
+        ],
+        "-keyout",
+        folder / "tls.key",
+        "-out",
+        folder / "tls.crt",
+    )
+    shutil.copy(folder / "tls.crt", folder / "ca.crt")
+    (folder / "tokens").write_text("tester open-sesame\n")
+    return folder
 
 
 @pytest.fixture(scope="session")
 def server():
-    with start_server() as started:
+    with start_server("--allow-shared-memory", "/dev/shm/normd-", "--allow-cuda-ipc") as started:
         yield started
 
 

@@ -1,28 +1,14 @@
 """The README's own lines with grpcurl and Prometheus, and normctl with NumPy's files."""
 
 import json
+import os
 import re
 import shlex
-import shutil
-import subprocess
-import time
-import urllib.error
-import urllib.parse
-import urllib.request
 
 import grpc
 import numpy as np
 import pytest
-import torch
-from conftest import BUILD, ROOT
-
-
-def needs(tool):
-    return pytest.mark.skipif(shutil.which(tool) is None, reason=f"{tool} is not installed")
-
-
-def output_of(*command):
-    return subprocess.run(command, check=True, capture_output=True, text=True, timeout=60).stdout
+from conftest import BUILD, ROOT, blocks, needs, output_of, start_server
 
 
 @needs("grpcurl")
@@ -51,40 +37,37 @@ def test_a_compressed_request_is_refused(server):
     assert refusal.value.code() == grpc.StatusCode.UNIMPLEMENTED
 
 
-@needs("prometheus")
-def test_prometheus_answers_the_readme_query(server, tmp_path):
-    query = re.search(r"^histogram_quantile.*$", (ROOT / "README.md").read_text(), re.M)[0]
-    job = {"job_name": "normd", "static_configs": [{"targets": [server.metrics]}]}
-    config = tmp_path / "prometheus.yml"
-    config.write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
-    log = tmp_path / "log"
-    flags = [f"--config.file={config}", f"--storage.tsdb.path={tmp_path}"]
-    with log.open("w") as file:
-        command = ["prometheus", *flags, "--web.listen-address=127.0.0.1:0"]
-        prometheus = subprocess.Popen(command, stderr=file)
-    try:
-        p99 = float("nan")
-        for _ in range(120):
-            time.sleep(0.5)
-            server.call("Forward", norm={"kind": "NORM_KIND_LAYER"}, x=torch.randn(4, 8))
-            if listening := re.search(r"Listening on\" address=(\S+)", log.read_text()):
-                p99 = ask(listening[1], query)
-            if p99 > 0:
-                break
-        assert 1e-5 < p99 < 10, log.read_text()
-    finally:
-        prometheus.terminate()
-        prometheus.wait(30)
+@needs("h2load")
+def test_h2load_sends_normctls_request(tmp_path):
+    (block,) = (block for block in blocks("docs/load-testing.md", "sh") if "h2load" in block)
+    with start_server() as own:
+        path = {"PATH": f"{BUILD / 'bin'}:{os.environ['PATH']}"}
+        output_of(
+            "bash",
+            "-ec",
+            block.replace("127.0.0.1:50051", own.address),
+            cwd=tmp_path,
+            env=os.environ | path,
+        )
+        page = output_of("curl", "-fsS", "--noproxy", "*", f"http://{own.metrics}/metrics")
+    assert 'normd_requests_total{code="OK",kind="group",method="Forward"} 10000\n' in page
 
 
-def ask(address, query):
-    url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': query})}"
-    try:
-        with urllib.request.urlopen(url, timeout=10) as response:
-            result = json.load(response)["data"]["result"]
-    except urllib.error.HTTPError:  # It is still starting.
-        return float("nan")
-    return float(result[0]["value"][1]) if result else float("nan")
+@pytest.mark.parametrize(
+    "language",
+    [
+        pytest.param(0, marks=needs("go", "protoc-gen-go-grpc"), id="go"),
+        pytest.param(1, marks=needs("grpc_tools_ruby_protoc"), id="ruby"),
+    ],
+)
+def test_the_examples(server, tmp_path, language):
+    for folder in ("proto", "client"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    page = (ROOT / "client/examples/README.md").read_text()
+    script = blocks("client/examples/README.md", "sh")[language]
+    script = re.sub(r"^go mod .*$", re.search(r"`(export GO111.*?)`", page)[1], script, flags=re.M)
+    printed = output_of("bash", "-ec", f"{script.rstrip()} {server.address}", cwd=tmp_path)
+    assert printed == "8388608 bytes, ending in -1.3416 -0.4472 0.4472 1.3416\n"
 
 
 @pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])

@@ -7,7 +7,7 @@ namespace {
 
 struct RecordingGuest : rpc::ArrivalGate::Guest {
   void OnSlot() override { events += "slot "; }
-  void OnRefused(const absl::Status& cause) override {
+  void OnRefused(const absl::Status& cause, bool /*had_slot*/) override {
     events += absl::IsDeadlineExceeded(cause) ? "timeout " : "busy ";
   }
   std::string events;

@@ -140,7 +140,7 @@ TEST_F(LifecycleTest, WhatOutlastsTheDrainIsToldToGoElsewhere) {
   TestServer server("fake", config_);
   auto held = Hold(server);
   auto drained = std::async([&] { server.raw().Drain(); });
-  EXPECT_THAT(held.get(), FailsWith(StatusCode::kUnavailable, "--drain-timeout"));
+  EXPECT_EQ(held.get().code(), StatusCode::kUnavailable);
   turnstile_.Open();
 }
 

@@ -28,6 +28,14 @@ TEST(LimitsTest, MessageBytes) {
             1);
 }
 
+TEST(LimitsTest, PaddingCountsAsQueuedBytes) {
+  const TestServer server("cpu", {.engine = {.max_queued_bytes = 1 << 20}});
+  v1::ForwardRequest padded = SmallRequest();
+  v1::ForwardRequest::GetReflection()->MutableUnknownFields(&padded)->AddLengthDelimited(
+      99, std::string(1 << 20, 0));
+  EXPECT_THAT(server.Connect().Forward(padded).status(), Exhausts("--max-queued-bytes"));
+}
+
 TEST(LimitsTest, GetServerInfoShowsEveryOne) {
   const v1::Limits limits = TestServer("cpu").Connect().GetServerInfo()->limits();
   std::vector<const google::protobuf::FieldDescriptor*> set;

@@ -11,7 +11,24 @@ from ._stream import Stream
 from ._tensors import Handle, InRegion
 
 __all__ = [
-    "AsyncClient", "AsyncStream", "Client", "Error", "Handle", "InRegion", "InvalidArgumentError", "Norm",
-    "NotFoundError", "Result", "SharedMemory", "Stream", "Sync", "Tls", "batch_norm", "default_client",
-    "group_norm", "instance_norm", "layer_norm", "rms_norm",
+    "AsyncClient",
+    "AsyncStream",
+    "Client",
+    "Error",
+    "Handle",
+    "InRegion",
+    "InvalidArgumentError",
+    "Norm",
+    "NotFoundError",
+    "Result",
+    "SharedMemory",
+    "Stream",
+    "Sync",
+    "Tls",
+    "batch_norm",
+    "default_client",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "rms_norm",
 ]

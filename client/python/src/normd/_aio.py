@@ -39,8 +39,15 @@ class AsyncStream(AsyncOperations):
 class AsyncClient(AsyncOperations):
     """As Client, with coroutines."""
 
-    def __init__(self, address: str | Sequence[str] | None = None, *, tls: Tls | None = None, token: str | None = None,
-                 timeout: float | None = 120, retries: int = 5) -> None:
+    def __init__(
+        self,
+        address: str | Sequence[str] | None = None,
+        *,
+        tls: Tls | None = None,
+        token: str | None = None,
+        timeout: float | None = 120,
+        retries: int = 5,
+    ) -> None:
         self._client = Client(address, tls=tls, token=token, timeout=timeout, retries=retries)
         self._places = self._client._places
 
@@ -54,14 +61,20 @@ class AsyncClient(AsyncOperations):
         await self.close()
 
     async def _run(self, call: Call, pick: Callable[[Result], object]) -> Any:
-        response = await self._client._connection.call_async(call.method, call.request, call.stateful)
+        response = await self._client._connection.call_async(
+            call.method, call.request, call.stateful
+        )
         return pick(call.finish(response))
 
     async def info(self) -> Any:
         return await asyncio.to_thread(self._client.info)
 
-    async def upload(self, array: Array, *, ttl: float = 0, device: str = "", quant_scale: float = 0) -> Handle:
-        return await asyncio.to_thread(self._client.upload, array, ttl=ttl, device=device, quant_scale=quant_scale)
+    async def upload(
+        self, array: Array, *, ttl: float = 0, device: str = "", quant_scale: float = 0
+    ) -> Handle:
+        return await asyncio.to_thread(
+            self._client.upload, array, ttl=ttl, device=device, quant_scale=quant_scale
+        )
 
     async def download(self, handle: Handle) -> Array:
         return await asyncio.to_thread(self._client.download, handle)
@@ -75,7 +88,9 @@ class AsyncClient(AsyncOperations):
             await asyncio.to_thread(stream.close)
 
     @contextlib.asynccontextmanager
-    async def shared_memory(self, size: int, prefix: str = "/dev/shm/normd-") -> AsyncIterator[SharedMemory]:
+    async def shared_memory(
+        self, size: int, prefix: str = "/dev/shm/normd-"
+    ) -> AsyncIterator[SharedMemory]:
         region = await asyncio.to_thread(self._client.shared_memory, size, prefix)
         try:
             yield region

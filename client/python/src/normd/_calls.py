@@ -86,17 +86,32 @@ class Places:
     delete: Callable[[str], None]
 
 
-_ENUMS = {"kind": "NormKind", "layout": "Layout", "mode": "Mode", "activation": "Activation", "output_dtype": "DataType"}
-_SHARDS = {"moments": ("mean", "centered_sum_of_squares"), "gradient_sums": ("sum_dy", "sum_dy_x_hat")}
+_ENUMS = {
+    "kind": "NormKind",
+    "layout": "Layout",
+    "mode": "Mode",
+    "activation": "Activation",
+    "output_dtype": "DataType",
+}
+_SHARDS = {
+    "moments": ("mean", "centered_sum_of_squares"),
+    "gradient_sums": ("sum_dy", "sum_dy_x_hat"),
+}
 
 
 def _encode_shard(name: str, shard: Array) -> dict[str, Any]:
     first, second = _SHARDS[name]
-    return {"count": int(shard[0, 0]) if len(shard) else 0, first: shard[:, 1].tolist(), second: shard[:, 2].tolist()}
+    return {
+        "count": int(shard[0, 0]) if len(shard) else 0,
+        first: shard[:, 1].tolist(),
+        second: shard[:, 2].tolist(),
+    }
 
 
 class Call:
-    def __init__(self, method: str, norm: Norm, arguments: Mapping[str, Any], places: Places) -> None:
+    def __init__(
+        self, method: str, norm: Norm, arguments: Mapping[str, Any], places: Places
+    ) -> None:
         self.method = method
         self._places = places
         given = {name: value for name, value in arguments.items() if value is not None}
@@ -106,11 +121,14 @@ class Call:
         if unknown := given.keys() - request_class.DESCRIPTOR.fields_by_name.keys():
             raise TypeError(f"{method} takes no {', '.join(sorted(unknown))}")
         fields = {name: self._encode(name, value) for name, value in given.items()}
-        self.stateful = "sync" in fields or any(isinstance(f, dict) and f.keys() & {"handle", "region"} for f in fields.values())
+        self.stateful = "sync" in fields or any(
+            isinstance(f, dict) and f.keys() & {"handle", "region"} for f in fields.values()
+        )
         fields["x"]["quant_scale"] = quant_scale
         fields["norm"] = {
             name: enum_value(_ENUMS[name], value) if name in _ENUMS else value
-            for name, value in vars(norm).items() if value is not None
+            for name, value in vars(norm).items()
+            if value is not None
         }
         self.request = request_class(**fields)
         for name in keep:
@@ -142,15 +160,21 @@ class Call:
             return
         dtype = norm.output_dtype or x.dtype.name
         if (target.shape, target.dtype.name) != (x.shape, dtype):
-            raise ValueError(f"out for {name} is {target.dtype} {target.shape}; expected {dtype} {x.shape}")
+            raise ValueError(
+                f"out for {name} is {target.dtype} {target.shape}; expected {dtype} {x.shape}"
+            )
         place = target
         if isinstance(place, np.ndarray):
             # The server would fill the gaps of a strided view with zeros.
-            located = self._places.locate(place) if in_memory_order(place).flags.c_contiguous else None
+            located = (
+                self._places.locate(place) if in_memory_order(place).flags.c_contiguous else None
+            )
             if located is None:
                 return
             place = located
-        strides = place.strides or tuple(int(np.prod(place.shape[i + 1 :])) for i in range(len(place.shape)))
+        strides = place.strides or tuple(
+            int(np.prod(place.shape[i + 1 :])) for i in range(len(place.shape))
+        )
         if self.request.output_strides and tuple(self.request.output_strides) != strides:
             raise ValueError("out has dx and dresidual with different strides; expected the same")
         self.request.output_strides[:] = strides
@@ -163,7 +187,9 @@ class Call:
             name, target = field.name, self._out.get(field.name)
             if name in _SHARDS:
                 first, second = (list(getattr(value, part)) for part in _SHARDS[name])
-                result.arrays[name] = np.array([[value.count] * len(first), first, second], np.float64).T
+                result.arrays[name] = np.array(
+                    [[value.count] * len(first), first, second], np.float64
+                ).T
             elif name == "timing":
                 continue
             elif value.handle:

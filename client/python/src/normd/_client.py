@@ -27,8 +27,15 @@ class Client(Operations[Array, Result]):
     names a handle, a region or a sync group goes to the first server and is not retried.
     """
 
-    def __init__(self, address: str | Sequence[str] | None = None, *, tls: Tls | None = None, token: str | None = None,
-                 timeout: float | None = 120, retries: int = 5) -> None:
+    def __init__(
+        self,
+        address: str | Sequence[str] | None = None,
+        *,
+        tls: Tls | None = None,
+        token: str | None = None,
+        timeout: float | None = 120,
+        retries: int = 5,
+    ) -> None:
         if address is None:
             address = os.environ.get("NORMD_SERVER", "127.0.0.1:50051")
         addresses = address.split(",") if isinstance(address, str) else address
@@ -62,7 +69,9 @@ class Client(Operations[Array, Result]):
         return self._connection.call(method, request, stateful=method != "GetServerInfo")
 
     def _locate(self, array: Array) -> InRegion | None:
-        return next(filter(None, (region.locate(array) for region in list(self._shared.values()))), None)
+        return next(
+            filter(None, (region.locate(array) for region in list(self._shared.values()))), None
+        )
 
     def info(self) -> Any:
         """The API's GetServerInfoResponse."""
@@ -71,11 +80,16 @@ class Client(Operations[Array, Result]):
     def stream(self) -> Stream:
         return Stream(self._connection, self._places, self.info().limits)
 
-    def upload(self, array: Array, *, ttl: float = 0, device: str = "", quant_scale: float = 0) -> Handle:
+    def upload(
+        self, array: Array, *, ttl: float = 0, device: str = "", quant_scale: float = 0
+    ) -> Handle:
         """Keeps an array of any size on the server, until it goes unused for `ttl` seconds."""
         description, data = flatten(np.asarray(array), "the array")
         request = message_class("UploadRequest")
-        first = request(tensor=description | {"quant_scale": quant_scale}, keep={"ttl_seconds": ttl, "device": device})
+        first = request(
+            tensor=description | {"quant_scale": quant_scale},
+            keep={"ttl_seconds": ttl, "device": device},
+        )
 
         def chunks() -> Iterator[Any]:
             yield first
@@ -83,7 +97,9 @@ class Client(Operations[Array, Result]):
                 yield request(tensor={"data": data[start : start + _CHUNK_BYTES].tobytes()})
 
         try:
-            response = self._connection.open("stream_unary", "Upload", chunks(), self._connection.timeout)
+            response = self._connection.open(
+                "stream_unary", "Upload", chunks(), self._connection.timeout
+            )
         except grpc.RpcError as error:
             raise from_grpc(error) from None
         return to_handle(response.tensor, self._places.delete)
@@ -92,7 +108,9 @@ class Client(Operations[Array, Result]):
         request = message_class("DownloadRequest")(handle=handle.id)
         description, data = None, bytearray()
         try:
-            for chunk in self._connection.open("unary_stream", "Download", request, self._connection.timeout):
+            for chunk in self._connection.open(
+                "unary_stream", "Download", request, self._connection.timeout
+            ):
                 description = description or chunk.tensor
                 data += chunk.tensor.data
         except grpc.RpcError as error:
@@ -101,7 +119,12 @@ class Client(Operations[Array, Result]):
 
     def shared_memory(self, size: int, prefix: str = "/dev/shm/normd-") -> SharedMemory:
         """`size` bytes to make arrays in. `prefix` is the server's --allow-shared-memory."""
-        region = SharedMemory(size, prefix, lambda name, file: self._ask("RegisterRegion", name=name, shared_memory=file), self.unregister)
+        region = SharedMemory(
+            size,
+            prefix,
+            lambda name, file: self._ask("RegisterRegion", name=name, shared_memory=file),
+            self.unregister,
+        )
         self._shared[region.name] = region
         return region
 

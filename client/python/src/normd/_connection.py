@@ -38,7 +38,10 @@ class Tls:
 
 
 def _open_channel(address: str, tls: Tls | None, spread: bool) -> grpc.Channel:
-    options: list[tuple[str, object]] = [*_OPTIONS, ("grpc.lb_policy_name", "round_robin" if spread else "pick_first")]
+    options: list[tuple[str, object]] = [
+        *_OPTIONS,
+        ("grpc.lb_policy_name", "round_robin" if spread else "pick_first"),
+    ]
     if tls is None:
         return grpc.insecure_channel(address, options)
     if (tls.cert is None) != (tls.key is None):
@@ -50,7 +53,14 @@ def _open_channel(address: str, tls: Tls | None, spread: bool) -> grpc.Channel:
 
 
 class Connection:
-    def __init__(self, addresses: Sequence[str], tls: Tls | None, token: str | None, timeout: float | None, retries: int) -> None:
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        tls: Tls | None,
+        token: str | None,
+        timeout: float | None,
+        retries: int,
+    ) -> None:
         if not addresses:
             raise ValueError("the list of addresses is empty")
         # gRPC's own complaint would quote the token.
@@ -85,11 +95,19 @@ class Connection:
         channels = [self._home] if stateful else self._channels
         for attempt in range(1 if stateful else len(channels) * (self._retries + 1)):
             rounds, place = divmod(attempt, len(channels))
-            pause = 0.025 * 2 ** min(rounds, 6) * random.uniform(1, 1.5) if rounds and not place else 0
-            left = None if self.timeout is None else self.timeout - (time.monotonic() - start) - pause
+            pause = (
+                0.025 * 2 ** min(rounds, 6) * random.uniform(1, 1.5) if rounds and not place else 0
+            )
+            left = (
+                None if self.timeout is None else self.timeout - (time.monotonic() - start) - pause
+            )
             if attempt > 0 and left is not None and left <= 0:
                 return
-            yield self._stub(channels[(first + attempt) % len(channels)], "unary_unary", method), pause, left
+            yield (
+                self._stub(channels[(first + attempt) % len(channels)], "unary_unary", method),
+                pause,
+                left,
+            )
 
     @staticmethod
     @contextlib.contextmanager

@@ -4,7 +4,13 @@ import grpc
 class Error(Exception):
     """A call failed. `code` is gRPC's name for how, such as "UNAVAILABLE"."""
 
-    def __init__(self, code: str, message: str, retry_after: float | None = None, request_id: str | None = None) -> None:
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        retry_after: float | None = None,
+        request_id: str | None = None,
+    ) -> None:
         super().__init__(code, message, retry_after, request_id)
         self.code = code
         self.message = message
@@ -25,12 +31,22 @@ class NotFoundError(Error, LookupError):
     """The server has no such handle or region."""
 
 
-def make_error(code: str, message: str, retry_after: float | None = None, request_id: str | None = None) -> Error:
-    kinds: dict[str, type[Error]] = {"INVALID_ARGUMENT": InvalidArgumentError, "NOT_FOUND": NotFoundError}
+def make_error(
+    code: str, message: str, retry_after: float | None = None, request_id: str | None = None
+) -> Error:
+    kinds: dict[str, type[Error]] = {
+        "INVALID_ARGUMENT": InvalidArgumentError,
+        "NOT_FOUND": NotFoundError,
+    }
     return kinds.get(code, Error)(code, message, retry_after, request_id)
 
 
 def from_grpc(error: grpc.RpcError) -> Error:
     trailers = dict(error.trailing_metadata() or ())
     wait = trailers.get("grpc-retry-pushback-ms")
-    return make_error(error.code().name, error.details() or "", int(wait) / 1000 if wait else None, trailers.get("x-request-id"))
+    return make_error(
+        error.code().name,
+        error.details() or "",
+        int(wait) / 1000 if wait else None,
+        trailers.get("x-request-id"),
+    )

@@ -18,9 +18,15 @@ ResultT = TypeVar("ResultT")
 
 
 def last_axes(shape: Sequence[int], normalized_shape: int | Sequence[int]) -> range:
-    wanted = (normalized_shape,) if isinstance(normalized_shape, int | np.integer) else tuple(normalized_shape)
+    wanted = (
+        (normalized_shape,)
+        if isinstance(normalized_shape, int | np.integer)
+        else tuple(normalized_shape)
+    )
     if not wanted or tuple(shape[-len(wanted) :]) != wanted:
-        raise ValueError(f"normalized_shape is {wanted}; expected the last extents of {tuple(shape)}")
+        raise ValueError(
+            f"normalized_shape is {wanted}; expected the last extents of {tuple(shape)}"
+        )
     return range(-len(wanted), 0)
 
 
@@ -54,21 +60,34 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
     def forward(self, norm: Norm, x: Tensor, **arguments: "Unpack[Arguments]") -> ResultT:
         return self._result("Forward", norm, x, **arguments)
 
-    def backward(self, norm: Norm, x: Tensor, dy: Tensor, **arguments: "Unpack[Arguments]") -> ResultT:
+    def backward(
+        self, norm: Norm, x: Tensor, dy: Tensor, **arguments: "Unpack[Arguments]"
+    ) -> ResultT:
         return self._result("Backward", norm, x, dy=dy, **arguments)
 
     def moments(self, norm: Norm, x: Tensor) -> ArrayT:
         """This rank's share of a synchronized batch norm's statistics."""
         return self._array("ComputeMoments", "moments", norm, x)
 
-    def gradient_sums(self, norm: Norm, x: Tensor, dy: Tensor, **arguments: "Unpack[Arguments]") -> ArrayT:
+    def gradient_sums(
+        self, norm: Norm, x: Tensor, dy: Tensor, **arguments: "Unpack[Arguments]"
+    ) -> ArrayT:
         """Likewise of its gradient."""
         return self._array("ComputeGradientSums", "gradient_sums", norm, x, dy=dy, **arguments)
 
-    def _y(self, norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, out: Array | None,
-           running: tuple[Tensor | None, Tensor | None] = (None, None)) -> ArrayT:
+    def _y(
+        self,
+        norm: Norm,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        out: Array | None,
+        running: tuple[Tensor | None, Tensor | None] = (None, None),
+    ) -> ArrayT:
         if norm.mode == "inference" and any(tensor is None for tensor in running):
-            raise ValueError("running_mean and running_var are needed unless the input's statistics are used")
+            raise ValueError(
+                "running_mean and running_var are needed unless the input's statistics are used"
+            )
         targets = {} if out is None else {"y": out}
         sent = dict(zip(("running_mean", "running_variance"), running, strict=True))
         for name, tensor in sent.items():
@@ -77,33 +96,97 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
                     raise TypeError(f"{name} is updated in place; expected an array or a Handle")
                 targets[name] = tensor
         outputs = list({"y": None, **targets})
-        return self._array("Forward", "y", norm, x, scale=weight, bias=bias, out=targets, outputs=outputs, **sent)
+        return self._array(
+            "Forward", "y", norm, x, scale=weight, bias=bias, out=targets, outputs=outputs, **sent
+        )
 
-    def batch_norm(self, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, weight: Tensor | None = None,
-                   bias: Tensor | None = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
-                   *, out: Array | None = None) -> ArrayT:
+    def batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+        *,
+        out: Array | None = None,
+    ) -> ArrayT:
         """In training, updates the running statistics in place."""
-        norm = Norm("batch", epsilon=eps, momentum=momentum, mode="training" if training else "inference")
+        norm = Norm(
+            "batch", epsilon=eps, momentum=momentum, mode="training" if training else "inference"
+        )
         return self._y(norm, input, weight, bias, out, (running_mean, running_var))
 
-    def instance_norm(self, input: Tensor, running_mean: Tensor | None = None, running_var: Tensor | None = None,
-                      weight: Tensor | None = None, bias: Tensor | None = None, use_input_stats: bool = True,
-                      momentum: float = 0.1, eps: float = 1e-5, *, out: Array | None = None) -> ArrayT:
+    def instance_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None = None,
+        running_var: Tensor | None = None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        use_input_stats: bool = True,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+        *,
+        out: Array | None = None,
+    ) -> ArrayT:
         """With `use_input_stats`, updates any running statistics in place."""
-        norm = Norm("instance", epsilon=eps, momentum=momentum, mode="training" if use_input_stats else "inference")
+        norm = Norm(
+            "instance",
+            epsilon=eps,
+            momentum=momentum,
+            mode="training" if use_input_stats else "inference",
+        )
         return self._y(norm, input, weight, bias, out, (running_mean, running_var))
 
-    def group_norm(self, input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None,
-                   eps: float = 1e-5, *, out: Array | None = None) -> ArrayT:
+    def group_norm(
+        self,
+        input: Tensor,
+        num_groups: int,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+        *,
+        out: Array | None = None,
+    ) -> ArrayT:
         return self._y(Norm("group", groups=num_groups, epsilon=eps), input, weight, bias, out)
 
-    def layer_norm(self, input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None,
-                   bias: Tensor | None = None, eps: float = 1e-5, *, out: Array | None = None) -> ArrayT:
+    def layer_norm(
+        self,
+        input: Tensor,
+        normalized_shape: int | Sequence[int],
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+        *,
+        out: Array | None = None,
+    ) -> ArrayT:
         x = _as_tensor(input)
-        return self._y(Norm("layer", axes=last_axes(x.shape, normalized_shape), epsilon=eps), x, weight, bias, out)
+        return self._y(
+            Norm("layer", axes=last_axes(x.shape, normalized_shape), epsilon=eps),
+            x,
+            weight,
+            bias,
+            out,
+        )
 
-    def rms_norm(self, input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None,
-                 eps: float | None = None, *, out: Array | None = None) -> ArrayT:
+    def rms_norm(
+        self,
+        input: Tensor,
+        normalized_shape: int | Sequence[int],
+        weight: Tensor | None = None,
+        eps: float | None = None,
+        *,
+        out: Array | None = None,
+    ) -> ArrayT:
         x = _as_tensor(input)
         epsilon = rms_epsilon(eps, x.dtype.name == "float64")
-        return self._y(Norm("rms", axes=last_axes(x.shape, normalized_shape), epsilon=epsilon), x, weight, None, out)
+        return self._y(
+            Norm("rms", axes=last_axes(x.shape, normalized_shape), epsilon=epsilon),
+            x,
+            weight,
+            None,
+            out,
+        )

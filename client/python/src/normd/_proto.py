@@ -5,7 +5,9 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, message_factory
 
-_FILES = descriptor_pb2.FileDescriptorSet.FromString((resources.files(__package__) / "normd.binpb").read_bytes())
+_FILES = descriptor_pb2.FileDescriptorSet.FromString(
+    (resources.files(__package__) / "normd.binpb").read_bytes()
+)
 _CLASSES = message_factory.GetMessages(_FILES.file)
 
 
@@ -15,7 +17,9 @@ def message_class(name: str) -> Any:
 
 def enum_value(enum: str, name: str) -> int:
     """The value for a short name, such as "silu" of "Activation"."""
-    values = message_class("Tensor").DESCRIPTOR.file.pool.FindEnumTypeByName(f"normd.v1.{enum}").values
+    values = (
+        message_class("Tensor").DESCRIPTOR.file.pool.FindEnumTypeByName(f"normd.v1.{enum}").values
+    )
     prefix = values[0].name.removesuffix("UNSPECIFIED")
     numbers = {value.name.removeprefix(prefix).lower(): int(value.number) for value in values[1:]}
     if name not in numbers:

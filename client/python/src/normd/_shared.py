@@ -19,7 +19,13 @@ class SharedMemory:
     an array alone until its call has returned. After a time-out the server may still use it.
     """
 
-    def __init__(self, size: int, prefix: str, register: Callable[[str, str], object], unregister: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        size: int,
+        prefix: str,
+        register: Callable[[str, str], object],
+        unregister: Callable[[str], None],
+    ) -> None:
         self.name = f"python-{secrets.token_hex(8)}"
         self._unregister = unregister
         self._used = 0
@@ -42,7 +48,9 @@ class SharedMemory:
         start = -(-self._used // 64) * 64
         end = start + math.prod(shape) * np.dtype(dtype).itemsize
         if end > self._bytes.size:
-            raise ValueError(f"the array would end at byte {end}; the region has {self._bytes.size}")
+            raise ValueError(
+                f"the array would end at byte {end}; the region has {self._bytes.size}"
+            )
         self._used = end
         return self._bytes[start:end].view(dtype).reshape(shape)
 

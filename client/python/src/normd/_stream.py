@@ -12,7 +12,6 @@ from ._connection import Connection
 from ._errors import Error, from_grpc, make_error
 from ._operations import Operations
 from ._proto import message_class
-from ._tensors import Array
 
 _CODES = {code.value[0]: code.name for code in grpc.StatusCode}
 # Room for a call's id, time limit and framing.
@@ -60,7 +59,9 @@ class Stream(Operations["Future[Array]", "Future[Result]"]):
             raise TypeError(f"a stream carries Forward and Backward, not {call.method}")
         size = call.request.ByteSize() + _ENVELOPE_BYTES
         if size > self._most_bytes:
-            raise ValueError(f"the call has {size} bytes; a stream takes {self._most_bytes}, so send it alone")
+            raise ValueError(
+                f"the call has {size} bytes; a stream takes {self._most_bytes}, so send it alone"
+            )
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
         self._room.acquire()
@@ -69,7 +70,11 @@ class Stream(Operations["Future[Array]", "Future[Result]"]):
                 self._room.release()
                 raise self._ended
             self._waiting[number := next(self._ids)] = (call, pick, future)
-            fields = {"id": number, call.method.lower(): call.request, "timeout_seconds": self._timeout}
+            fields = {
+                "id": number,
+                call.method.lower(): call.request,
+                "timeout_seconds": self._timeout,
+            }
             self._outbox.put((fields, size))
         return future
 
@@ -109,7 +114,9 @@ class Stream(Operations["Future[Array]", "Future[Result]"]):
         self._room.release()
         try:
             if result.code:
-                raise make_error(_CODES[result.code], result.message, result.retry_after_seconds or None)
+                raise make_error(
+                    _CODES[result.code], result.message, result.retry_after_seconds or None
+                )
             future.set_result(pick(call.finish(getattr(result, call.method.lower()))))
         except Exception as error:
             future.set_exception(error)

@@ -16,7 +16,9 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 # In the order of the API's DataType, which starts at 1.
-DTYPES: list[np.dtype[Any]] = [np.dtype(t) for t in (np.float32, np.float16, ml_dtypes.bfloat16, np.float64, np.int8)]
+DTYPES: list[np.dtype[Any]] = [
+    np.dtype(t) for t in (np.float32, np.float16, ml_dtypes.bfloat16, np.float64, np.int8)
+]
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,12 @@ def encode(tensor: Tensor, name: str) -> dict[str, Any]:
         return {"handle": tensor.id}
     if isinstance(tensor, InRegion):
         region = {"name": tensor.region, "offset": tensor.offset}
-        return {"dtype": type_number(tensor.dtype, name), "shape": tensor.shape, "strides": tensor.strides, "region": region}
+        return {
+            "dtype": type_number(tensor.dtype, name),
+            "shape": tensor.shape,
+            "strides": tensor.strides,
+            "region": region,
+        }
     description, data = flatten(np.asarray(tensor), name)
     return description | {"data": data.tobytes()}
 
@@ -107,4 +114,6 @@ def decode(description: Any, data: bytearray) -> Array:
 
 
 def to_handle(description: Any, delete: Callable[[str], None]) -> Handle:
-    return Handle(description.handle, tuple(description.shape), DTYPES[description.dtype - 1], delete)
+    return Handle(
+        description.handle, tuple(description.shape), DTYPES[description.dtype - 1], delete
+    )

@@ -33,15 +33,35 @@ def _gather(shard: torch.Tensor, group: dist.ProcessGroup) -> list[Array]:
 
 class Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, layer: Layer) -> torch.Tensor:
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        layer: Layer,
+    ) -> torch.Tensor:
         client, norm = layer.client, layer.norm
         running = {"running_mean": layer.running_mean, "running_variance": layer.running_var}
-        updated = {name: tensor for name, tensor in running.items() if tensor is not None and norm.mode == "training"}
+        updated = {
+            name: tensor
+            for name, tensor in running.items()
+            if tensor is not None and norm.mode == "training"
+        }
         saved = ["saved_inv_variance"] + ["saved_mean"] * (norm.kind != "rms")
         moments = None
         if layer.group:
             moments = _gather(call(client, "ComputeMoments", norm, x=x)["moments"], layer.group)
-        outputs = call(client, "Forward", norm, x=x, scale=weight, bias=bias, moments=moments, outputs=["y", *saved, *updated], **running)
+        outputs = call(
+            client,
+            "Forward",
+            norm,
+            x=x,
+            scale=weight,
+            bias=bias,
+            moments=moments,
+            outputs=["y", *saved, *updated],
+            **running,
+        )
         for name, tensor in updated.items():
             tensor.copy_(outputs[name])
         ctx.save_for_backward(x, weight, bias)
@@ -55,7 +75,9 @@ class Normalize(torch.autograd.Function):
         layer: Layer = ctx.layer
         arguments = {"x": x, "dy": dy, "scale": weight, "bias": bias, **ctx.statistics}
         if layer.group:
-            sums = call(layer.client, "ComputeGradientSums", layer.norm, **arguments)["gradient_sums"]
+            sums = call(layer.client, "ComputeGradientSums", layer.norm, **arguments)[
+                "gradient_sums"
+            ]
             arguments["gradient_sums"] = _gather(sums, layer.group)
         names = ("dx", "dscale", "dbias")
         wanted = [name for name, needed in zip(names, ctx.needs_input_grad, strict=False) if needed]

@@ -41,7 +41,12 @@ class Buffer:
             _check("cuMemAlloc_v2", ctypes.byref(self._address), ctypes.c_size_t(size))
             _check("cuIpcGetMemHandle", handle, self._address)
         self.ipc_handle = handle.raw
-        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (self._address.value, False), "version": 2}
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self._address.value, False),
+            "version": 2,
+        }
         self.bytes = torch.as_tensor(self, device=device)
 
     def free(self) -> None:
@@ -86,7 +91,9 @@ class Buffers:
             if error.code != "INVALID_ARGUMENT":
                 raise
             self.usable = False
-            warnings.warn(f"normd: sending CUDA tensors over gRPC, because {error.message}", stacklevel=2)
+            warnings.warn(
+                f"normd: sending CUDA tensors over gRPC, because {error.message}", stacklevel=2
+            )
             return None
         return buffer
 
@@ -101,7 +108,11 @@ class Buffers:
             yield buffer
         except BaseException as error:
             # Unless the call was refused, the server may yet write to it.
-            if not isinstance(error, Error) or error.code in ("DEADLINE_EXCEEDED", "CANCELLED", "UNAVAILABLE"):
+            if not isinstance(error, Error) or error.code in (
+                "DEADLINE_EXCEEDED",
+                "CANCELLED",
+                "UNAVAILABLE",
+            ):
                 buffer = None
             raise
         finally:

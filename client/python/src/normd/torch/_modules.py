@@ -38,9 +38,18 @@ class _BatchNorm(_Remote):
         tracks = self.track_running_stats and self.num_batches_tracked is not None
         if self.training and tracks and self.momentum is None:
             momentum = 1 / (int(self.num_batches_tracked) + 1)
-        running = (self.running_mean, self.running_var) if not self.training or self.track_running_stats else (None, None)
+        running = (
+            (self.running_mean, self.running_var)
+            if not self.training or self.track_running_stats
+            else (None, None)
+        )
         training = self.training or self.running_mean is None
-        norm = Norm("batch", epsilon=self.eps, momentum=momentum, mode="training" if training else "inference")
+        norm = Norm(
+            "batch",
+            epsilon=self.eps,
+            momentum=momentum,
+            mode="training" if training else "inference",
+        )
         y: torch.Tensor = self._normalize(input, norm, *running, self._process_group())
         if self.training and tracks:
             self.num_batches_tracked.add_(1)
@@ -103,13 +112,25 @@ class LayerNorm(_Remote, nn.LayerNorm):
 class RMSNorm(_Remote, nn.RMSNorm):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         epsilon = rms_epsilon(self.eps, x.dtype == torch.float64)
-        return self._normalize(x, Norm("rms", axes=last_axes(x.shape, self.normalized_shape), epsilon=epsilon))
+        return self._normalize(
+            x, Norm("rms", axes=last_axes(x.shape, self.normalized_shape), epsilon=epsilon)
+        )
 
 
 _TWINS = {
     ours.__bases__[1]: ours
-    for ours in (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d,
-                 GroupNorm, LayerNorm, RMSNorm)
+    for ours in (
+        BatchNorm1d,
+        BatchNorm2d,
+        BatchNorm3d,
+        SyncBatchNorm,
+        InstanceNorm1d,
+        InstanceNorm2d,
+        InstanceNorm3d,
+        GroupNorm,
+        LayerNorm,
+        RMSNorm,
+    )
 }
 
 

@@ -11,7 +11,9 @@ from .._errors import NotFoundError
 from .._tensors import DTYPES, Array, InRegion
 from ._ipc import Buffer, Buffers, buffers_for
 
-_DTYPES = dict(zip((torch.float32, torch.float16, torch.bfloat16, torch.float64), DTYPES, strict=False))
+_DTYPES = dict(
+    zip((torch.float32, torch.float16, torch.bfloat16, torch.float64), DTYPES, strict=False)
+)
 _ALIGNMENT = 256
 
 
@@ -28,14 +30,28 @@ def _to_torch(array: Array, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(array).to(device)
 
 
-def _send(client: Client, method: str, norm: Norm, device: torch.device, arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
-    arguments = {name: _to_numpy(value) if torch.is_tensor(value) else value for name, value in arguments.items()}
-    result: Result = client._run(Call(method, norm, arguments, client._places), lambda result: result)
+def _send(
+    client: Client, method: str, norm: Norm, device: torch.device, arguments: dict[str, Any]
+) -> dict[str, torch.Tensor]:
+    arguments = {
+        name: _to_numpy(value) if torch.is_tensor(value) else value
+        for name, value in arguments.items()
+    }
+    result: Result = client._run(
+        Call(method, norm, arguments, client._places), lambda result: result
+    )
     return {name: _to_torch(array, device) for name, array in result.arrays.items()}
 
 
-def _send_by_ipc(client: Client, method: str, norm: Norm, arguments: dict[str, Any], full: list[str], buffers: Buffers,
-                 buffer: Buffer) -> dict[str, torch.Tensor]:
+def _send_by_ipc(
+    client: Client,
+    method: str,
+    norm: Norm,
+    arguments: dict[str, Any],
+    full: list[str],
+    buffers: Buffers,
+    buffer: Buffer,
+) -> dict[str, torch.Tensor]:
     x = arguments["x"]
     # Dense, and in the memory order of x.
     strides = torch.empty_like(x, device="meta").stride()
@@ -74,7 +90,11 @@ def call(client: Client, method: str, norm: Norm, **arguments: Any) -> dict[str,
     if x.dtype not in _DTYPES:
         raise TypeError(f"the input is {x.dtype}; expected a float type of 16 to 64 bits")
     if x.is_cuda and x.numel() > 0:
-        full = [name for name in ("x", "dy", "y", "dx") if name in arguments or name in arguments.get("outputs", ())]
+        full = [
+            name
+            for name in ("x", "dy", "y", "dx")
+            if name in arguments or name in arguments.get("outputs", ())
+        ]
         buffers = buffers_for(client, x.device)
         with buffers.borrow(len(full) * _room(x)) as buffer:
             if buffer:

@@ -1,0 +1,73 @@
+image:
+  # No image is published; push one that deploy/Dockerfile built.
+  repository: normd
+  tag: ""  # Default: the chart's appVersion.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+replicas: 2
+
+# Named, so that a pod without its GPU fails and does not fall back to the CPU.
+device: cuda:0
+
+# More flags of normd, by name. These limits keep its memory under the limit below;
+# docs/limits.md has the sum.
+flags:
+  max-message-bytes: 130MiB
+  max-queued-bytes: 2GiB
+  max-waiting-calls: 1024
+  max-streams: 128
+  grpc-memory: 9GiB
+
+resources:
+  requests: {cpu: "8", memory: 12Gi}
+  limits: {memory: 12Gi, nvidia.com/gpu: 1}
+
+# Callers reconnect this often, and so find new replicas. 0 is never.
+maxConnectionAgeSeconds: 300
+drain:
+  # Time for the pod to leave the Services while it still answers.
+  delaySeconds: 5
+  timeoutSeconds: 20
+
+tls:
+  # A Secret with tls.crt and tls.key.
+  secretName: ""
+  # Also require client certificates, signed by that Secret's ca.crt.
+  mutual: false
+tokens:
+  # A Secret whose key "tokens" is the file for --token-file.
+  secretName: ""
+
+service:
+  port: 50051
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+autoscaling:
+  # Needs an adapter that serves `metric`; see docs/deployment.md.
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 8
+  metric: normd_queue_seconds
+  targetMilliseconds: 5
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+networkPolicy:
+  enabled: false
+  # NetworkPolicyPeers. Default: the pods of this namespace.
+  callers: [{podSelector: {}}]
+  scrapers: [{podSelector: {}}]
+
+runtimeClassName: ""
+podAnnotations: {}
+nodeSelector: {}
+affinity: {}
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

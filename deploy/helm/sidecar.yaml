@@ -1,0 +1,54 @@
+# normd beside an application in one pod. Calls go by a Unix socket, and tensors by shared
+# memory. The application here is normctl; put your own image in its place.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: normd-sidecar
+spec:
+  restartPolicy: Never
+  automountServiceAccountToken: false
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    fsGroup: 65532
+    seccompProfile: {type: RuntimeDefault}
+  initContainers:
+    # From Kubernetes 1.29, this starts before the application and stops after it.
+    - name: normd
+      image: normd:0.1.0
+      restartPolicy: Always
+      command: [normd]
+      args:
+        - --listen=unix:/run/normd/normd.sock
+        - --health-listen=[::]:50052
+        - --metrics-listen=0.0.0.0:9464
+        - --device=cuda:0
+        - --allow-shared-memory=/dev/shm/normd-
+      startupProbe:
+        grpc: {port: 50052, service: readiness}
+        periodSeconds: 2
+        failureThreshold: 90
+      livenessProbe:
+        grpc: {port: 50052, service: liveness}
+      resources:
+        limits: {memory: 6Gi, nvidia.com/gpu: 1}
+      securityContext: &restricted
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities: {drop: [ALL]}
+      volumeMounts: &shared
+        - {name: socket, mountPath: /run/normd}
+        - {name: memory, mountPath: /dev/shm}
+  containers:
+    - name: application
+      image: normd:0.1.0
+      command: [normctl]
+      args: [bench, --sample=4x64x16384, --kind=instance, --transport=shm, --verify, --seconds=1]
+      env:
+        - {name: NORMD_SERVER, value: "unix:/run/normd/normd.sock"}
+      securityContext: *restricted
+      volumeMounts: *shared
+  volumes:
+    - {name: socket, emptyDir: {}}
+    - {name: memory, emptyDir: {medium: Memory, sizeLimit: 2Gi}}

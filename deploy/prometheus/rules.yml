@@ -1,0 +1,50 @@
+groups:
+  - name: normd
+    rules:
+      - alert: NormdDown
+        expr: up{job=~".*normd.*"} == 0 or normd_ready == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: normd is down or not ready. After a device fault it exits, so read its last log.
+
+      # Callers' own mistakes and cancellations are left out.
+      - alert: NormdFailingCalls
+        expr: >
+          sum by (job, instance) (rate(normd_requests_total{code=~"UNAVAILABLE|INTERNAL|DEADLINE_EXCEEDED"}[5m]))
+          / sum by (job, instance) (rate(normd_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 1% of calls fail or run out of time.
+
+      - alert: NormdSheddingLoad
+        expr: >
+          sum by (job, instance) (rate(normd_requests_total{code="RESOURCE_EXHAUSTED"}[5m]))
+          / sum by (job, instance) (rate(normd_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of calls pass a limit, which the log names.
+
+      - alert: NormdSlowQueue
+        expr: >
+          histogram_quantile(0.99, sum by (job, instance, le)
+          (rate(normd_stage_duration_seconds_bucket{stage="queue"}[5m]))) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Calls wait over 250 ms for a stream, memory or other ranks.
+
+      - alert: NormdResidentMemoryLow
+        expr: normd_resident_bytes / normd_resident_capacity_bytes > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Resident tensors fill over 90% of --max-resident-bytes.
+
+      - alert: NormdAbortingCalls
+        expr: increase(normd_aborted_calls_total[10m]) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: Callers leave replies unread or uploads unfinished.

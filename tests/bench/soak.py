@@ -1,0 +1,157 @@
+"""Offers a server on loopback ten times what it can take, and checks every reply.
+
+Beside that load, some callers give up early and others are killed. It then times single calls of
+16 and 160 MiB. Wrong, lost or unanswered calls and leaks fail it; speed and memory are reported.
+"""
+
+import argparse
+import re
+import time
+import urllib.request
+from collections import Counter
+from pathlib import Path
+
+from programs import FREE_PORTS, Report, Server, finish, load, serve, start_load
+
+HERE = Path(__file__).parent
+MIB = 1 << 20
+LIMITS = {
+    "host-memory": 2048 * MIB,
+    "max-message-bytes": 66 * MIB,
+    "max-queued-bytes": 1024 * MIB,
+    "arrival-slots": 16,
+    "max-waiting-calls": 64,
+    "max-streams": 8,
+}
+# As docs/limits.md adds it up.
+BUDGET = (
+    LIMITS["host-memory"]
+    + LIMITS["max-queued-bytes"]
+    + 2 * LIMITS["arrival-slots"] * LIMITS["max-message-bytes"]
+    + (LIMITS["max-waiting-calls"] + 8 * LIMITS["max-streams"] + 512) * MIB
+)
+HELD = ["normd_queued_bytes", "normd_inflight_bytes", "normd_waiting_calls", "normd_streams"]
+MEMORY = {"Host": "process_resident_memory_bytes", "GPU": "normd_gpu_memory_used_bytes"}
+
+
+def scrape(server: Server) -> dict[str, float]:
+    url = re.findall(r"metrics at (\S+)", server.log)[0]
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+        found = re.findall(r"^(\w+)\S* (\S+)$", page.read().decode(), re.M)
+    return {name: float(value) for name, value in found}
+
+
+def errors(report: Report) -> Counter[str]:
+    return Counter({code: error["count"] for code, error in report["errors"].items()})
+
+
+def overload(programs: Path, server: Server, seconds: float, callers: int) -> dict[str, str]:
+    mix = ["--workload", HERE / "soak.json", "--verify", "--retries", 0]
+    sweep = load(programs, server, *mix, "--callers", "4,8,16,32", "--seconds", seconds / 100)
+    peak = max(sweep["runs"], key=lambda run: run["bytes_per_second"])
+    rate = 10 * max(run["calls_per_second"] for run in sweep["runs"])
+    long = ["--allow-errors", "--seconds", seconds]
+    main = start_load(
+        programs, server, *mix, *long, "--rate", rate, "--callers", callers, "--timeout", 60
+    )
+    hasty = start_load(
+        programs, server, *mix, *long, "--rate", 20, "--callers", 4, "--timeout", 0.01
+    )
+    victims = [
+        ["--workload", HERE / "small.json", "--transport", "stream", "--rate", 2000],
+        ["--sample", "4x64x16384", "--kind", "instance", "--callers", 2],
+    ]
+    samples, killed = [], 0
+    try:
+        while main.poll() is None:
+            victim = start_load(
+                programs, server, *victims[killed % 2], "--allow-errors", "--seconds", 30
+            )
+            time.sleep(1)
+            victim.kill()
+            victim.communicate()
+            killed += 1
+            time.sleep(2)
+            samples.append(scrape(server))
+        report, early = finish(main), finish(hasty)
+    finally:
+        main.kill()
+        hasty.kill()
+    failed = errors(report)
+    if lost := set(failed) - {"RESOURCE_EXHAUSTED", "RESET"}:
+        raise RuntimeError(f"calls were lost or unanswered: {[report['errors'][c] for c in lost]}")
+    time.sleep(1)
+    if leaked := {name: value for name, value in scrape(server).items() if name in HELD and value}:
+        raise RuntimeError(f"the server still holds {leaked}")
+
+    offered = (report["calls"] + failed.total()) / report["seconds"]
+    gigabytes = peak["bytes_per_second"] / 1e9
+    goodput = 10 * report["calls_per_second"] / rate, report["bytes_per_second"] / 1e9 / gigabytes
+    late = errors(early)["DEADLINE_EXCEEDED"]
+    found = {
+        "Peak, in a closed loop": f"{rate / 10:,.0f} calls/s, {gigabytes:.2f} GB/s",
+        "Offered": f"{offered:,.0f} calls/s, {10 * offered / rate:.1f}× the peak",
+        "Goodput over the peak, in calls and in bytes": f"{goodput[0]:.0%}, {goodput[1]:.0%}",
+        "Replies checked, and wrong": f"{report['calls']:,}, {report['wrong'] + early['wrong']}",
+        "Refused with a limit's name": f"{failed['RESOURCE_EXHAUSTED']:,}",
+        "Reset by gRPC's quota": f"{failed['RESET']:,}",
+        "Calls given up early, and callers killed": f"{late:,}, {killed}",
+        "Host budget": f"{BUDGET / MIB:,.0f} MiB",
+    }
+    for name, metric in MEMORY.items():
+        if values := [sample[metric] / MIB for sample in samples if metric in sample]:
+            fifth = max(len(values) // 5, 1)
+            peaks = [
+                f"{max(values[i : i + fifth]):,.0f}"
+                for i in range(0, 5 * fifth, fifth)
+                if i < len(values)
+            ]
+            found[f"{name} memory at most, in each fifth of the run"] = ", ".join(peaks) + " MiB"
+    return found
+
+
+def growth(programs: Path) -> dict[str, str]:
+    """Time and memory for each MiB, which stay level if they grow linearly."""
+    found = {}
+    with serve(programs / "normd", *FREE_PORTS) as server:
+        idle = scrape(server)[MEMORY["Host"]]
+        for mib in (16, 160):
+            flags = [
+                "--sample",
+                f"{mib // 4}x64x16384",
+                "--kind",
+                "instance",
+                "--seconds",
+                0.5,
+                "--warmup",
+                0.3,
+            ]
+            seconds = load(programs, server, *flags)["p50_seconds"]
+            grown = (scrape(server)[MEMORY["Host"]] - idle) / MIB
+            found[f"One caller of {mib} MiB: time, and memory over idle, for each MiB"] = (
+                f"{seconds / mib * 1e3:.2f} ms, {grown / mib:.2f} MiB"
+            )
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bin", type=Path, default=Path("build/bin"))
+    parser.add_argument("--out", type=Path, default=Path("docs/results"))
+    parser.add_argument("--seconds", type=float, default=300)
+    parser.add_argument("--callers", type=int, default=256)
+    args = parser.parse_args()
+    flags = [f"--{name}={value}" for name, value in LIMITS.items()]
+    with serve(args.bin / "normd", *FREE_PORTS, *flags) as server:
+        found = overload(args.bin, server, args.seconds, args.callers)
+        device = re.findall(r"using \S+ \((.*?)\)", server.log)[0]
+    rows = [f"| {name} | {value} |" for name, value in (found | growth(args.bin)).items()]
+    text = "\n".join(
+        [f"# {args.seconds:g} seconds of overload on {device}\n", "| | |\n|---|--:|", *rows, ""]
+    )
+    (args.out / "soak.md").write_text(text)
+    print(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,168 @@
+"""normd.torch, against the torch.nn layers that it stands in for."""
+
+import copy
+import re
+import urllib.request
+
+import normd
+import normd.torch
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+LAYERS = [
+    ("BatchNorm1d", (4,), {}, (5, 4)),
+    ("BatchNorm2d", (4,), {"momentum": None}, (3, 4, 2, 5)),
+    ("BatchNorm3d", (4,), {"affine": False, "track_running_stats": False}, (3, 4, 2, 2, 2)),
+    ("InstanceNorm1d", (4,), {}, (4, 6)),
+    ("InstanceNorm2d", (4,), {"affine": True, "track_running_stats": True}, (3, 4, 2, 5)),
+    ("InstanceNorm3d", (4,), {"affine": True}, (2, 4, 2, 2, 3)),
+    ("GroupNorm", (2, 4), {}, (3, 4, 5)),
+    ("LayerNorm", ((4, 5),), {"bias": False}, (3, 4, 5)),
+    ("RMSNorm", (5,), {}, (3, 4, 5)),
+    ("SyncBatchNorm", (4,), {}, (3, 4, 5)),
+]
+each_layer = pytest.mark.parametrize(
+    ("name", "args", "options", "shape"), LAYERS, ids=[layer[0] for layer in LAYERS]
+)
+
+
+@pytest.fixture
+def client(server):
+    with normd.Client(server.address) as opened:
+        yield opened
+
+
+def twins(client, name, args, options):
+    theirs = getattr(nn, name)(*args, **options)
+    for parameter in theirs.parameters():
+        nn.init.normal_(parameter)
+    ours = getattr(normd.torch, name)(*args, **options, client=client)
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
+def step(module, x, dy):
+    x = x.clone().requires_grad_()
+    y = module(x)
+    return y, torch.autograd.grad(y, [x, *module.parameters()], dy), module.state_dict()
+
+
+@each_layer
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_each_layer_matches_its_twin(request, client, name, args, options, shape, device):
+    if device == "cuda":
+        request.getfixturevalue("_gpu")
+    ours, theirs = (module.to(device) for module in twins(client, name, args, options))
+    for training in (True, True, False):
+        x, dy = torch.randn(2, *shape, device=device)
+        assert_close(
+            step(ours.train(training), x, dy),
+            step(theirs.train(training), x, dy),
+            rtol=1e-4,
+            atol=1e-4,
+        )
+
+
+@each_layer
+@pytest.mark.parametrize("training", [True, False])
+def test_gradcheck(client, name, args, options, shape, training):
+    ours = twins(client, name, args, options)[0].double().train(training)
+    names = [name for name, _ in ours.named_parameters()]
+
+    def call(x, *parameters):
+        return torch.func.functional_call(ours, dict(zip(names, parameters, strict=True)), x)
+
+    x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(call, (x, *ours.parameters()))
+
+
+@pytest.mark.usefixtures("_gpu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_cuda_tensors_go_by_ipc_and_get_the_wires_bits(server, client, second_server, dtype):
+    x, dy = (
+        torch.randn(8, 64, 56, 56, device="cuda", dtype=dtype).to(memory_format=torch.channels_last)
+        for _ in "xy"
+    )
+    layer = nn.GroupNorm(8, 64).cuda()
+    by_ipc = step(normd.torch.convert(copy.deepcopy(layer), client), x, dy)
+    page = urllib.request.urlopen(f"http://{server.metrics}/metrics").read().decode()
+    assert re.search(r"^normd_regions [1-9]", page, re.M)
+    with normd.Client(second_server.address) as no_ipc:
+        assert_close(by_ipc, step(normd.torch.convert(layer, no_ipc), x, dy), rtol=0, atol=0)
+    assert by_ipc[0].is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_pretrained_resnet_keeps_its_top_five(client):
+    timm = pytest.importorskip("timm")
+    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    ours = normd.torch.convert(copy.deepcopy(theirs), client)
+    assert sum(isinstance(module, normd.torch.BatchNorm2d) for module in ours.modules()) == 20
+    # Smooth blobs of colour, at eight scales.
+    images = torch.cat(
+        [
+            nn.functional.interpolate(torch.randn(1, 3, n, n), 224, mode="bicubic")
+            for n in (2, 3, 5, 8, 14, 28, 56, 112)
+        ]
+    )
+    with torch.no_grad():
+        actual, expected = ours(images), theirs(images)
+    assert torch.equal(actual.topk(5).indices, expected.topk(5).indices)
+    assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_training_follows_pytorchs_loss_curve(client):
+    theirs = nn.Sequential(
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.SiLU(),
+        nn.Conv2d(8, 8, 3),
+        nn.GroupNorm(2, 8),
+        nn.SiLU(),
+        nn.InstanceNorm2d(8, affine=True),
+        nn.Flatten(),
+        nn.LayerNorm(128),
+        nn.Linear(128, 16),
+        nn.RMSNorm(16),
+        nn.Linear(16, 4),
+    )
+    images, labels = torch.randn(32, 3, 8, 8), torch.randint(4, (32,))
+
+    def curve(model):
+        optimizer, losses = torch.optim.SGD(model.parameters(), 0.02), []
+        for _ in range(40):
+            optimizer.zero_grad()
+            losses.append(nn.functional.cross_entropy(model(images), labels))
+            losses[-1].backward()
+            optimizer.step()
+        return torch.stack(losses)
+
+    actual = curve(normd.torch.convert(copy.deepcopy(theirs), client))
+    assert_close(actual, curve(theirs), rtol=1e-3, atol=1e-4)
+    assert actual[-1] < actual[0] / 2
+
+
+def run_rank(rank, addresses, folder):
+    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    x, dy, state = torch.load(folder / "inputs")
+    layer = normd.torch.SyncBatchNorm(4, client=normd.Client(addresses[rank]))
+    layer.load_state_dict(state)
+    torch.save(step(layer, x.split([2, 5])[rank], dy.split([2, 5])[rank]), folder / str(rank))
+    dist.destroy_process_group()
+
+
+def test_two_processes_match_one_batch_norm(server, second_server, client, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    whole = twins(client, "BatchNorm1d", (4,), {})[1]
+    x, dy = torch.randn(2, 7, 4, 9) * 3 + 1
+    torch.save((x, dy, whole.state_dict()), tmp_path / "inputs")
+    torch.multiprocessing.spawn(run_rank, ([server.address, second_server.address], tmp_path), 2)
+    (y0, grads0, state0), (y1, grads1, state1) = (torch.load(tmp_path / rank) for rank in "01")
+    y, grads, state = step(whole, x, dy)
+    joined = [torch.cat([grads0[0], grads1[0]]), grads0[1] + grads1[1], grads0[2] + grads1[2]]
+    assert_close(
+        (torch.cat([y0, y1]), joined, state0), (y, list(grads), state), rtol=1e-4, atol=1e-4
+    )
+    assert_close(state0, state1, rtol=0, atol=0)
