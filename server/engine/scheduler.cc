@@ -60,6 +60,9 @@ absl::StatusOr<std::unique_ptr<Scheduler>> Scheduler::Create(std::unique_ptr<dev
       if (const auto queue = weak.lock()) queue->Stir();
     });
   }
+  scheduler->small_.enough = getenv("T_EN") ? atoi(getenv("T_EN")) : 2;
+  scheduler->small_.backlog =
+      std::min(getenv("T_BL") ? atoi(getenv("T_BL")) : 16, options.max_batch_size);
   for (int i = 0; i < options.small_streams + options.large_streams; ++i) {
     NORMD_RETURN_IF_ERROR(scheduler->AddLane(i < options.small_streams));
   }
@@ -127,7 +130,7 @@ void Scheduler::Queue::Stir() {
   {
     const MutexLock lock(mutex);
     if (jobs.empty()) return;
-    wake = !watched;
+    wake = !watched && (running < enough || jobs.size() >= backlog);
   }
   ++changes;
   if (wake) ready.notify_one();
@@ -208,7 +211,7 @@ std::vector<JobPtr> Scheduler::PickLarge(std::deque<JobPtr>& queue) const {
   return {};
 }
 
-std::vector<JobPtr> Scheduler::Take(bool small) {
+std::vector<JobPtr> Scheduler::Take(bool small, bool first) {
   Queue& queue = small ? small_ : *large_;
   // Waking a thread takes longer than a small call does on a GPU, so one lane
   // stays awake for a moment. On the CPU it would only be in the kernels' way.
@@ -216,10 +219,12 @@ std::vector<JobPtr> Scheduler::Take(bool small) {
       std::chrono::steady_clock::now() + (device_->device_pool ? options_.spin : Duration::zero());
   std::vector<JobPtr> jobs;
   queue.mutex.Lock();
+  if (!first) --queue.running;
   while (!queue.stopping) {
     jobs = small ? PickSmall(queue.jobs) : PickLarge(queue.jobs);
     if (!jobs.empty()) break;
-    if (queue.watched || std::chrono::steady_clock::now() >= bedtime) {
+    if (queue.watched || queue.running >= queue.enough ||
+        std::chrono::steady_clock::now() >= bedtime) {
       queue.mutex.Wait(queue.ready);
       continue;
     }
@@ -230,6 +235,7 @@ std::vector<JobPtr> Scheduler::Take(bool small) {
     queue.mutex.Lock();
     queue.watched = false;
   }
+  ++queue.running;
   const bool more = !queue.jobs.empty();
   queue.mutex.Unlock();
   if (more) queue.Stir();
@@ -237,8 +243,8 @@ std::vector<JobPtr> Scheduler::Take(bool small) {
 }
 
 void Scheduler::Serve(Lane& lane) {
-  while (true) {
-    std::vector<JobPtr> jobs = Take(lane.small);
+  for (bool first = true;; first = false) {
+    std::vector<JobPtr> jobs = Take(lane.small, first);
     if (jobs.empty()) return;
     std::erase_if(jobs, [&](const JobPtr& job) {
       const absl::Status veto = sink_.Veto(*job);

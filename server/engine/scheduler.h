@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <deque>
+#include <limits>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -73,6 +74,11 @@ class Scheduler {
     bool stopping ABSL_GUARDED_BY(mutex) = false;
     // A lane is watching `changes`, so nobody needs waking.
     bool watched ABSL_GUARDED_BY(mutex) = false;
+    int running ABSL_GUARDED_BY(mutex) = 0;  // Lanes that have a batch.
+    // With this many at work, another lane joins only for a backlog. Each one polls
+    // its stream, so more of them with thinner batches would take cores from the network.
+    int enough = std::numeric_limits<int>::max();
+    size_t backlog = 0;
     std::atomic<uint64_t> changes = 0;
 
     // Has a lane look at the jobs again.
@@ -85,7 +91,7 @@ class Scheduler {
   absl::Status AddLane(bool small);
   bool Reserve(Job& job) const;
   // Waits for work, and gives nothing when it is time to stop.
-  std::vector<JobPtr> Take(bool small);
+  std::vector<JobPtr> Take(bool small, bool first);
   std::vector<JobPtr> PickSmall(std::deque<JobPtr>& queue) const;
   std::vector<JobPtr> PickLarge(std::deque<JobPtr>& queue) const;
   void Serve(Lane& lane);

@@ -69,7 +69,7 @@ void Poller::Lead() {
     const Time now = Now();
     // A call that is with the device is worth a longer wait.
     const bool spins = now - last_event < options_.spin * (open_calls > 0 ? 10 : 1) &&
-                       (now >= crowded_until_.load() || kX);
+                       (now >= crowded_until_.load() || (kX && open_calls <= 4));
     const Queue::NextStatus status = Poll(spins ? Duration::zero() : kForever);
     if (status == Queue::SHUTDOWN) return;
     if (status == Queue::GOT_EVENT) last_event = Now();

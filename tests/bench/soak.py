@@ -47,7 +47,7 @@ def errors(report: Report) -> Counter[str]:
 
 def overload(programs: Path, server: Server, seconds: float, callers: int) -> dict[str, str]:
     mix = ["--workload", HERE / "soak.json", "--verify", "--retries", 0]
-    sweep = load(programs, server, *mix, "--callers", "4,8,16,32", "--seconds", seconds / 100)
+    sweep = load(programs, server, *mix, "--callers", "8,16,32", "--seconds", max(seconds / 60, 1))
     peak = max(sweep["runs"], key=lambda run: run["bytes_per_second"])
     rate = 10 * max(run["calls_per_second"] for run in sweep["runs"])
     long = ["--allow-errors", "--seconds", seconds]

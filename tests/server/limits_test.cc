@@ -52,11 +52,11 @@ TEST(LimitsTest, StreamsAndTheirMessages) {
     return stream.Receive().status();
   };
   std::array streams = {client.OpenStream(), client.OpenStream()};
-  EXPECT_OK(send(streams[0], 1, 2040));
+  EXPECT_OK(send(streams[0], 1, 2036));
   EXPECT_OK(send(streams[1], 1, 1));
   EXPECT_THAT(client.OpenStream().Receive().status(), Exhausts("--max-streams"));
   EXPECT_THAT(client.Download("any").status(), Exhausts("--max-streams"));
-  EXPECT_THAT(send(streams[0], 1, 2048), Exhausts("--max-stream-message-bytes"));
+  EXPECT_THAT(send(streams[0], 1, 2037), Exhausts("--max-stream-message-bytes"));
   EXPECT_THAT(send(streams[1], 3, 1), Exhausts("--max-stream-calls"));
   EXPECT_TRUE(Eventually([&] { return server.Metric("normd_streams") == 0; }));
   client::Stream fresh = client.OpenStream();

@@ -71,6 +71,11 @@ class TransportTest : public BackendTest {
                       absl::StatusOr<Response> (client::Client::*method)(const Request&) const) {
     auto request = ToRequest<Request>(example);
     for (const auto& [operand, tensor] : example.inputs) {
+      // A handle would be updated, though this call does not ask for that.
+      const Operand updated = operand == kRunningMean ? kRunningMeanOut : kRunningVarianceOut;
+      if ((operand == kRunningMean || operand == kRunningVariance) &&
+          example.spec.norm.mode == Mode::kTraining && !expected.contains(updated))
+        continue;
       v1::Tensor& field = *wire::AddTensor(request, operand);
       const std::string handle = client.Upload(field, tensor.bytes).value().handle();
       field.Clear();

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 
 	pb "example/normdv1"
 )
@@ -22,7 +21,8 @@ func main() {
 		address = os.Args[1]
 	}
 	conn, err := grpc.Dial(address,
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		// From gRPC 1.34 there is also WithTransportCredentials(insecure.NewCredentials()).
+		grpc.WithInsecure(),
 		// gRPC's own limit on a response is 4 MiB.
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
 	if err != nil {
