@@ -140,7 +140,7 @@ absl::Status Server::Listen() {
   const int cores = device::UsableCores();
   // On a small machine a spinning thread would be in the way of real work.
   const rpc::Poller::Options polling{
-      config_.rpc_threads > 0 ? config_.rpc_threads : std::clamp(cores / 2, 2, 16),
+      config_.rpc_threads > 0 ? config_.rpc_threads : std::clamp(cores / 4, 2, 16),
       cores >= 4 ? config_.engine.spin : Duration::zero()};
   return main_.Start(config_.listen, builder, tls_ ? tls_->Credentials() : nullptr, polling);
 }

@@ -60,9 +60,8 @@ absl::StatusOr<std::unique_ptr<Scheduler>> Scheduler::Create(std::unique_ptr<dev
       if (const auto queue = weak.lock()) queue->Stir();
     });
   }
-  scheduler->small_.enough = getenv("T_EN") ? atoi(getenv("T_EN")) : 2;
-  scheduler->small_.backlog =
-      std::min(getenv("T_BL") ? atoi(getenv("T_BL")) : 16, options.max_batch_size);
+  scheduler->small_.enough = 2;
+  scheduler->small_.backlog = std::min(16, options.max_batch_size);
   for (int i = 0; i < options.small_streams + options.large_streams; ++i) {
     NORMD_RETURN_IF_ERROR(scheduler->AddLane(i < options.small_streams));
   }

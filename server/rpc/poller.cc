@@ -13,7 +13,8 @@ using std::chrono::milliseconds;
 constexpr auto kLongStep = microseconds(250);
 constexpr auto kHelpFor = milliseconds(20);
 constexpr auto kLazyNap = milliseconds(50);
-const bool kX = getenv("T_SPIN");
+// With more open, events come faster than a thread would sleep, and spinning only contends.
+constexpr int kMostCallsToSpin = 4;
 constexpr Duration kForever(-1);
 
 }  // namespace
@@ -69,7 +70,7 @@ void Poller::Lead() {
     const Time now = Now();
     // A call that is with the device is worth a longer wait.
     const bool spins = now - last_event < options_.spin * (open_calls > 0 ? 10 : 1) &&
-                       (now >= crowded_until_.load() || (kX && open_calls <= 4));
+                       open_calls <= kMostCallsToSpin;
     const Queue::NextStatus status = Poll(spins ? Duration::zero() : kForever);
     if (status == Queue::SHUTDOWN) return;
     if (status == Queue::GOT_EVENT) last_event = Now();

@@ -102,8 +102,9 @@ struct Tls::State {
     const MutexLock lock(state.mutex);
     if (!std::exchange(state.fresh, false)) return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     const grpc_ssl_pem_key_cert_pair pair{state.pems[kKey].c_str(), state.pems[kCert].c_str()};
+    // gRPC aborts on a reload with no roots, even if it asks for no client's certificate.
     *config = grpc_ssl_server_certificate_config_create(
-        state.mutual ? state.pems[kClientCa].c_str() : nullptr, &pair, 1);
+        state.pems[state.mutual ? kClientCa : kCert].c_str(), &pair, 1);
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
 
