@@ -11,13 +11,13 @@ other_build() {
   cmake --build "$folder" --parallel "$(nproc)" --target "${targets[@]}" >&2
 }
 
-# clang also checks the lock annotations, and its warnings are errors.
+# clang also checks the lock annotations, and its warnings are errors. Instrumented loops cannot be vectorized.
 clang_build() {
-  local name=$1 targets=$2 flags=$3
+  local name=$1 wanted=$2 flags=$3
   shift 3
   need_packages clang-19 libclang-rt-19-dev libomp-19-dev llvm-19
-  other_build "$name" "$targets" -DCMAKE_C_COMPILER=clang-19 -DCMAKE_CXX_COMPILER=clang++-19 \
-    -DCMAKE_CXX_FLAGS="$flags -gline-tables-only" -DNORMD_WERROR=ON -DNORMD_TCMALLOC=OFF "$@"
+  other_build "$name" "$wanted" -DCMAKE_C_COMPILER=clang-19 -DCMAKE_CXX_COMPILER=clang++-19 \
+    -DCMAKE_CXX_FLAGS="$flags -gline-tables-only -Wno-pass-failed" -DNORMD_WERROR=ON -DNORMD_TCMALLOC=OFF "$@"
 }
 
 memory_checks='-fsanitize=address,undefined -fno-sanitize-recover=all'

@@ -37,7 +37,7 @@ add_library(normd_translate rpc/inference/infer.cc rpc/inference/models.cc rpc/t
 target_link_libraries(normd_translate PUBLIC normd_engine normd_server_proto normd_wire)
 
 add_library(normd_server
-  gauges.cc lifecycle.cc log.cc metrics.cc nvml.cc server.cc
+  gauges.cc library_logs.cc lifecycle.cc log.cc metrics.cc nvml.cc server.cc
   rpc/call.cc rpc/call_stream.cc rpc/gated_call.cc rpc/health.cc rpc/listener.cc rpc/poller.cc
   rpc/reactor.cc rpc/service.cc rpc/submit.cc rpc/transfer_calls.cc rpc/unary_call.cc
   rpc/inference/service.cc
@@ -47,6 +47,10 @@ target_link_libraries(normd_server
   PUBLIC normd_translate spdlog::spdlog
   PRIVATE gRPC::grpc++_reflection nlohmann_json::nlohmann_json OpenSSL::SSL prometheus-cpp::pull
     ${CMAKE_DL_LIBS})
+
+if(TARGET absl::log_initialize)
+  target_link_libraries(normd_server PRIVATE absl::log_globals absl::log_initialize absl::log_sink_registry)
+endif()
 
 add_executable(normd flags.cc main.cc)
 target_link_libraries(normd PRIVATE normd_allocator normd_server CLI11::CLI11)

@@ -17,6 +17,7 @@ void ServeUntilStopped(Config config) {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
   log::Configure(config.log_json, config.log_level);
+  log::CaptureLibraries();
 
   // Nothing is ever torn down: a failed CUDA context could hang there, and a
   // healthy one is the kernel's to clean up.

@@ -52,7 +52,7 @@ bool RateLimit::Allow(Time now) {
     left_out = std::exchange(lines_, 1) - kLinesPerSecond;
     window_end_ = now + std::chrono::seconds(1);
   }
-  if (left_out > 0) Warn("too many lines about calls", {{"left_out", std::to_string(left_out)}});
+  if (left_out > 0) Warn("too many lines", {{"left_out", std::to_string(left_out)}});
   return true;
 }
 

@@ -19,6 +19,8 @@ using Fields = std::initializer_list<std::pair<std::string_view, std::string_vie
 
 // To standard error. Call it before any thread starts.
 void Configure(bool json, Level level);
+// Sends the lines of gRPC and protobuf here too. Call it once.
+void CaptureLibraries();
 bool Enabled(Level level);
 // One line, whatever the fields hold.
 void Write(Level level, std::string_view message, Fields fields = {});

@@ -17,6 +17,9 @@ namespace {
 using std::chrono::milliseconds;
 using std::chrono::seconds;
 
+// gRPC gives each open reflection call a thread.
+constexpr int kReflectionThreads = 32;
+
 int Milliseconds(Duration duration) {
   return static_cast<int>(
       std::min<int64_t>(duration / milliseconds(1), std::numeric_limits<int>::max()));
@@ -108,7 +111,8 @@ absl::Status Server::ListenForProbes() {
   if (config_.health_listen.empty()) return absl::OkStatus();
   grpc::ServerBuilder builder;
   builder.SetMaxReceiveMessageSize(1024);
-  builder.SetResourceQuota(grpc::ResourceQuota("health").Resize(size_t{64} << 20));
+  builder.SetResourceQuota(
+      grpc::ResourceQuota("health").SetMaxThreads(kReflectionThreads).Resize(size_t{64} << 20));
   probes_.services.push_back(health_.MakeService());
   NORMD_RETURN_IF_ERROR(probes_.Start(config_.health_listen, builder, nullptr, {.lazy = true}));
   log::Info("health at " + probes_.address);
@@ -124,8 +128,10 @@ absl::Status Server::Listen() {
   builder.SetMaxReceiveMessageSize(static_cast<int>(
       std::max(config_.engine.max_message_bytes, engine::Options().max_message_bytes) +
       (size_t{32} << 20)));
-  builder.SetResourceQuota(grpc::ResourceQuota("normd").Resize(
-      config_.grpc_memory_bytes > 0 ? config_.grpc_memory_bytes : Backstop(config_)));
+  builder.SetResourceQuota(
+      grpc::ResourceQuota("normd")
+          .SetMaxThreads(kReflectionThreads)
+          .Resize(config_.grpc_memory_bytes > 0 ? config_.grpc_memory_bytes : Backstop(config_)));
   // A frozen caller's socket holds on to a reply even once it is cancelled.
   const int patience = Milliseconds(std::max<Duration>(config_.rpc.reply_timeout, seconds(20)));
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, patience);

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import time
 
 import grpc
 import numpy as np
@@ -35,6 +36,17 @@ def test_a_compressed_request_is_refused(server):
     with pytest.raises(grpc.RpcError) as refusal:
         forward(bytes(100_000), compression=grpc.Compression.Gzip, timeout=30)
     assert refusal.value.code() == grpc.StatusCode.UNIMPLEMENTED
+
+
+def test_a_caller_cannot_flood_or_break_the_log_through_protobuf():
+    with start_server("--log-format", "json") as own:
+        delete, start = own.channel.unary_unary("/normd.v1.NormService/Delete"), time.monotonic()
+        for _ in range(500):
+            with pytest.raises(grpc.RpcError, match="not a valid"):
+                delete(b"\x0a\x01\xff")
+        seconds = time.monotonic() - start
+        lines = [json.loads(line) for line in own.log().splitlines()]
+    assert 0 < sum("UTF-8" in line.get("text", "") for line in lines) <= 20 * (seconds + 1)
 
 
 @needs("h2load")

@@ -11,6 +11,6 @@ flags:
   cpu-threads: 2
   spin: 0
 resources:
-  requests: {cpu: "2", memory: 4Gi}
-  limits: {memory: 4Gi, nvidia.com/gpu: null}
+  requests: {cpu: "2", memory: 5Gi}
+  limits: {memory: 5Gi, nvidia.com/gpu: null}
 tolerations: []

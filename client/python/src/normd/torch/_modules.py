@@ -141,6 +141,6 @@ def convert(model: ModuleT, client: Client | None = None) -> ModuleT:
     """
     for module in model.modules():
         if type(module) in _TWINS:
-            module.__class__ = _TWINS[type(module)]  # type: ignore[assignment]
+            module.__class__ = _TWINS[type(module)]
             module.__dict__["client"] = client
     return model
