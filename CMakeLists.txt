@@ -54,7 +54,7 @@ if(NORMD_CUDA)
   # CMake learned this flag in 3.25.2; Debian 12 has 3.25.1.
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-  find_package(CUDAToolkit 12 REQUIRED)
+  include(cmake/find_cuda.cmake)
 else()
   message(STATUS "Building for the CPU only")
 endif()

@@ -22,7 +22,7 @@ install(EXPORT normd NAMESPACE normd:: FILE normdTargets.cmake DESTINATION ${con
 configure_package_config_file(cmake/normdConfig.cmake.in normdConfig.cmake INSTALL_DESTINATION ${config_dir})
 write_basic_package_version_file(normdConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/normdConfig.cmake ${PROJECT_BINARY_DIR}/normdConfigVersion.cmake
-  DESTINATION ${config_dir} COMPONENT dev)
+  cmake/find_cuda.cmake DESTINATION ${config_dir} COMPONENT dev)
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR DEB)

@@ -29,7 +29,8 @@ sanitize() {
   # Without OpenMP, whose run-time library is not built for it.
   clang_build tsan engine_test -fsanitize=thread -DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON
   # Its shadow memory does not fit some kernels' address randomization.
-  setarch -R "$build/tsan/bin/engine_test" --gtest_brief=1 --gtest_repeat=5
+  TSAN_OPTIONS=suppressions=$PWD/tests/server/tsan.supp \
+    setarch -R "$build/tsan/bin/engine_test" --gtest_brief=1 --gtest_repeat=5
 }
 
 # fuzz SECONDS runs both fuzzers side by side. What they find stays in $build/fuzz.

@@ -180,7 +180,7 @@ bool CountEntries(CodedInputStream& input, const google::protobuf::Descriptor& t
     }
     if (wire_type == kDelimited && field != nullptr && field->is_packable() && !real)
       entries += length;
-    input.Skip(length);
+    if (!input.Skip(length)) return false;
   }
   return true;
 }
@@ -226,7 +226,7 @@ absl::StatusOr<Payloads> Parse(const grpc::ByteBuffer& buffer, google::protobuf:
     if (int64_t entries = 0; std::ssize(rest) > kMostEntries) {
       CodedInputStream input(reinterpret_cast<const uint8_t*>(rest.data()),
                              static_cast<int>(rest.size()));
-      input.PushLimit(static_cast<int>(rest.size()));
+      std::ignore = input.PushLimit(static_cast<int>(rest.size()));
       if (!CountEntries(input, *message.GetDescriptor(), entries))
         return Invalid("the message is not a valid ", message.GetTypeName());
       if (entries > kMostEntries)

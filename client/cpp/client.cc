@@ -22,7 +22,7 @@ absl::StatusOr<Response> Exchange(const Client::Connection& connection, const ch
         absl::StrCat("the request takes ", bytes, " bytes; protobuf's limit is 2 GiB"));
   }
   const grpc::Slice slice(bytes);
-  request.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
+  std::ignore = request.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
   NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message,
                          connection.Call(path, {&slice, 1}, stateful || IsStateful(request)));
   Response response;

@@ -1,6 +1,7 @@
 """The Open Inference Protocol, with Triton's own clients."""
 
 import base64
+import json
 import os
 import re
 import sys
@@ -158,3 +159,13 @@ def test_perf_analyzer(tmp_path, memory):
         )
         assert "call failed" not in server.log()
     assert float(re.search(r"Throughput: ([\d.]+) infer/sec", printed)[1]) > 0
+
+
+@needs("perf_analyzer")
+def test_perf_analyzer_sends_only_the_inputs_of_a_file(server, tmp_path):
+    inputs = {name: X.ravel().tolist() for name in ("x", "dy")}
+    (tmp_path / "inputs.json").write_text(json.dumps({"data": [inputs]}))
+    flags = ["-i", "grpc", "-u", server.address, "-m", "batch_norm_backward", "-p", 500, "-s", 999]
+    flags += ["--shape", "x:2,8,5", "--shape", "dy:2,8,5"]
+    printed = output_of("perf_analyzer", *flags, "--input-data", "inputs.json", cwd=tmp_path)
+    assert re.search(r"Successful request count: [1-9]", printed)

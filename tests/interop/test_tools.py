@@ -9,7 +9,7 @@ import time
 import grpc
 import numpy as np
 import pytest
-from conftest import BUILD, ROOT, blocks, needs, output_of, start_server
+from conftest import BUILD, ROOT, blocks, free_port, needs, output_of, start_server
 
 
 @needs("grpcurl")
@@ -96,3 +96,18 @@ def test_normctl_reads_and_writes_numpy_files(server, tmp_path, dtype, order, ve
     expected = (x - x.mean(2, keepdims=True)) / np.sqrt(x.var(2, keepdims=True) + 1e-5)
     np.testing.assert_allclose(np.load(target), expected, atol=1e-3 if dtype == "<f2" else 1e-5)
     np.testing.assert_allclose(summary["saved_mean"]["values"], x.mean(2).ravel(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("page", ["docs/clients.md", "docs/load-testing.md", "docs/security.md"])
+def test_a_pages_first_commands_run_as_typed(server, tmp_path, page):
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    script = blocks(page, "sh")[0].replace("--seconds 2", "--seconds 0.1")
+    # A server that the page starts takes free ports, and stops with the script.
+    port = free_port()
+    ports = f"--listen 127.0.0.1:{port} --metrics-listen 127.0.0.1:0 --health-listen 127.0.0.1:0"
+    script = script.replace(" &\n", f" {ports} &\ntrap 'kill $!' EXIT\n").replace(
+        ":50051", f":{port}"
+    )
+    variables = {"PATH": f"{BUILD / 'bin'}:{os.environ['PATH']}", "NORMD_SERVER": server.address}
+    printed = output_of("bash", "-ec", script, cwd=tmp_path, env=os.environ | variables)
+    assert re.search(r"^(dscale|verified|features) ", printed, re.M)

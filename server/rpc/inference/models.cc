@@ -14,8 +14,7 @@ const char* TypeOf(const Model& model, Operand operand) {
 
 oip::DataType ConfigType(const char* name) {
   oip::DataType type = oip::TYPE_INVALID;
-  oip::DataType_Parse(absl::StrCat("TYPE_", name), &type);
-  return type;
+  return oip::DataType_Parse(absl::StrCat("TYPE_", name), &type) ? type : oip::TYPE_INVALID;
 }
 
 void ListOperands(Model& model) {
