@@ -124,7 +124,10 @@ void AddLimits(CLI::App& app, Config& config) {
       app, "--sync-timeout", config.engine.sync_timeout,
       "How long a synchronized batch norm waits for its ranks, unless a deadline comes first.");
   AddCount(app, "--max-waiting-calls", config.arrival.max_waiting, 0,
-           "Calls that may wait for an arrival slot. Each may hold 1 MiB.", kAnyCount);
+           "Calls that may wait for an arrival slot. Each may hold --window-bytes.", kAnyCount);
+  AddBytes(app, "--window-bytes", config.rpc.window_bytes, size_t{1} << 30,
+           "What a call may send before it is read. Lower it to make refusals cheap, or raise it "
+           "for a distant caller.");
   AddSeconds(app, "--reply-timeout", config.rpc.reply_timeout,
              "A reply that is not read for this long is cancelled.");
   AddCount(app, "--max-sync-groups", config.engine.max_sync_groups, 1,

@@ -12,7 +12,7 @@ namespace normd {
 // A caller's text, made safe and short enough for an error message.
 inline std::string Quote(std::string_view text) {
   constexpr size_t kMost = 128;
-  return absl::StrCat("\"", absl::CHexEscape({text.data(), std::min(text.size(), kMost)}),
+  return absl::StrCat("\"", absl::CHexEscape(std::string(text.substr(0, kMost))),
                       text.size() > kMost ? "...\"" : "\"");
 }
 

@@ -37,7 +37,7 @@ bool Nap(const std::stop_token& stop, Duration duration) {
 size_t Backstop(const Config& config) {
   return config.engine.max_queued_bytes +
          config.engine.max_message_bytes * 2 * config.arrival.slots +
-         size_t{wire::kWindowBytes} * config.arrival.max_waiting +
+         config.rpc.window_bytes * config.arrival.max_waiting +
          config.rpc.max_stream_message_bytes * config.rpc.max_streams + (size_t{1} << 30);
 }
 
@@ -121,7 +121,8 @@ absl::Status Server::ListenForProbes() {
 
 absl::Status Server::Listen() {
   grpc::ServerBuilder builder;
-  for (const auto& [name, value] : wire::TransportArguments())
+  for (const auto& [name, value] :
+       wire::TransportArguments(static_cast<int>(config_.rpc.window_bytes)))
     builder.AddChannelArgument(name, value);
   // gRPC checks a size only once it has the whole message, so little is lost by
   // leaving that to us, and our error names the flag.

@@ -10,11 +10,11 @@ extern "C" [[gnu::weak]] void MallocExtension_ReleaseFreeMemory();
 
 namespace normd::wire {
 
-std::vector<std::pair<const char*, int>> TransportArguments() {
+std::vector<std::pair<const char*, int>> TransportArguments(int window_bytes) {
   // A window that grows by itself was no faster, and would let each waiting call hold more.
   return {{GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
           {GRPC_ARG_HTTP2_BDP_PROBE, 0},
-          {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes},
+          {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, window_bytes},
           {GRPC_ARG_ENABLE_CHANNELZ, 0}};
 }
 

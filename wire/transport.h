@@ -8,11 +8,11 @@
 
 namespace normd::wire {
 
-// What a caller may send ahead on one call before the server asks for it.
+// What one end may send ahead on a call before the other asks for it.
 inline constexpr int kWindowBytes = 1 << 20;
 
 // Channel arguments for either end.
-std::vector<std::pair<const char*, int>> TransportArguments();
+std::vector<std::pair<const char*, int>> TransportArguments(int window_bytes = kWindowBytes);
 
 // Has malloc keep large blocks, so that each message does not fault its pages in
 // again. It changes the whole process, so only a program's main should call it.

@@ -95,7 +95,7 @@ absl::StatusOr<std::shared_ptr<const Recipe>> RecipeBook::Find(const ProblemSpec
     const MutexLock lock(mutex_);
     if (const auto found = recipes_.find(key.bytes); found != recipes_.end()) return found->second;
   }
-  const auto recipe = std::make_shared<Recipe>();
+  auto recipe = std::make_shared<Recipe>();
   NORMD_RETURN_IF_ERROR(AddPhases(spec, synchronized, recipe->phases));
   for (const Problem& problem : recipe->phases) {
     NORMD_ASSIGN_OR_RETURN(auto kernel, device_.Plan(problem));

@@ -28,7 +28,7 @@ Storage::Storage(const store::Options& options, const Clock& clock, Done on_faul
       regions_(options, clock) {}
 
 absl::StatusOr<std::unique_ptr<Storage>> Storage::Create(
-    const std::vector<device::Device*>& devices, const store::Options& options, Clock clock,
+    const std::vector<device::Device*>& devices, const store::Options& options, const Clock& clock,
     Done on_fault) {
   std::unique_ptr<Storage> storage(new Storage(options, clock, std::move(on_fault)));
   for (device::Device* device : devices) {

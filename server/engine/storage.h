@@ -25,8 +25,8 @@ class Storage {
 
   // The devices must outlive it. `on_fault` is told when one fails.
   static absl::StatusOr<std::unique_ptr<Storage>> Create(
-      const std::vector<device::Device*>& devices, const store::Options& options, Clock clock,
-      Done on_fault);
+      const std::vector<device::Device*>& devices, const store::Options& options,
+      const Clock& clock, Done on_fault);
   ~Storage();
 
   store::Residents& residents() { return residents_; }

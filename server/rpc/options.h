@@ -2,6 +2,7 @@
 #define SERVER_RPC_OPTIONS_H_
 
 #include "server/clock.h"
+#include "wire/transport.h"
 
 namespace normd::rpc {
 
@@ -11,6 +12,7 @@ struct Options {
   int max_streams = 256;
   int max_stream_calls = 256;
   size_t max_stream_message_bytes = size_t{4} << 20;
+  size_t window_bytes = wire::kWindowBytes;
 };
 
 }  // namespace normd::rpc

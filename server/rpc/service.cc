@@ -26,6 +26,7 @@ void DescribeLimits(const Backend& backend, v1::Limits& limits) {
   limits.set_max_streams(backend.options.max_streams);
   limits.set_max_stream_calls(backend.options.max_stream_calls);
   limits.set_max_stream_message_bytes(backend.options.max_stream_message_bytes);
+  limits.set_window_bytes(backend.options.window_bytes);
   limits.set_max_handles(engine.store.max_handles);
   limits.set_max_resident_bytes(engine.store.max_resident_bytes);
   limits.set_handle_ttl_seconds(Seconds(engine.store.handle_ttl));

@@ -40,8 +40,9 @@ class UnaryCall : public GatedCall {
 
 // A handler for a method whose request carries no tensor.
 template <typename Request, typename Serve>
-UnaryCall::Handler WithRequest(Serve serve) {
-  return [serve](const UnaryCall::Ptr& call, const grpc::ByteBuffer& message) {
+UnaryCall::Handler WithRequest(Serve&& serve) {
+  return [serve = std::forward<Serve>(serve)](const UnaryCall::Ptr& call,
+                                              const grpc::ByteBuffer& message) {
     Request request;
     const absl::Status status = wire::Parse(message, request).status();
     if (!status.ok()) return call->End(status);

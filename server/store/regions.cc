@@ -24,7 +24,7 @@ absl::StatusOr<RegionPtr> Regions::Register(const std::string& owner, RegionSpec
                                             device::Device& device) {
   if (spec.name.empty() || spec.name.size() > 128)
     return Invalid("name has ", spec.name.size(), " bytes; expected 1 to 128");
-  const auto region = std::make_shared<Region>();
+  auto region = std::make_shared<Region>();
   NORMD_ASSIGN_OR_RETURN(region->slot, slots_.Take(1));
   int64_t whole = 0;
   if (spec.shared_memory) {

@@ -21,6 +21,7 @@ LIMITS = {
     "max-queued-bytes": 1024 * MIB,
     "arrival-slots": 16,
     "max-waiting-calls": 64,
+    "window-bytes": 64 << 10,
     "max-streams": 8,
 }
 # As docs/limits.md adds it up.
@@ -28,7 +29,8 @@ BUDGET = (
     LIMITS["host-memory"]
     + LIMITS["max-queued-bytes"]
     + 2 * LIMITS["arrival-slots"] * LIMITS["max-message-bytes"]
-    + (LIMITS["max-waiting-calls"] + 8 * LIMITS["max-streams"] + 512) * MIB
+    + LIMITS["max-waiting-calls"] * LIMITS["window-bytes"]
+    + (8 * LIMITS["max-streams"] + 512) * MIB
 )
 HELD = ["normd_queued_bytes", "normd_inflight_bytes", "normd_waiting_calls", "normd_streams"]
 MEMORY = {"Host": "process_resident_memory_bytes", "GPU": "normd_gpu_memory_used_bytes"}

@@ -120,7 +120,7 @@ TEST(LimitsTest, AShortMessageCannotParseIntoAHugeOne) {
               testing::HasSubstr("list entries"));
   v1::ForwardRequest request = Row(2 << 20);
   request.mutable_x()->clear_data();
-  request.mutable_x()->mutable_values()->Resize(2 << 20, 1);
+  for (int i = 0; i < 2 << 20; ++i) request.mutable_x()->add_values(1);
   EXPECT_OK(server.Connect().Forward(request).status());
 }
 

@@ -11,7 +11,7 @@ using CallPtr = UnaryCall::Ptr;
 
 // A method that is answered at once, by fill(request, response).
 template <typename Request, typename Response, typename Fill>
-UnaryCall::Handler Immediate(Fill fill) {
+UnaryCall::Handler Immediate(const Fill& fill) {
   return WithRequest<Request>([fill](const CallPtr& call, const Request& request) {
     Response response;
     const absl::Status status = fill(request, response);
