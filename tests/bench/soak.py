@@ -142,9 +142,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("docs/results"))
     parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--callers", type=int, default=256)
+    parser.add_argument("server_flags", nargs="*", help="more flags for normd, after --")
     args = parser.parse_args()
     flags = [f"--{name}={value}" for name, value in LIMITS.items()]
-    with serve(args.bin / "normd", *FREE_PORTS, *flags) as server:
+    with serve(args.bin / "normd", *FREE_PORTS, *flags, *args.server_flags) as server:
         found = overload(args.bin, server, args.seconds, args.callers)
         device = re.findall(r"using \S+ \((.*?)\)", server.log)[0]
     rows = [f"| {name} | {value} |" for name, value in (found | growth(args.bin)).items()]

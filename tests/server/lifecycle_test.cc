@@ -122,7 +122,7 @@ TEST_F(LifecycleTest, ADrainFinishesWhatWasAcceptedAndEndsWhatIsIdle) {
     return server.Metric("normd_queued_bytes") > 32 << 10 && server.Metric("normd_streams") == 2;
   }));
 
-  auto drained = std::async([&] { server.raw().Drain(); });
+  const std::jthread drain([&] { server.raw().Drain(); });
   EXPECT_EQ(watch.Read(), "\x08\x02");
   EXPECT_EQ(watch.stream->Finish().error_code(), grpc::UNAVAILABLE);
   EXPECT_EQ(idle.Receive().status().code(), StatusCode::kUnavailable);
@@ -139,7 +139,7 @@ TEST_F(LifecycleTest, WhatOutlastsTheDrainIsToldToGoElsewhere) {
   config_.drain_timeout = milliseconds(100);
   TestServer server("fake", config_);
   auto held = Hold(server);
-  auto drained = std::async([&] { server.raw().Drain(); });
+  const std::jthread drain([&] { server.raw().Drain(); });
   EXPECT_EQ(held.get().code(), StatusCode::kUnavailable);
   turnstile_.Open();
 }
