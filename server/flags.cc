@@ -126,7 +126,7 @@ void AddLimits(CLI::App& app, Config& config) {
   AddCount(app, "--max-waiting-calls", config.arrival.max_waiting, 0,
            "Calls that may wait for an arrival slot. Each may hold --window-bytes.", kAnyCount);
   AddBytes(app, "--window-bytes", config.rpc.window_bytes, size_t{1} << 30,
-           "What a call may send before it is read. Lower it to make refusals cheap, or raise it "
+           "What a call may send before it is read. Raise it "
            "for a distant caller.");
   AddSeconds(app, "--reply-timeout", config.rpc.reply_timeout,
              "A reply that is not read for this long is cancelled.");
