@@ -16,7 +16,7 @@ NORMD_DEVICE T* SharedAt(int offset) {
   return reinterpret_cast<T*>(memory + offset);
 }
 
-// Must come before a kernel touches global memory: it may have been started
+// Must come before a kernel reads or writes global memory: it may have been started
 // while its predecessor in the stream was still running.
 NORMD_DEVICE void AwaitPredecessor() {
 #if __CUDA_ARCH__ >= 900
@@ -55,6 +55,31 @@ NORMD_DEVICE void LoadShared(SharedAddress from, uint32_t (&words)[kWords]) {
   }
 }
 
+NORMD_DEVICE void StoreShared(SharedAddress to, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+#if __CUDA_ARCH__ >= 800
+NORMD_DEVICE uint64_t EvictFirst() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+#endif
+
+inline constexpr int kLineBytes = 128;
+
+// Asks L2 for a line, which it may drop first. Unlike a read, this may come before
+// AwaitPredecessor: a later write still shows.
+NORMD_DEVICE void PrefetchLine([[maybe_unused]] const void* line) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(line),
+               "n"(kLineBytes), "l"(EvictFirst()));
+#endif
+}
+
 // Starts a copy from global to shared memory. `last_use` lets L2 drop the line
 // first, which leaves room for data that will be read again.
 template <int kBytes>
@@ -63,13 +88,11 @@ NORMD_DEVICE void CopyAsync(SharedAddress to, const void* from, [[maybe_unused]]
   if constexpr (kBytes == 8) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(from) : "memory");
   } else if (last_use) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     // The mask changes nothing. It keeps ptxas 13.0 from folding a uniform
     // offset into this instruction, which it then encodes illegally.
     to &= 0x7fffffffU;
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
-                 "l"(from), "l"(policy)
+                 "l"(from), "l"(EvictFirst())
                  : "memory");
   } else {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");

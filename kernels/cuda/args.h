@@ -122,9 +122,9 @@ struct ParameterSumArgs {
 
 // Entry points for cudaLaunchKernel; null for types that are not built. A plain
 // kernel leaves out the code for edges and misaligned addresses, and gives the
-// same bits as the other.
-const void* TileForwardKernel(Walk walk, DType in, DType out, bool plain);
-const void* TileBackwardKernel(Walk walk, DType dtype, bool plain);
+// same bits as the other. Only it holds packets in registers.
+const void* TileForwardKernel(Walk walk, DType in, DType out, bool plain, Hold hold);
+const void* TileBackwardKernel(Walk walk, DType dtype, bool plain, Hold hold);
 const void* SlabForwardKernel(DType dtype, bool plain);
 const void* RowsForwardKernel(DType dtype, int elements_per_thread, bool plain);
 const void* RowsBackwardKernel(DType dtype, int elements_per_thread, bool plain, bool sums_columns);

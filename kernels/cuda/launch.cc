@@ -186,9 +186,9 @@ class Launcher {
     } else if (t.slab) {
       kernel = SlabForwardKernel(in, plain);
     } else if (backward) {
-      kernel = TileBackwardKernel(t.walk, in, plain);
+      kernel = TileBackwardKernel(t.walk, in, plain, t.hold());
     } else {
-      kernel = TileForwardKernel(t.walk, in, form_.has(kY) ? form_.dtype[kY] : in, plain);
+      kernel = TileForwardKernel(t.walk, in, form_.has(kY) ? form_.dtype[kY] : in, plain, t.hold());
     }
     const int cluster = args.exchange == Exchange::kCluster ? t.team() : 1;
     return Enqueue(

@@ -114,6 +114,22 @@ NORMD_DEVICE void Fetch(const WalkArgs& args, const void* tensor, int64_t offset
   }
 }
 
+// Whether this block keeps memory busy while the kernel before it drains.
+NORMD_DEVICE bool IsEarly(const WalkArgs& args) {
+  return static_cast<int>(blockIdx.x) < args.tiling.early_blocks;
+}
+
+// Asks L2 for the packet at `offset` of x. Requests go one lane at a time, so
+// the packet that starts a line asks for all of it.
+template <typename T>
+NORMD_DEVICE void Anticipate(const WalkArgs& args, int64_t offset) {
+  const T* packet = static_cast<const T*>(args.x) + offset;
+  if (reinterpret_cast<uintptr_t>(packet) % kLineBytes == 0 &&
+      offset + static_cast<int>(kLineBytes / sizeof(T)) <= args.elements) {
+    PrefetchLine(packet);
+  }
+}
+
 template <typename T>
 NORMD_DEVICE void Read(SharedAddress from, float (&values)[kPacketElements<T>]) {
   Packet<T> packet;

@@ -12,6 +12,7 @@ namespace normd::cuda {
 namespace {
 
 using internal::CheckWorkspace;
+using internal::Hold;
 using internal::Walk;
 
 std::vector<const void*> TunedKernels() {
@@ -19,9 +20,11 @@ std::vector<const void*> TunedKernels() {
   for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt8}) {
     for (const bool plain : {false, true}) {
       for (const Walk walk : {Walk::kRuns, Walk::kInterleaved}) {
-        kernels.push_back(internal::TileForwardKernel(walk, dtype, dtype, plain));
-        kernels.push_back(internal::TileForwardKernel(walk, dtype, DType::kInt8, plain));
-        kernels.push_back(internal::TileBackwardKernel(walk, dtype, plain));
+        for (const Hold hold : internal::kHolds) {
+          kernels.push_back(internal::TileForwardKernel(walk, dtype, dtype, plain, hold));
+          kernels.push_back(internal::TileForwardKernel(walk, dtype, DType::kInt8, plain, hold));
+          kernels.push_back(internal::TileBackwardKernel(walk, dtype, plain, hold));
+        }
       }
       kernels.push_back(internal::SlabForwardKernel(dtype, plain));
       for (const int elements : {16, 32}) {
@@ -32,6 +35,8 @@ std::vector<const void*> TunedKernels() {
     }
   }
   std::erase(kernels, nullptr);
+  std::sort(kernels.begin(), kernels.end());
+  kernels.erase(std::unique(kernels.begin(), kernels.end()), kernels.end());
   return kernels;
 }
 
@@ -67,7 +72,9 @@ absl::StatusOr<DeviceInfo> Initialize() {
                                     info.shared_bytes_per_block));
     if (!clusters) continue;
     NORMD_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-    const cudaLaunchConfig_t largest{dim3(info.max_cluster_blocks), dim3(internal::kMaxThreads),
+    // Its shared memory fills a multiprocessor, however many threads a block has.
+    const cudaLaunchConfig_t largest{dim3(info.max_cluster_blocks),
+                                     dim3(MostThreads(Hold::kNarrowBlock)),
                                      static_cast<size_t>(info.shared_bytes_per_block)};
     int blocks = 0;
     NORMD_CUDA(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &largest));

@@ -68,6 +68,7 @@ class RowsWalk {
   // read besides the residual.
   template <int kTensors>
   NORMD_DEVICE void Start() const {
+    if (IsEarly(args_)) Anticipate(kEarlySteps / kTensors);
     AwaitPredecessor();
     if (args_.tiling.admits_early) AdmitSuccessor();
 #pragma unroll 1
@@ -152,6 +153,18 @@ class RowsWalk {
  private:
   NORMD_DEVICE int StageBytes() const {
     return args_.tiling.streams * args_.step_packets * args_.tiling.threads * kBytes;
+  }
+
+  NORMD_DEVICE void Anticipate(int steps) const {
+#pragma unroll 1
+    for (int i = 0; i < steps && Exists(statistic_ + i * StatisticStep()); ++i) {
+#pragma unroll
+      for (int k = 0; k < kPackets; ++k) {
+        if (!Holds(k)) continue;
+        internal::Anticipate<T>(
+            args_, offset_ + i * args_.step_pitch + k * args_.tiling.lanes * kElements);
+      }
+    }
   }
 
   template <int kTensors>

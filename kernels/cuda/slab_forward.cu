@@ -32,6 +32,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   float* scales = SharedAt<float>(t.shared.table);
   float* biases = scales + t.width;
 
+#pragma unroll 1
+  for (int i = 0; IsEarly(args) && i < min(steps, kEarlySteps); ++i)
+    Anticipate<T>(args, first + i * args.step_pitch);
   AwaitPredecessor();
   if (t.admits_early) AdmitSuccessor();
 #pragma unroll 1

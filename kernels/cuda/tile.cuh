@@ -53,7 +53,7 @@ struct Tile {
     first_statistic = outer * all_groups + args.depth.Divide(first_channel);
   }
 
-  // Comes before any access to global memory.
+  // Comes before any read or write of global memory.
   NORMD_DEVICE void Enter() const {
     if (args.exchange == Exchange::kCluster) inbox().Open();
     AwaitPredecessor();

@@ -84,10 +84,9 @@ NORMD_DEVICE void ReportChannels(const Tile& tile, const SlicePartial* partials)
       });
 }
 
-template <typename T, typename WalkT>
-__global__ void __launch_bounds__(kMaxThreads,
-                                  ResidentThreads(WalkT::kWalk, true, kPacketElements<T>) /
-                                      kMaxThreads)
+template <typename T, typename WalkT, Hold kHold>
+__global__ void __launch_bounds__(MostThreads(kHold),
+                                  LeastBlocks(kHold, WalkT::kWalk, true, kPacketElements<T>))
     TileBackward(const __grid_constant__ WalkArgs args) {
   constexpr int kElements = kPacketElements<T>;
   constexpr int kChannels = WalkT::kChannels;
@@ -95,14 +94,15 @@ __global__ void __launch_bounds__(kMaxThreads,
   using Cursor = typename WalkT::Cursor;
   const Tile tile(args, WalkT::kWalk);
   const WalkT walk(tile);
-  Ring<T, kBackwardDepth, WalkT> ring(args, walk);
+  Ring<T, true, WalkT, kHold> ring(args, walk);
   constexpr int kStream = ring.kStreamBytes;
-  const bool has_residual = args.tiling.streams > 2;
+  const bool has_residual = kHold == Hold::kNone && args.tiling.streams > 2;
   const auto fetch = [&](int64_t offset, SharedAddress slot, bool stays) {
     Fetch<T, kPlain>(args, args.x, offset, slot, stays);
     Fetch<T, kPlain>(args, args.dy, offset, slot + kStream, stays);
     if (has_residual) Fetch<T, kPlain>(args, args.residual, offset, slot + 2 * kStream, stays);
   };
+  ring.Anticipate();
   tile.Enter();
   ring.Start(fetch);
   tile.ForEachChannel([&](const Tile::Channel& channel) { LoadChannel(tile, walk, channel); });
@@ -194,22 +194,22 @@ __global__ void __launch_bounds__(kMaxThreads,
 }
 
 template <typename T>
-const void* Pick(Walk walk, bool plain) {
-  return PickWalk<T>(walk, plain, [](auto type) {
-    return reinterpret_cast<const void*>(TileBackward<T, typename decltype(type)::type>);
+const void* Pick(Walk walk, bool plain, Hold hold) {
+  return PickTile<T, true>(walk, plain, hold, []<typename Shape>(Shape) {
+    return reinterpret_cast<const void*>(TileBackward<T, typename Shape::WalkT, Shape::kHold>);
   });
 }
 
 }  // namespace
 
-const void* TileBackwardKernel(Walk walk, DType dtype, bool plain) {
+const void* TileBackwardKernel(Walk walk, DType dtype, bool plain, Hold hold) {
   switch (dtype) {
     case DType::kFloat32:
-      return Pick<float>(walk, plain);
+      return Pick<float>(walk, plain, hold);
     case DType::kFloat16:
-      return Pick<__half>(walk, plain);
+      return Pick<__half>(walk, plain, hold);
     case DType::kBFloat16:
-      return Pick<__nv_bfloat16>(walk, plain);
+      return Pick<__nv_bfloat16>(walk, plain, hold);
     default:
       return nullptr;
   }

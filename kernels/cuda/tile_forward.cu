@@ -70,10 +70,9 @@ NORMD_DEVICE void Report(const Tile& tile, const WalkT& walk, const Tile::Channe
   }
 }
 
-template <typename In, typename Out, typename WalkT>
-__global__ void __launch_bounds__(kMaxThreads,
-                                  ResidentThreads(WalkT::kWalk, false, kPacketElements<In>) /
-                                      kMaxThreads)
+template <typename In, typename Out, typename WalkT, Hold kHold>
+__global__ void __launch_bounds__(MostThreads(kHold),
+                                  LeastBlocks(kHold, WalkT::kWalk, false, kPacketElements<In>))
     TileForward(const __grid_constant__ WalkArgs args) {
   constexpr int kElements = kPacketElements<In>;
   constexpr int kChannels = WalkT::kChannels;
@@ -81,13 +80,14 @@ __global__ void __launch_bounds__(kMaxThreads,
   using Cursor = typename WalkT::Cursor;
   const Tile tile(args, WalkT::kWalk);
   const WalkT walk(tile);
-  Ring<In, kForwardDepth, WalkT> ring(args, walk);
-  const bool has_residual = args.tiling.streams > 1;
+  Ring<In, false, WalkT, kHold> ring(args, walk);
+  const bool has_residual = kHold == Hold::kNone && args.tiling.streams > 1;
   const auto fetch = [&](int64_t offset, SharedAddress slot, bool stays) {
     Fetch<In, kPlain>(args, args.x, offset, slot, stays);
     if (has_residual && stays)
       Fetch<In, kPlain>(args, args.residual, offset, slot + ring.kStreamBytes, true);
   };
+  ring.Anticipate();
   tile.Enter();
   ring.Start(fetch);
   if (args.applies)
@@ -144,25 +144,25 @@ __global__ void __launch_bounds__(kMaxThreads,
 }
 
 template <typename In, typename Out>
-const void* Pick(Walk walk, bool plain) {
-  return PickWalk<In>(walk, plain, [](auto type) {
-    return reinterpret_cast<const void*>(TileForward<In, Out, typename decltype(type)::type>);
+const void* Pick(Walk walk, bool plain, Hold hold) {
+  return PickTile<In, (sizeof(Out) > 1)>(walk, plain, hold, []<typename Shape>(Shape) {
+    return reinterpret_cast<const void*>(TileForward<In, Out, typename Shape::WalkT, Shape::kHold>);
   });
 }
 
 }  // namespace
 
-const void* TileForwardKernel(Walk walk, DType in, DType out, bool plain) {
-  if (in == DType::kFloat16 && out == DType::kInt8) return Pick<__half, int8_t>(walk, plain);
+const void* TileForwardKernel(Walk walk, DType in, DType out, bool plain, Hold hold) {
+  if (in == DType::kFloat16 && out == DType::kInt8) return Pick<__half, int8_t>(walk, plain, hold);
   switch (in == out ? in : DType::kFloat64) {
     case DType::kFloat32:
-      return Pick<float, float>(walk, plain);
+      return Pick<float, float>(walk, plain, hold);
     case DType::kFloat16:
-      return Pick<__half, __half>(walk, plain);
+      return Pick<__half, __half>(walk, plain, hold);
     case DType::kBFloat16:
-      return Pick<__nv_bfloat16, __nv_bfloat16>(walk, plain);
+      return Pick<__nv_bfloat16, __nv_bfloat16>(walk, plain, hold);
     case DType::kInt8:
-      return Pick<int8_t, int8_t>(walk, plain);
+      return Pick<int8_t, int8_t>(walk, plain, hold);
     default:
       return nullptr;
   }

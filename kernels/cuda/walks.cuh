@@ -232,16 +232,29 @@ class InterleavedWalk {
   int64_t offset_;
 };
 
-// Turns the run-time choice of a walk into a type.
-template <typename T, typename Pick>
-const void* PickWalk(Walk walk, bool plain, Pick pick) {
+template <typename AWalk, Hold kAHold>
+struct TileShape {
+  using WalkT = AWalk;
+  static constexpr Hold kHold = kAHold;
+};
+
+// Turns the run-time choice of a tile kernel into a TileShape.
+template <typename T, bool kCanHold, typename Pick>
+const void* PickTile(Walk walk, bool plain, Hold hold, Pick pick) {
   constexpr int kElements = kPacketElements<T>;
+  const auto by_hold = [&]<typename WalkT>(std::type_identity<WalkT>) {
+    if constexpr (kCanHold && WalkT::kPlain) {
+      if (hold == Hold::kWideBlock) return pick(TileShape<WalkT, Hold::kWideBlock>());
+      if (hold == Hold::kNarrowBlock) return pick(TileShape<WalkT, Hold::kNarrowBlock>());
+    }
+    return pick(TileShape<WalkT, Hold::kNone>());
+  };
   if (walk == Walk::kRuns) {
-    return plain ? pick(std::type_identity<RunsWalk<kElements, true>>())
-                 : pick(std::type_identity<RunsWalk<kElements, false>>());
+    return plain ? by_hold(std::type_identity<RunsWalk<kElements, true>>())
+                 : by_hold(std::type_identity<RunsWalk<kElements, false>>());
   }
-  return plain ? pick(std::type_identity<InterleavedWalk<kElements, true>>())
-               : pick(std::type_identity<InterleavedWalk<kElements, false>>());
+  return plain ? by_hold(std::type_identity<InterleavedWalk<kElements, true>>())
+               : by_hold(std::type_identity<InterleavedWalk<kElements, false>>());
 }
 
 }  // namespace normd::internal

@@ -127,9 +127,8 @@ class Enumerator {
   void TrySlab(const Dense& dense) {
     const Form& form = task_.form;
     if (task_.backward || !task_.reduces || !task_.applies || task_.streams() > 1 ||
-        form.has(kRunningMean) || form.dtype[kX] == DType::kInt8 ||
-        form.dtype[kY] != form.dtype[kX] || dense.depth % packet_ != 0 || dense.depth > kMaxWidth ||
-        form.statistics > kMaxIndex) {
+        form.has(kRunningMean) || task_.has_int8() || dense.depth % packet_ != 0 ||
+        dense.depth > kMaxWidth || form.statistics > kMaxIndex) {
       return;
     }
     // A full chip is bound by memory, and then neighbours must not share sectors.
@@ -254,14 +253,36 @@ class Enumerator {
     t.resident = Resident(t);
     if (t.resident < std::max(resident, 1)) return 0;
     Visit(t);
+    if (resident == 1) OfferHolding(t);
     return t.resident;
+  }
+
+  // Puts in registers what shared memory has no room for. Only plain kernels
+  // of the float types can, and with no residual.
+  void OfferHolding(Tiling t) const {
+    if (t.ragged() || t.streams > (task_.backward ? 2 : 1) || task_.has_int8() ||
+        t.threads <= kThreadCounts[0]) {
+      return;
+    }
+    // They move at once, when the ring first wraps, and must have landed by then.
+    t.held = std::min(t.steps - t.slots, t.slots - depth_ + 1);
+    const int most = MostHeldSteps(t.hold(), task_.backward);
+    t.held = std::min(t.held, most);
+    // A narrow block's few warps pay only in one wave, and with every register in use.
+    const bool pays = t.hold() != Hold::kNarrowBlock ||
+                      (t.blocks() <= device_.multiprocessors && t.steps - t.slots >= most);
+    if (t.held > 0 && pays) Visit(t);
   }
 
   void Visit(Tiling t) const {
     // Blocks that start early pile up wherever there is room, which unbalances
     // a grid that neither fills the chip nor has a multiprocessor for each.
+    const int wave = device_.multiprocessors * t.resident;
     t.admits_early = t.rereads || t.blocks() <= device_.multiprocessors || t.tier == Tier::kGrid ||
-                     t.blocks() * 16 >= int64_t{device_.multiprocessors} * t.resident * 15;
+                     t.blocks() * 16 >= int64_t{wave} * 15;
+    // Many waves of rows end so gradually that what was asked for is gone again.
+    const bool gradual = t.walk == Walk::kRows && t.blocks() > wave;
+    t.early_blocks = device_.dependent_launch && task_.reduces && !gradual ? wave : 0;
     visit_(t);
   }
 
@@ -301,10 +322,7 @@ class Enumerator {
 
   // Returns whether the walk suits the problem.
   bool TryRows(Dense dense) {
-    if (dense.rows > 1 || dense.depth_axis < 0 || task_.form.dtype[kX] == DType::kInt8 ||
-        (task_.form.has(kY) && task_.form.dtype[kY] == DType::kInt8)) {
-      return false;
-    }
+    if (dense.rows > 1 || dense.depth_axis < 0 || task_.has_int8()) return false;
     dense.rows = StatisticsPerParameterSet(task_.form, dense);
     dense.outer = dense.groups / dense.rows;
     dense.groups = 1;

@@ -21,6 +21,9 @@ struct Task {
     return form.has(kResidual) &&
            (backward ? form.settings.activation != Activation::kNone : applies);
   }
+  bool has_int8() const {
+    return form.dtype[kX] == DType::kInt8 || (form.has(kY) && form.dtype[kY] == DType::kInt8);
+  }
   int streams() const { return (backward ? 2 : 1) + (reads_residual() ? 1 : 0); }
 };
 

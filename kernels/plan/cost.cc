@@ -78,7 +78,7 @@ CostTerms TermsOf(const Task& task, const Tiling& t, const cuda::DeviceInfo& dev
 
   const double memory = bytes * (t.streams + If(task.applies)) / bandwidth;
   const double dropped =
-      twice ? 1 : If(!rows && task.reduces && task.applies, 1 - 1.0 * t.slots / t.steps);
+      twice ? 1 : If(!rows && task.reduces && task.applies, 1 - 1.0 * (t.slots + t.held) / t.steps);
   const double again = bytes * t.streams * dropped;
   const double again_live = twice ? again : again * std::min(1.0, places / blocks);
   const double per_step = Instructions(task, t, ragged);
@@ -150,6 +150,13 @@ CostTerms TermsOf(const Task& task, const Tiling& t, const cuda::DeviceInfo& dev
       // Finishing dscale and dbias.
       2 * sums / bandwidth,
       If(t.rereads, memory + static_cast<double>(t.dense.rows) / 128),
+      // Moving packets to registers and back.
+      waves * t.held * t.streams * warps / 256,
+      // A narrow block streams better than its few warps suggest, unless instructions bind it.
+      If(t.hold() != Hold::kNarrowBlock, moved),
+      If(t.hold() == Hold::kNarrowBlock, issue),
+      // It also has too few requests in flight to hide half-used lines.
+      If(t.hold() == Hold::kNarrowBlock, moved * Past(128 / segment, 1)),
   };
 }
 

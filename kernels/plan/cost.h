@@ -10,7 +10,7 @@
 
 namespace normd::internal {
 
-inline constexpr int kNumCostTerms = 39;
+inline constexpr int kNumCostTerms = 43;
 using CostTerms = std::array<double, kNumCostTerms>;
 
 CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device);

@@ -149,7 +149,8 @@ std::string Describe(const Schedule& schedule) {
   return absl::StrCat(cuda::Name(t.tier), " ", kWalks[static_cast<int>(t.walk)],
                       " blocks=", t.blocks(), " threads=", t.threads, " width=", t.width,
                       " lanes=", t.lanes, " team=", t.parts, "x", t.splits, " steps=", t.steps,
-                      " slots=", t.slots, t.rereads ? " rereads" : "", t.slab ? " slab" : "");
+                      " slots=", t.slots, t.held > 0 ? absl::StrCat(" held=", t.held) : "",
+                      t.rereads ? " rereads" : "", t.slab ? " slab" : "");
 }
 
 }  // namespace normd::internal

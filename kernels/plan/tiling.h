@@ -25,6 +25,9 @@ inline constexpr int kBackwardDepth = 4;
 inline constexpr int kMaxRowStages = 4;
 inline constexpr int kMaxRereadRows = 4096;
 
+// Steps of x that an early block asks for. More would leave L2 before their turn.
+inline constexpr int kEarlySteps = 4;
+
 // Rows that one thread merges when the interleaved walk gathers its sums.
 inline constexpr int kRowsPerSlice = 8;
 
@@ -42,6 +45,27 @@ NORMD_HOST_DEVICE constexpr int ResidentThreads(Walk walk, bool backward, int el
   const bool lean =
       walk == Walk::kRuns || elements_per_thread <= 4 || (!backward && elements_per_thread <= 16);
   return lean ? 2 * kMaxThreads : kMaxThreads;
+}
+
+// A block that has a multiprocessor to itself can hold packets in its spare
+// registers too. The fewer threads it may have, the more are spare.
+enum class Hold : uint8_t { kNone, kWideBlock, kNarrowBlock };
+inline constexpr Hold kHolds[] = {Hold::kNone, Hold::kWideBlock, Hold::kNarrowBlock};
+
+NORMD_HOST_DEVICE constexpr int MostThreads(Hold hold) {
+  return hold == Hold::kNarrowBlock ? kMaxThreads / 2 : kMaxThreads;
+}
+
+// With any more, the compiler would spill.
+NORMD_HOST_DEVICE constexpr int MostHeldSteps(Hold hold, bool backward) {
+  if (hold == Hold::kNarrowBlock) return backward ? 18 : 42;
+  if (hold == Hold::kWideBlock) return backward ? 4 : 15;
+  return 0;
+}
+
+// For a tile kernel's launch bounds.
+NORMD_HOST_DEVICE constexpr int LeastBlocks(Hold hold, Walk walk, bool backward, int packet) {
+  return hold == Hold::kNone ? ResidentThreads(walk, backward, packet) / kMaxThreads : 1;
 }
 
 // Byte offsets into a block's shared memory, which starts with its packets.
@@ -82,11 +106,13 @@ struct Tiling {
   int elements_per_thread;  // In each step.
   int steps;                // Of the busiest thread.
   int slots;                // Steps that stay in shared memory.
+  int held;                 // And in registers.
   int streams;              // Tensors that are read.
   bool aligned;             // No packet straddles an edge.
   int resident;             // Blocks on one multiprocessor.
   bool rereads;             // Rows: ColumnSum finds dscale and dbias.
   bool admits_early;        // The next kernel may start beside this one.
+  int early_blocks;         // The first so many ask L2 for x while they wait for the last kernel.
   bool slab;                // Interleaved, by the short kernel for one small statistic.
   SharedLayout shared;
 
@@ -94,6 +120,10 @@ struct Tiling {
   int team() const { return parts * splits; }
   int64_t blocks() const { return dense.outer * units * team(); }
   bool ragged() const { return !aligned || fold > 1; }
+  Hold hold() const {
+    if (held == 0) return Hold::kNone;
+    return threads <= MostThreads(Hold::kNarrowBlock) ? Hold::kNarrowBlock : Hold::kWideBlock;
+  }
 };
 
 }  // namespace normd::internal

@@ -17,9 +17,17 @@ namespace {
 
 constexpr int kReplays = 9;
 
-absl::StatusOr<double> Measure(const Case& c, const std::string& pass, const Rig& rig) {
+struct Options {
+  std::vector<std::string> passes = {"forward", "backward"};
+  double sweep = 0;
+  std::string only;
+  bool serial = false;
+};
+
+absl::StatusOr<double> Measure(const Case& c, const std::string& pass, const Rig& rig,
+                               const cuda::DeviceInfo& device) {
   NORMD_ASSIGN_OR_RETURN(const double copy, rig.TimeCopy(kReplays));
-  NORMD_ASSIGN_OR_RETURN(const cuda::Plan plan, cuda::Plan::Create(rig.problem(), *test::Gpu()));
+  NORMD_ASSIGN_OR_RETURN(const cuda::Plan plan, cuda::Plan::Create(rig.problem(), device));
   const auto call = [&](const Buffers& set, void* workspace, cudaStream_t stream) {
     return plan.Launch(set, workspace, stream);
   };
@@ -31,12 +39,11 @@ absl::StatusOr<double> Measure(const Case& c, const std::string& pass, const Rig
 }
 
 // Times every tiling that the planner could choose. Returns the best.
-absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& rig, double prune,
-                             const std::string& only) {
+absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& rig,
+                             const cuda::DeviceInfo& device, const Options& options) {
   NORMD_ASSIGN_OR_RETURN(const double copy, rig.TimeCopy(3));
   const auto task = internal::FindTask(rig.problem().form());
   if (!task) return Invalid("no tuned path takes this case");
-  const cuda::DeviceInfo& device = *test::Gpu();
   std::vector<std::pair<double, internal::Tiling>> tilings;
   internal::ForEachTiling(*task, device, [&](const auto& t) {
     tilings.emplace_back(internal::Cost(*task, t, device), t);
@@ -64,8 +71,9 @@ absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& 
     return time;
   };
   for (const auto& [cost, t] : tilings) {
-    if (cost > tilings[0].first * prune) break;
-    if (!absl::StrContains(internal::Describe(*internal::MakeSchedule(*task, t, device)), only))
+    if (cost > tilings[0].first * options.sweep) break;
+    if (!absl::StrContains(internal::Describe(*internal::MakeSchedule(*task, t, device)),
+                           options.only))
       continue;
     const auto time = run(t);
     if (time.ok()) best = std::min(best, *time);
@@ -74,14 +82,14 @@ absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& 
   return best / copy;
 }
 
-absl::Status Run(const std::vector<Case>& cases, const std::vector<std::string>& passes,
-                 double sweep, const std::string& only) {
-  NORMD_RETURN_IF_ERROR(test::Gpu().status());
+absl::Status Run(const std::vector<Case>& cases, const Options& options) {
+  NORMD_ASSIGN_OR_RETURN(cuda::DeviceInfo device, test::Gpu());
+  if (options.serial) device.dependent_launch = false;
   std::cout << "name,kind,dtype,layout,shape,groups,activation,pass,bytes,copy_us,normd_us,"
                "workspace_bytes,plan"
-            << (sweep > 0 ? ",terms\n" : "\n");
+            << (options.sweep > 0 ? ",terms\n" : "\n");
   absl::Status failure;
-  for (const std::string& pass : passes) {
+  for (const std::string& pass : options.passes) {
     std::vector<double> ratios;
     for (const Case& c : cases) {
       NORMD_ASSIGN_OR_RETURN(const ProblemSpec spec, c.Spec(pass));
@@ -89,7 +97,8 @@ absl::Status Run(const std::vector<Case>& cases, const std::vector<std::string>&
       if (pass == "inference" && !spec.inputs[kRunningMean]) continue;
       if (pass == "int8" && c.norm.kind != Kind::kInstance) continue;
       const Rig rig(spec);
-      const auto ratio = sweep > 0 ? Sweep(c, pass, rig, sweep, only) : Measure(c, pass, rig);
+      const auto ratio =
+          options.sweep > 0 ? Sweep(c, pass, rig, device, options) : Measure(c, pass, rig, device);
       if (ratio.ok()) {
         ratios.push_back(*ratio);
       } else {
@@ -116,23 +125,23 @@ int main(int argc, char** argv) try {
   int random = 0;
   uint64_t seed = 1;
   bool usual = false;
-  double sweep = 0;
-  std::string only;
-  std::vector<std::string> passes = {"forward", "backward"};
+  normd::bench::Options options;
   auto* source = app.add_option_group("cases")->require_option(1);
   source->add_option("--cases", path, "A case list, such as tests/bench/cases.csv");
   source->add_option("--random", random, "This many random dense shapes");
   app.add_option("--seed", seed, "Of the random shapes");
   app.add_flag("--usual", usual, "Draw the random shapes from extents that models often have");
-  app.add_option("--passes", passes, "Any of forward, backward, inference, int8")->delimiter(',');
-  app.add_option("--sweep", sweep,
+  app.add_option("--passes", options.passes, "Any of forward, backward, inference, int8")
+      ->delimiter(',');
+  app.add_option("--sweep", options.sweep,
                  "Time every tiling predicted to be within this factor of the best");
-  app.add_option("--only", only, "Sweep only the plans that contain this text, as for a profiler");
+  app.add_option("--only", options.only,
+                 "Sweep only the plans that contain this text, as for a profiler");
+  app.add_flag("--serial", options.serial, "Start no kernel until the one before it has ended");
   CLI11_PARSE(app, argc, argv);
   const auto cases =
       path.empty() ? normd::bench::RandomCases(random, seed, usual) : normd::bench::ReadCases(path);
-  const absl::Status status =
-      cases.ok() ? normd::bench::Run(*cases, passes, sweep, only) : cases.status();
+  const absl::Status status = cases.ok() ? normd::bench::Run(*cases, options) : cases.status();
   if (!status.ok()) std::cerr << status.message() << '\n';
   return status.ok() ? 0 : 1;
 } catch (const std::exception& error) {

@@ -39,6 +39,23 @@ struct Loaded {
   DeviceMemory workspace;
 };
 
+std::vector<internal::Tiling> ShuffledTilings(const internal::Task& task,
+                                              const cuda::DeviceInfo& device,
+                                              std::mt19937& random) {
+  std::vector<internal::Tiling> tilings;
+  internal::ForEachTiling(task, device,
+                          [&](const internal::Tiling& tiling) { tilings.push_back(tiling); });
+  std::shuffle(tilings.begin(), tilings.end(), random);
+  return tilings;
+}
+
+absl::StatusOr<Tensors> RunSchedule(const internal::Schedule& schedule,
+                                    const DeviceExample& loaded) {
+  const DeviceMemory workspace = Allocate(schedule.workspace_bytes);
+  NORMD_RETURN_IF_ERROR(internal::Launch(schedule, loaded.buffers(), workspace.get(), nullptr));
+  return loaded.TakeOutputs();
+}
+
 // The planner's choice depends on sizes that tests cannot afford, so this runs
 // the tilings that it passes over. With little shared memory, small problems
 // also wrap their rings.
@@ -56,14 +73,10 @@ TEST_F(GpuTest, EveryKindOfTilingMeetsTheBound) {
       device.multiprocessors = 6;
       device.shared_bytes_per_block = 40 << 10;
     }
-    std::vector<internal::Tiling> tilings;
-    internal::ForEachTiling(*task, device,
-                            [&](const internal::Tiling& tiling) { tilings.push_back(tiling); });
-    std::shuffle(tilings.begin(), tilings.end(), random);
     const reference::Result expected = example.Expected();
     const DeviceExample loaded(example, problem);
     std::set<std::tuple<internal::Walk, Tier, bool, bool, bool>> tried;
-    for (const internal::Tiling& t : tilings) {
+    for (const internal::Tiling& t : ShuffledTilings(*task, device, random)) {
       if (!tried
                .emplace(t.walk, t.tier, t.slots < t.steps, t.parts > 1,
                         t.fold > 1 || t.rereads || t.slab)
@@ -73,9 +86,7 @@ TEST_F(GpuTest, EveryKindOfTilingMeetsTheBound) {
       if (!schedule) continue;
       SCOPED_TRACE(
           absl::StrCat(seed, " ", internal::Describe(*schedule), ": ", example.Describe()));
-      const DeviceMemory workspace = Allocate(schedule->workspace_bytes);
-      ASSERT_OK(internal::Launch(*schedule, loaded.buffers(), workspace.get(), nullptr));
-      const auto outputs = loaded.TakeOutputs();
+      const auto outputs = RunSchedule(*schedule, loaded);
       ASSERT_OK(outputs.status());
       ASSERT_OK(Check(expected, *outputs));
       seen.emplace(t.walk, t.tier, task->backward);
@@ -86,6 +97,45 @@ TEST_F(GpuTest, EveryKindOfTilingMeetsTheBound) {
   if (Thinned(10) == 10) {
     EXPECT_EQ(seen.size(), Gpu()->max_cluster_blocks > 1 ? 18 : 14);
     EXPECT_GT(slabs, 0);
+  }
+}
+
+// At a misaligned address the same plan runs with nothing held.
+TEST_F(GpuTest, PacketsHeldInRegistersChangeNoBit) {
+  constexpr DType kTypes[] = {DType::kFloat16, DType::kFloat32, DType::kBFloat16};
+  cuda::DeviceInfo device = *Gpu();
+  device.multiprocessors = 4;
+  std::set<std::tuple<internal::Walk, internal::Hold, bool, DType>> seen;
+  std::mt19937 random(2);
+  for (int seed = 0; seed < std::max(Thinned(24), 4); ++seed) {
+    Example example =
+        MakeExample(Kind::kGroup, seed % 2 == 0 ? Layout::kChannelsLast : Layout::kChannelsFirst,
+                    kTypes[seed / 4 % 3], {1, 32, seed < 12 ? 211 : 123, 88}, Noise(seed), 2);
+    example.Affine({32});
+    if (seed % 4 >= 2) example.Backward(seed + 100);
+    const Problem problem = *Problem::Create(example.spec);
+    const auto task = internal::FindTask(problem.form());
+    ASSERT_TRUE(task);
+    const reference::Result expected = example.Expected();
+    const DeviceExample aligned(example, problem);
+    const DeviceExample shifted(example, problem, 1);
+    std::set<std::tuple<Tier, internal::Hold, bool>> tried;
+    for (const internal::Tiling& t : ShuffledTilings(*task, device, random)) {
+      if (t.held == 0 || !tried.emplace(t.tier, t.hold(), t.slots + t.held < t.steps).second)
+        continue;
+      const auto schedule = internal::MakeSchedule(*task, t, device);
+      ASSERT_TRUE(schedule);
+      SCOPED_TRACE(absl::StrCat(internal::Describe(*schedule), ": ", example.Describe()));
+      const auto outputs = RunSchedule(*schedule, aligned);
+      ASSERT_OK(outputs.status());
+      ASSERT_OK(Check(expected, *outputs));
+      ASSERT_OK(CheckSameBits(*outputs, *RunSchedule(*schedule, shifted)));
+      seen.emplace(t.walk, t.hold(), task->backward, problem.spec(kX).dtype);
+    }
+  }
+  // Every kernel that holds packets, on a device with the shared memory for them all.
+  if (Thinned(10) == 10 && device.shared_bytes_per_block >= 160 << 10) {
+    EXPECT_EQ(seen.size(), 24);
   }
 }
 

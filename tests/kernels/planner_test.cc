@@ -28,6 +28,8 @@ TEST(PlannerTest, DenseShapesGetTunedPlansThatFitTheDevice) {
         ASSERT_LE(t.tier == cuda::Tier::kCluster ? t.team() : 1, device.max_cluster_blocks);
         ASSERT_LE(t.tier == cuda::Tier::kGrid ? t.blocks() : 0,
                   device.multiprocessors * t.resident);
+        ASSERT_LE(t.threads, MostThreads(t.hold()));
+        ASSERT_LE(t.held, MostHeldSteps(t.hold(), spec.pass == Pass::kBackward));
         const size_t allowed = Problem::Create(spec)->spec(kX).Bytes() / 20 + (4 << 20);
         ASSERT_LT(device.multiprocessors == kH100.multiprocessors ? schedule.workspace_bytes : 0,
                   allowed);
