@@ -63,7 +63,8 @@ void AddListeners(CLI::App& app, Config& config) {
                  "A plaintext gRPC server that has health alone, for probes.")
       ->check(Address(true));
   AddCount(app, "--rpc-threads", config.rpc_threads, 0,
-           "Threads for the network under load; 0 is a quarter of the cores, from 2 to 16.");
+           "Threads for the network under load; as many again join while large messages move. 0 is "
+           "a quarter of the cores, from 2 to 16.");
   AddSeconds(app, "--max-connection-age", config.max_connection_age,
              "Has callers reconnect after about this long, and so find new replicas. Open calls "
              "finish first. 0 is never.",

@@ -11,7 +11,7 @@ using std::chrono::milliseconds;
 
 // A step this long would be felt by another caller.
 constexpr auto kLongStep = microseconds(250);
-constexpr auto kHelpFor = milliseconds(20);
+constexpr size_t kLargeMessage = size_t{1} << 20;
 constexpr auto kLazyNap = milliseconds(50);
 // With more open, events come faster than a thread would sleep, and spinning only contends.
 constexpr int kMostCallsToSpin = 4;
@@ -24,7 +24,9 @@ Poller::Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, const Options
 
 void Poller::Start() {
   threads_.emplace_back(options_.lazy ? &Poller::LookIn : &Poller::Lead, this);
-  for (int i = 1; i < options_.threads; ++i) threads_.emplace_back(&Poller::Help, this);
+  for (int i = 1; i < options_.threads; ++i) threads_.emplace_back(&Poller::Help, this, &helpers_);
+  for (int i = 0; i < options_.threads && !options_.lazy; ++i)
+    threads_.emplace_back(&Poller::Help, this, &haulers_);
 }
 
 void Poller::Stop() {
@@ -34,7 +36,8 @@ void Poller::Stop() {
     if (std::exchange(stopping_, true)) return;
   }
   queue_->Shutdown();
-  crowded_.notify_all();
+  helpers_.called.notify_all();
+  haulers_.called.notify_all();
   for (std::thread& thread : threads_) thread.join();
   while (Poll(kForever) != Queue::SHUTDOWN) {
   }
@@ -54,15 +57,20 @@ Queue::NextStatus Poller::Poll(Duration patience) {
   if (patience != Duration::zero()) began = Now();
   if (status == Queue::GOT_EVENT) static_cast<Event*>(tag)->Happen(ok);
   const Time now = Now();
-  if (now - began > kLongStep || (status == Queue::GOT_EVENT && open_calls > 1)) CallForHelp(now);
+  if (now - began > kLongStep || (status == Queue::GOT_EVENT && open_calls > 1))
+    Call(helpers_, now);
   return status;
 }
 
-void Poller::CallForHelp(Time now) {
-  if (crowded_until_.load() > now + kHelpFor / 2 || crowded_until_.exchange(now + kHelpFor) > now)
+void Poller::Moves(size_t bytes) {
+  if (bytes >= kLargeMessage) Call(haulers_, Now());
+}
+
+void Poller::Call(Crew& crew, Time now) {
+  if (crew.until.load() > now + crew.shift / 2 || crew.until.exchange(now + crew.shift) > now)
     return;
   const MutexLock lock(mutex_);
-  crowded_.notify_all();
+  crew.called.notify_all();
 }
 
 void Poller::Lead() {
@@ -77,15 +85,15 @@ void Poller::Lead() {
   }
 }
 
-void Poller::Help() {
+void Poller::Help(Crew* crew) {
   while (true) {
     {
       const MutexLock lock(mutex_);
-      while (!stopping_ && Now() >= crowded_until_.load()) mutex_.Wait(crowded_);
+      while (!stopping_ && Now() >= crew->until.load()) mutex_.Wait(crew->called);
       if (stopping_) return;
     }
-    while (Now() < crowded_until_.load()) {
-      if (Poll(kHelpFor) == Queue::SHUTDOWN) return;
+    while (Now() < crew->until.load()) {
+      if (Poll(crew->shift) == Queue::SHUTDOWN) return;
     }
   }
 }

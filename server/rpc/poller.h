@@ -18,7 +18,8 @@ namespace normd::rpc {
 // Waking a thread, with its cold caches, costs more than all of a small call, and
 // gRPC hands the socket from one waiting thread to the next. So one thread works
 // alone while it can, and stays awake for a moment after each event. The others
-// join it only while calls overlap or steps are long.
+// join it only while calls overlap or steps are long, and as many again only while
+// large messages move: more threads copy bytes faster, but small calls slower.
 class Poller {
  public:
   struct Options {
@@ -43,6 +44,8 @@ class Poller {
   // Once the server has shut down, and while it still exists: the last events use it.
   // Waits for calls that a device still has.
   void Stop();
+  // Says that a message of this size has come or is about to go. Thread-safe.
+  void Moves(size_t bytes);
   grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
 
   // Short calls that have begun and are not yet answered.
@@ -51,18 +54,25 @@ class Poller {
   std::atomic<int> live_calls = 0;
 
  private:
+  // Threads that sleep until they are called, and then work for a while.
+  struct Crew {
+    const Duration shift;
+    std::atomic<Time> until{};
+    std::condition_variable called;
+  };
+
   void Lead();
-  void Help();
+  void Help(Crew* crew);
   void LookIn();
   // Waits for at most `patience`, or if that is negative, for an event.
   grpc::CompletionQueue::NextStatus Poll(Duration patience);
-  void CallForHelp(Time now);
+  void Call(Crew& crew, Time now);
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   const Options options_;
-  std::atomic<Time> crowded_until_{};
+  Crew helpers_{std::chrono::milliseconds(20)};
+  Crew haulers_{std::chrono::milliseconds(100)};
   Mutex mutex_;
-  std::condition_variable crowded_;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> threads_;
 };

@@ -55,6 +55,7 @@ class Wire {
   }
 
   void Read(bool ok) {
+    if (ok) poller_.Moves(reading_->Length());
     reactor_->OnReadDone(ok);
     Release(ok);
   }
@@ -86,6 +87,7 @@ class Wire {
   Step wrote_{*this, &Wire::Wrote};
   Step finished_{*this, &Wire::Release};
   std::shared_ptr<Reactor> reactor_;
+  const grpc::ByteBuffer* reading_ = nullptr;
   // One for Meet, one for the finish, and one for each read or write under way.
   std::atomic<int> holds_ = 2;
   std::atomic<bool> met_ = false;
@@ -100,18 +102,21 @@ Reactor::~Reactor() = default;
 void Reactor::StartRead(grpc::ByteBuffer* message) {
   const auto self = shared_from_this();
   ++wire_->holds_;
+  wire_->reading_ = message;
   wire_->stream_.Read(message, &wire_->read_);
 }
 
 void Reactor::StartWrite(const grpc::ByteBuffer& message) {
   const auto self = shared_from_this();
   ++wire_->holds_;
+  wire_->poller_.Moves(message.Length());
   wire_->stream_.Write(message, &wire_->wrote_);
 }
 
 void Reactor::StartWriteAndFinish(const grpc::ByteBuffer& message) {
   const auto self = shared_from_this();
   wire_->Uncount();
+  wire_->poller_.Moves(message.Length());
   wire_->stream_.WriteAndFinish(message, {}, grpc::Status::OK, &wire_->finished_);
 }
 
