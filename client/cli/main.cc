@@ -180,6 +180,7 @@ void AddBench(CLI::App& command, Options& options) {
       "Shared by the callers; 0 gives each its own");
   add("--seconds", settings.seconds, 0.0, 86400.0, "How long each run is measured");
   add("--warmup", settings.warmup_seconds, 0.0, 86400.0, "Seconds before that");
+  add("--seed", settings.seed, 0, 65535, "Of the order of a workload's calls");
   AddChoice<load::Transport>(command, "--transport", bench.transport,
                              {load::kTransportNames.begin(), load::kTransportNames.end()},
                              "How tensors travel. Default: unary");

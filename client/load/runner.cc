@@ -256,7 +256,8 @@ absl::StatusOr<Result> Runner::Run(const Settings& settings) const {
                                                          settings.shared_memory_prefix));
       senders.push_back(std::move(sender));
     }
-    callers.push_back(std::make_unique<Caller>(client, std::move(senders), settings, i + 1));
+    callers.push_back(std::make_unique<Caller>(client, std::move(senders), settings,
+                                               settings.seed * settings.callers + i + 1));
     if (fresh && !settings.allow_errors) NORMD_RETURN_IF_ERROR(callers.back()->Try(i == 0));
   }
   Schedule schedule(settings, Clock::now());

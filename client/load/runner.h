@@ -21,6 +21,7 @@ struct Settings {
   double seconds = 5;
   double warmup_seconds = 0.5;
   double timeout_seconds = 0;
+  int seed = 0;  // Of the order in which callers pick from the workload.
   bool verify = false;
   bool allow_errors = false;
   bool progress = false;

@@ -6,6 +6,7 @@ Beside that load, some callers give up early and others are killed. It then time
 
 import argparse
 import re
+import subprocess
 import time
 import urllib.request
 from collections import Counter
@@ -15,6 +16,9 @@ from programs import FREE_PORTS, Report, Server, finish, load, serve, start_load
 
 HERE = Path(__file__).parent
 MIB = 1 << 20
+MIX = ["--workload", HERE / "soak.json", "--verify", "--retries", 0]
+# One alone would be the bottleneck: its callers share one poll set.
+PROCESSES = 4
 LIMITS = {
     "host-memory": 2048 * MIB,
     "max-message-bytes": 66 * MIB,
@@ -43,21 +47,42 @@ def scrape(server: Server) -> dict[str, float]:
     return {name: float(value) for name, value in found}
 
 
-def errors(report: Report) -> Counter[str]:
-    return Counter({code: error["count"] for code, error in report["errors"].items()})
+def errors(reports: list[Report]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for report in reports:
+        counts.update({code: error["count"] for code, error in report["errors"].items()})
+    return counts
+
+
+def total(reports: list[Report], field: str) -> float:
+    return float(sum(report[field] for report in reports))
+
+
+def share_out(
+    programs: Path, server: Server, processes: int, callers: int, rate: float, *flags: object
+) -> "list[subprocess.Popen[str]]":
+    each = [*MIX, *flags, "--callers", max(callers // processes, 1), "--rate", rate / processes]
+    return [start_load(programs, server, *each, "--seed", seed) for seed in range(processes)]
+
+
+def find_peak(programs: Path, server: Server, seconds: float) -> tuple[float, float]:
+    """The most calls, and the most bytes, that any closed loop gets through in a second."""
+    trials = [
+        [finish(part) for part in share_out(programs, server, *trial, 0, "--seconds", seconds)]
+        for trial in ((1, 32), (PROCESSES, 16), (PROCESSES, 32))
+    ]
+    return (
+        max(total(trial, "calls_per_second") for trial in trials),
+        max(total(trial, "bytes_per_second") for trial in trials),
+    )
 
 
 def overload(programs: Path, server: Server, seconds: float, callers: int) -> dict[str, str]:
-    mix = ["--workload", HERE / "soak.json", "--verify", "--retries", 0]
-    sweep = load(programs, server, *mix, "--callers", "8,16,32", "--seconds", max(seconds / 60, 1))
-    peak = max(sweep["runs"], key=lambda run: run["bytes_per_second"])
-    rate = 10 * max(run["calls_per_second"] for run in sweep["runs"])
+    peak_calls, peak_bytes = find_peak(programs, server, max(seconds / 60, 1))
     long = ["--allow-errors", "--seconds", seconds]
-    main = start_load(
-        programs, server, *mix, *long, "--rate", rate, "--callers", callers, "--timeout", 60
-    )
+    main = share_out(programs, server, PROCESSES, callers, 10 * peak_calls, *long, "--timeout", 60)
     hasty = start_load(
-        programs, server, *mix, *long, "--rate", 20, "--callers", 4, "--timeout", 0.01
+        programs, server, *MIX, *long, "--rate", 20, "--callers", 4, "--timeout", 0.01
     )
     victims = [
         ["--workload", HERE / "small.json", "--transport", "stream", "--rate", 2000],
@@ -65,7 +90,7 @@ def overload(programs: Path, server: Server, seconds: float, callers: int) -> di
     ]
     samples, killed = [], 0
     try:
-        while main.poll() is None:
+        while any(part.poll() is None for part in main):
             victim = start_load(
                 programs, server, *victims[killed % 2], "--allow-errors", "--seconds", 30
             )
@@ -75,26 +100,29 @@ def overload(programs: Path, server: Server, seconds: float, callers: int) -> di
             killed += 1
             time.sleep(2)
             samples.append(scrape(server))
-        report, early = finish(main), finish(hasty)
+        reports, early = [finish(part) for part in main], finish(hasty)
     finally:
-        main.kill()
-        hasty.kill()
-    failed = errors(report)
-    if lost := set(failed) - {"RESOURCE_EXHAUSTED", "RESET"}:
-        raise RuntimeError(f"calls were lost or unanswered: {[report['errors'][c] for c in lost]}")
+        for process in (*main, hasty):
+            process.kill()
+    failed = errors(reports)
+    if set(failed) - {"RESOURCE_EXHAUSTED", "RESET"}:
+        raise RuntimeError(f"calls were lost or unanswered: {[each['errors'] for each in reports]}")
     time.sleep(1)
     if leaked := {name: value for name, value in scrape(server).items() if name in HELD and value}:
         raise RuntimeError(f"the server still holds {leaked}")
 
-    offered = (report["calls"] + failed.total()) / report["seconds"]
-    gigabytes = peak["bytes_per_second"] / 1e9
-    goodput = 10 * report["calls_per_second"] / rate, report["bytes_per_second"] / 1e9 / gigabytes
-    late = errors(early)["DEADLINE_EXCEEDED"]
+    calls = total(reports, "calls")
+    offered = (calls + failed.total()) / max(report["seconds"] for report in reports)
+    goodput = (
+        total(reports, "calls_per_second") / peak_calls,
+        total(reports, "bytes_per_second") / peak_bytes,
+    )
+    late = errors([early])["DEADLINE_EXCEEDED"]
     found = {
-        "Peak, in a closed loop": f"{rate / 10:,.0f} calls/s, {gigabytes:.2f} GB/s",
-        "Offered": f"{offered:,.0f} calls/s, {10 * offered / rate:.1f}× the peak",
+        "Peak, in a closed loop": f"{peak_calls:,.0f} calls/s, {peak_bytes / 1e9:.2f} GB/s",
+        "Offered": f"{offered:,.0f} calls/s, {offered / peak_calls:.1f}× the peak",
         "Goodput over the peak, in calls and in bytes": f"{goodput[0]:.0%}, {goodput[1]:.0%}",
-        "Replies checked, and wrong": f"{report['calls']:,}, {report['wrong'] + early['wrong']}",
+        "Replies checked, and wrong": f"{calls:,.0f}, {total([*reports, early], 'wrong'):.0f}",
         "Refused with a limit's name": f"{failed['RESOURCE_EXHAUSTED']:,}",
         "Reset by gRPC's quota": f"{failed['RESET']:,}",
         "Calls given up early, and callers killed": f"{late:,}, {killed}",

@@ -55,5 +55,22 @@ TEST(LoadTest, AnOpenLoopChargesAStallToTheCallsThatItHeldUp) {
   EXPECT_THAT(load::FormatHtml("t", {result}), testing::HasSubstr("&lt;b&gt;"));
 }
 
+TEST(LoadTest, TheSeedFixesTheOrderOfAWorkload) {
+  const TestServer server("cpu");
+  std::vector<load::Item> items(8, {.message = SmallRequest()});
+  const auto runner = load::Runner::Create(items, [&] { return server.Connect(); }, false);
+  // The first call alone, which is due at once.
+  const auto first_pick = [&](int seed) {
+    load::Result result;
+    while (result.total.answered == 0)
+      result = runner->Run({.rate = 1, .seconds = 0.5, .warmup_seconds = 0, .seed = seed}).value();
+    return std::find_if(result.items.begin(), result.items.end(),
+                        [](const auto& item) { return item.second.answered > 0; }) -
+           result.items.begin();
+  };
+  EXPECT_EQ(first_pick(1), first_pick(1));
+  EXPECT_NE(first_pick(1), first_pick(2));
+}
+
 }  // namespace
 }  // namespace normd::test
