@@ -119,7 +119,7 @@ absl::Status Attachments::ReadHandles(Request& request, const store::Residents& 
     Attachment& attachment = all_[i];
     if (!attachment.entry) continue;
     attachment.memory = tensor->memory;
-    attachment.draft.tensor.spec = tensor->spec;
+    attachment.stored = tensor->spec;
     NORMD_RETURN_IF_ERROR(SetHome(tensor->device, attachment.operand));
     NORMD_RETURN_IF_ERROR(
         Describe(tensor++->spec, std::get<HandleRef>(request.bindings[i].place).typed,
@@ -133,9 +133,8 @@ absl::Status Attachments::AddUpdates(ProblemSpec& spec) {
   for (const auto& [in, out] : kRunning) {
     const Attachment* held = Find(in);
     if (held == nullptr || !held->entry || Find(out) != nullptr) continue;
-    Attachment update{.operand = out, .entry = held->entry, .handle = held->handle};
-    update.draft.tensor.spec = held->draft.tensor.spec;
-    all_.push_back(std::move(update));
+    all_.push_back(
+        {.operand = out, .entry = held->entry, .handle = held->handle, .stored = held->stored});
     if (!spec.outputs.empty() && std::count(spec.outputs.begin(), spec.outputs.end(), out) == 0)
       spec.outputs.push_back(out);
   }
@@ -155,7 +154,7 @@ absl::Status Attachments::Check(const ProblemSpec& spec, const Problem& problem)
     attachment.bytes = tensor.Bytes();
     if (attachment.region) NORMD_RETURN_IF_ERROR(CheckRange(attachment, tensor));
     if (IsInput(attachment) || !attachment.entry) continue;
-    const TensorSpec& stored = attachment.draft.tensor.spec;
+    const TensorSpec& stored = attachment.stored;
     const TensorSpec& view =
         *spec.inputs[attachment.operand == kRunningMeanOut ? kRunningMean : kRunningVariance];
     if (stored.dtype != tensor.dtype || stored.Bytes() != tensor.Bytes() ||

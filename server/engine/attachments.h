@@ -23,6 +23,7 @@ struct Attachment {
   // What an input reads, or an output updates.
   store::Residents::EntryPtr entry;
   std::string handle;
+  TensorSpec stored;
   // An output that becomes a new resident tensor.
   std::optional<double> ttl_seconds;
   store::Residents::Draft draft;

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <set>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "normd/kernels/shards.h"
 #include "normd/kernels/status.h"
 #include "server/budget.h"
+#include "server/quote.h"
 
 namespace normd::engine {
 
@@ -140,8 +140,8 @@ SyncGroups::Outcome SyncGroups::Park(const JobPtr& job) {
 void SyncGroups::Fail(SyncGroup& group, const absl::Status& cause, Outcome& outcome) {
   if (group.complete || !group.failure.ok()) return;
   group.failure = {cause.code(),
-                   absl::StrCat("sync group \"", absl::CHexEscape(std::get<0>(group.key)),
-                                "\", sequence ", std::get<1>(group.key), ": ", cause.message())};
+                   absl::StrCat("sync group ", Quote(std::get<0>(group.key)), ", sequence ",
+                                std::get<1>(group.key), ": ", cause.message())};
   for (const auto& [rank, job] : std::exchange(group.parked, {}))
     outcome.failed.emplace_back(job, group.failure);
 }

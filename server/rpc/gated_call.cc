@@ -21,11 +21,15 @@ void GatedCall::OnRefused(const absl::Status& cause, bool had_slot) {
 }
 
 void GatedCall::OnReadDone(bool ok) {
-  if (!ok) return OnMessage(absl::OutOfRangeError("the caller has sent all"));
+  if (!ok) return OnNoMoreMessages();
   const size_t most = backend().engine.options().max_message_bytes;
   if (message_.Length() <= most) return OnMessage(absl::OkStatus());
   OnMessage(absl::ResourceExhaustedError(absl::StrCat("the request has ", message_.Length(),
                                                       " bytes; --max-message-bytes is ", most)));
+}
+
+void GatedCall::OnNoMoreMessages() {
+  OnMessage(absl::CancelledError("the call ended without a whole request"));
 }
 
 void GatedCall::OnCancel() {

@@ -11,10 +11,12 @@ class GatedCall : public Call, public ArrivalGate::Guest {
   using Call::Call;
 
  protected:
-  // Leads to exactly one OnMessage.
+  // Leads to exactly one call of the next two.
   void ReadGated();
-  // OK if message_ holds one, and kOutOfRange if no more will come.
+  // OK if message_ holds one.
   virtual void OnMessage(const absl::Status& status) = 0;
+  // The caller has sent all. For a call that still needs a message, that is an error.
+  virtual void OnNoMoreMessages();
   // Call it once the message is dealt with, or is counted against another limit.
   void LeaveGate() {
     message_.Clear();

@@ -26,10 +26,12 @@ class Upload : public GatedCall {
   }
 
   void OnMessage(const absl::Status& read) override {
-    const absl::Status status = Contained([&] {
-      if (absl::IsOutOfRange(read)) return Publish();
-      return read.ok() ? Store() : read;
-    });
+    const absl::Status status = read.ok() ? Contained([&] { return Store(); }) : read;
+    if (!status.ok()) Continue(status);
+  }
+
+  void OnNoMoreMessages() override {
+    const absl::Status status = Contained([&] { return Publish(); });
     if (!status.ok()) Continue(status);
   }
 
@@ -107,9 +109,7 @@ class Download : public GatedCall {
   }
 
   void OnMessage(const absl::Status& read) override {
-    absl::Status status = read.ok() ? Open() : read;
-    if (absl::IsOutOfRange(read))
-      status = absl::CancelledError("the call ended without a whole request");
+    const absl::Status status = read.ok() ? Open() : read;
     LeaveGate();
     if (!status.ok()) return End(status);
     SendChunk();

@@ -6,8 +6,7 @@ void UnaryCall::OnMessage(const absl::Status& status) {
   if (status.ok()) {
     handler_(Self(this), message_);
   } else {
-    End(absl::IsOutOfRange(status) ? absl::CancelledError("the call ended without a whole request")
-                                   : status);
+    End(status);
   }
   LeaveGate();
 }

@@ -7,34 +7,32 @@
 #include "server/log.h"
 
 namespace normd::security {
-namespace {
 
-std::optional<std::string> ReadFile(const std::string& path) {
-  const std::ifstream file(path, std::ios::binary);
-  if (!file) return std::nullopt;
-  std::ostringstream text;
-  text << file.rdbuf();
-  return text.str();
+WatchedFiles::Contents WatchedFiles::Read() const {
+  Contents contents;
+  for (const std::string& path : paths_) {
+    const std::ifstream file(path, std::ios::binary);
+    std::ostringstream text;
+    text << file.rdbuf();
+    contents.push_back(file ? std::optional(text.str()) : std::nullopt);
+  }
+  return contents;
 }
 
-}  // namespace
-
-absl::Status WatchedFiles::Load() {
-  seen_.clear();
-  for (const std::string& path : paths_) seen_.push_back(ReadFile(path));
-  std::vector<std::string> contents;
+absl::Status WatchedFiles::Offer(Contents contents) {
+  seen_ = std::move(contents);
+  std::vector<std::string> texts;
   for (size_t i = 0; i < paths_.size(); ++i) {
     if (!seen_[i]) return Invalid("cannot read ", paths_[i]);
-    contents.push_back(*seen_[i]);
+    texts.push_back(*seen_[i]);
   }
-  return accept_(contents);
+  return accept_(texts);
 }
 
 void WatchedFiles::Reload() {
-  bool changed = false;
-  for (size_t i = 0; i < paths_.size(); ++i) changed |= ReadFile(paths_[i]) != seen_[i];
-  if (!changed) return;
-  const absl::Status status = Load();
+  Contents contents = Read();
+  if (contents == seen_) return;
+  const absl::Status status = Offer(std::move(contents));
   if (status.ok()) return log::Info("reloaded " + what_);
   log::Warn("keeping the last good " + what_, {{"error", std::string(status.message())}});
 }

@@ -19,15 +19,20 @@ class WatchedFiles {
   WatchedFiles(std::string what, std::vector<std::string> paths, Accept accept)
       : what_(std::move(what)), paths_(std::move(paths)), accept_(std::move(accept)) {}
 
-  absl::Status Load();
+  absl::Status Load() { return Offer(Read()); }
   // Logs a change once, whether it was accepted or not.
   void Reload();
 
  private:
+  using Contents = std::vector<std::optional<std::string>>;
+
+  Contents Read() const;
+  absl::Status Offer(Contents contents);
+
   const std::string what_;
   const std::vector<std::string> paths_;
   const Accept accept_;
-  std::vector<std::optional<std::string>> seen_;
+  Contents seen_;
 };
 
 }  // namespace normd::security
