@@ -78,7 +78,8 @@ def find_peak(programs: Path, server: Server, seconds: float) -> tuple[float, fl
 
 
 def overload(programs: Path, server: Server, seconds: float, callers: int) -> dict[str, str]:
-    peak_calls, peak_bytes = find_peak(programs, server, max(seconds / 60, 1))
+    brief = max(seconds / 60, 1)
+    peak_calls, peak_bytes = find_peak(programs, server, brief)
     long = ["--allow-errors", "--seconds", seconds]
     main = share_out(programs, server, PROCESSES, callers, 10 * peak_calls, *long, "--timeout", 60)
     hasty = start_load(
@@ -117,11 +118,14 @@ def overload(programs: Path, server: Server, seconds: float, callers: int) -> di
         total(reports, "calls_per_second") / peak_calls,
         total(reports, "bytes_per_second") / peak_bytes,
     )
+    # Well under 100%, the server or its host has slowed, and that is part of the goodput's loss.
+    afterwards = find_peak(programs, server, brief)[1] / peak_bytes
     late = errors([early])["DEADLINE_EXCEEDED"]
     found = {
         "Peak, in a closed loop": f"{peak_calls:,.0f} calls/s, {peak_bytes / 1e9:.2f} GB/s",
         "Offered": f"{offered:,.0f} calls/s, {offered / peak_calls:.1f}× the peak",
         "Goodput over the peak, in calls and in bytes": f"{goodput[0]:.0%}, {goodput[1]:.0%}",
+        "Peak afterwards over the peak before, in bytes": f"{afterwards:.0%}",
         "Replies checked, and wrong": f"{calls:,.0f}, {total([*reports, early], 'wrong'):.0f}",
         "Refused with a limit's name": f"{failed['RESOURCE_EXHAUSTED']:,}",
         "Reset by gRPC's quota": f"{failed['RESET']:,}",
