@@ -1,5 +1,5 @@
 add_library(normd_kernels
-  cpu/cpu.cc cpu/spans.cc cpu/walks.cc
+  cpu/cpu.cc cpu/halves.cc cpu/spans.cc cpu/walks.cc
   general/program.cc
   plan/candidates.cc plan/cost.cc plan/dense.cc plan/schedule.cc
   problem/binder.cc problem/checks.cc problem/names.cc problem/problem.cc
@@ -17,7 +17,8 @@ target_link_libraries(normd_kernels
 target_compile_options(normd_kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fopenmp-simd>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
-set_source_files_properties(cpu/spans.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(cpu/halves.cc cpu/spans.cc PROPERTIES
+  COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 if(OpenMP_CXX_FOUND)
   target_link_libraries(normd_kernels PRIVATE OpenMP::OpenMP_CXX)

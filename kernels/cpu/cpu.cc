@@ -83,9 +83,7 @@ class DenseRun {
     const int64_t begin = FirstStatistic(first);
     const int64_t statistics = FirstStatistic(first + count) - begin;
     if (form_.settings.source == Source::kData) run(Phase::kMoments);
-    const Stepper<OneLane> stepper(program_, {});
-    ParallelFor(threads, statistics,
-                [&](int64_t i) { stepper.Run(Step::kCombineMoments, begin + i); });
+    ParallelFor(threads, statistics, [&](int64_t i) { CombineMoments(program_, begin + i); });
     if (form_.sums_gradients() || form_.has_parameter_gradients()) run(Phase::kGradients);
     if (form_.sums_gradients())
       ParallelFor(threads, statistics, [&](int64_t i) { CombineGradients(begin + i); });
@@ -116,7 +114,8 @@ class DenseRun {
     if (!form_.has(out)) return;
     const Operands operands(program_, dense_);
     auto* totals = At<double>(totals_);
-    std::fill_n(totals, Elements(out), 0);
+    const int64_t elements = Elements(out);
+    std::fill_n(totals, elements, 0);
     const int64_t stride = operands.Offset(out, 0, 1);
     for (int64_t i = 0; i < (rows_ ? cuts_.units : form_.statistics); ++i) {
       double* into = totals + operands.Offset(out, rows_ ? FirstStatistic(i) : i, 0);
@@ -130,7 +129,7 @@ class DenseRun {
         }
       }
     }
-    for (int64_t i = 0; i < Elements(out); ++i)
+    for (int64_t i = 0; i < elements; ++i)
       StoreElement(program_.data[out], form_.dtype[out], i, totals[i]);
   }
 

@@ -36,6 +36,11 @@ void ParallelFor(int threads, int64_t items, const Body& body) {
   for (int64_t i = 0; i < items; ++i) body(i);
 }
 
+// Inlined whole, the step sheds the offsets of the operands that it does not use.
+[[gnu::flatten]] inline void CombineMoments(const Program& program, int64_t statistic) {
+  Stepper<OneLane>(program, {}).Run(Step::kCombineMoments, statistic);
+}
+
 inline void RunStep(const Program& program, Step step, int threads) {
   const Stepper<OneLane> stepper(program, {});
   ParallelFor(threads, program.items(step), [&](int64_t item) { stepper.Run(step, item); });

@@ -1,6 +1,7 @@
 #ifndef KERNELS_CPU_OPERANDS_H_
 #define KERNELS_CPU_OPERANDS_H_
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/cpu/host.h"
@@ -8,6 +9,8 @@
 #include "kernels/plan/dense.h"
 
 namespace normd::internal {
+
+enum class Phase : uint8_t { kMoments, kGradients, kApply };
 
 // What one channel needs to be normalized, in float32.
 struct ChannelValues {
@@ -27,7 +30,7 @@ struct ChannelValues {
 class Operands {
  public:
   Operands(const Program& program, const Dense& dense)
-      : program_(program), form_(program.form), dense_(dense) {}
+      : program_(program), form_(program.form), dense_(dense), elements_(form_.elements()) {}
 
   int64_t Offset(Operand operand, int64_t statistic, int64_t depth) const {
     int64_t offset =
@@ -35,16 +38,31 @@ class Operands {
     auto rest = static_cast<uint32_t>(statistic);
     for (int i = kMaxKeptAxes; i-- > 0 && rest != 0;) {
       const Axis& axis = form_.axes[dense_.kept_axes[i]];
+      if (rest < axis.extent) return offset + rest * axis.stride[operand];
       offset += rest % static_cast<uint32_t>(axis.extent) * axis.stride[operand];
       rest /= static_cast<uint32_t>(axis.extent);
     }
     return offset;
   }
 
+  // The scale or bias of `n` consecutive channels of one statistic.
+  void Parameters(Operand operand, int64_t statistic, int64_t depth, int64_t n, float* to) const {
+    if (!form_.has(operand)) {
+      std::fill_n(to, n, operand == kScale ? 1 : 0);
+      return;
+    }
+    const void* data = program_.data[operand];
+    const DType dtype = form_.dtype[operand];
+    const int64_t first = Offset(operand, statistic, depth);
+    const int64_t stride = Offset(operand, 0, 1);
+    for (int64_t i = 0; i < n; ++i)
+      to[i] = static_cast<float>(LoadElement(data, dtype, first + i * stride));
+  }
+
   float Parameter(Operand operand, int64_t statistic, int64_t depth) const {
-    if (!form_.has(operand)) return operand == kScale ? 1 : 0;
-    return static_cast<float>(LoadElement(program_.data[operand], form_.dtype[operand],
-                                          Offset(operand, statistic, depth)));
+    float value = 0;
+    Parameters(operand, statistic, depth, 1, &value);
+    return value;
   }
 
   // The statistic must have been combined; for `with_sums`, its gradient sums
@@ -82,6 +100,26 @@ class Operands {
     return {count, (pivot + sum / count) * unit, (centred < 0 ? 0 : centred) * unit * unit};
   }
 
+  // Asks for a span that `phase` will come to. Without it, memory idles while
+  // the span before is worked on in L1.
+  void Prefetch(Phase phase, int64_t offset, int n) const {
+    if (offset + n > elements_) return;
+    const auto ask = [&](Operand operand) {
+      if (!form_.has(operand)) return;
+      const int64_t size = SizeOf(form_.dtype[operand]);
+      const char* from = static_cast<const char*>(program_.data[operand]) + offset * size;
+      for (int64_t i = 0; i < n * size; i += kCacheLine) {
+        __builtin_prefetch(from + i);
+        asm volatile("");  // GCC deletes a loop that only prefetches.
+      }
+    };
+    ask(kX);
+    if (phase == Phase::kMoments) return;
+    ask(kDy);
+    ask(kResidual);
+    if (phase == Phase::kApply) ask(form_.out());
+  }
+
   // The pointers below stay valid until the next call.
 
   const float* X(int64_t offset, int n) { return Read(kX, offset, n, x_); }
@@ -115,6 +153,8 @@ class Operands {
   }
 
  private:
+  static constexpr int kCacheLine = 64;
+
   const float* Read(Operand operand, int64_t offset, int n, float* buffer) const {
     return form_.has(operand)
                ? spans::Widen(program_.data[operand], form_.dtype[operand], offset, n, buffer)
@@ -130,6 +170,7 @@ class Operands {
   const Program& program_;
   const Form& form_;
   const Dense& dense_;
+  const int64_t elements_;
   alignas(64) float x_[spans::kMaxSpan];
   alignas(64) float dy_[spans::kMaxSpan];
   alignas(64) float z_[spans::kMaxSpan];

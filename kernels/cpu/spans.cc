@@ -3,11 +3,8 @@
 #include <bit>
 #include <type_traits>
 
+#include "kernels/cpu/halves.h"
 #include "normd/kernels/elements.h"
-
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
 
 // Plain loops that the compiler vectorizes once for each target. The sanitizers
 // cannot run the resolvers, which are called before they start.
@@ -21,37 +18,6 @@
 
 namespace normd::internal::spans {
 namespace {
-
-#ifdef __x86_64__
-bool HasF16c() {
-  static const bool has = __builtin_cpu_supports("avx2");  // Which came later.
-  return has;
-}
-
-// Both return how many elements they converted.
-
-[[gnu::target("avx2,f16c")]] int WidenHalves(const uint16_t* from, int n, float* to) {
-  int i = 0;
-  for (; i + 8 <= n; i += 8) {
-    _mm256_storeu_ps(to + i,
-                     _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
-  }
-  return i;
-}
-
-[[gnu::target("avx2,f16c")]] int NarrowHalves(const float* from, int n, uint16_t* to) {
-  int i = 0;
-  for (; i + 8 <= n; i += 8) {
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i),
-                     _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));
-  }
-  return i;
-}
-#else
-bool HasF16c() { return false; }
-int WidenHalves(const uint16_t*, int, float*) { return 0; }
-int NarrowHalves(const float*, int, uint16_t*) { return 0; }
-#endif
 
 // One value that indexes like an array.
 struct Uniform {
@@ -116,9 +82,10 @@ float Sigmoid(float z) {
   const float shifted = power + kRounder;
   // exp(t) by its series, for |t| up to ln(2) / 2.
   const float t = (power - (shifted - kRounder)) * 0.6931471805599453F;
-  const float series =
-      1 + t * (1 + t * (1.0F / 2 +
-                        t * (1.0F / 6 + t * (1.0F / 24 + t * (1.0F / 120 + t * (1.0F / 720))))));
+  const float square = t * t;
+  // In pairs of terms, which do not wait for each other.
+  const float tail = (1.0F / 24 + t * (1.0F / 120)) + square * (1.0F / 720);
+  const float series = 1 + ((t + square * (1.0F / 2 + t * (1.0F / 6))) + square * square * tail);
   const auto whole = std::bit_cast<float>((std::bit_cast<uint32_t>(shifted) + 127U) << 23);
   return 1 / (1 + series * whole);
 }
@@ -137,8 +104,7 @@ NORMD_VECTORIZED const float* Widen(const void* tensor, DType dtype, int64_t off
   if (dtype == DType::kBFloat16) {
     for (int i = 0; i < n; ++i) buffer[i] = BFloat16ToFloat(from[i]);
   } else {
-    for (int i = HasF16c() ? WidenHalves(from, n, buffer) : 0; i < n; ++i)
-      buffer[i] = Float16ToFloat(from[i]);
+    WidenHalves(from, n, buffer);
   }
   return buffer;
 }
@@ -160,8 +126,7 @@ NORMD_VECTORIZED void Narrow(const float* values, int n, float multiplier, void*
   } else if (uint16_t* to = static_cast<uint16_t*>(tensor) + offset; dtype == DType::kBFloat16) {
     for (int i = 0; i < n; ++i) to[i] = FloatToBFloat16(values[i]);
   } else {
-    for (int i = HasF16c() ? NarrowHalves(values, n, to) : 0; i < n; ++i)
-      to[i] = FloatToFloat16(values[i]);
+    NarrowHalves(values, n, to);
   }
 }
 

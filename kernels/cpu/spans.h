@@ -1,5 +1,5 @@
-// The CPU's arithmetic, on spans short enough to stay in L1. These are the only
-// functions that are built for several instruction sets and chosen at run time.
+// The CPU's arithmetic, on spans short enough to stay in L1. These functions
+// are built for several instruction sets and chosen at run time.
 
 #ifndef KERNELS_CPU_SPANS_H_
 #define KERNELS_CPU_SPANS_H_

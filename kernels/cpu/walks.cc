@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
-#include "kernels/cpu/operands.h"
-
 namespace normd::internal {
 namespace {
 
 using spans::kMaxSpan;
+
+// How many steps of this many elements a walk looks ahead to prefetch. Half or
+// twice the distance does about as well.
+int64_t StepsAhead(int64_t elements) { return CeilDiv<int64_t>(kMaxSpan, elements); }
 
 template <typename Body>
 void ForEachSpan(int64_t offset, int64_t length, const Body& body) {
@@ -27,10 +29,16 @@ void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t stat
   const int64_t pitch = d.channels() * d.length;
   const int64_t base =
       statistic / d.groups * d.rows * pitch + (statistic % d.groups * d.depth + depth) * d.length;
+  const bool short_rows = d.rows > 1 && d.length <= int64_t{2} * kMaxSpan;
+  const int64_t ahead = short_rows ? StepsAhead(d.length) * pitch : kMaxSpan;
   const auto walk = [&](const auto& body) {
     for (int64_t row = begin / d.length; row * d.length < end; ++row) {
       const int64_t from = std::max<int64_t>(begin - row * d.length, 0);
-      ForEachSpan(base + row * pitch + from, std::min(end - row * d.length, d.length) - from, body);
+      ForEachSpan(base + row * pitch + from, std::min(end - row * d.length, d.length) - from,
+                  [&](int64_t at, int n) {
+                    operands.Prefetch(phase, at + ahead, n);
+                    body(at, n);
+                  });
     }
   };
   Partial sums{.count = static_cast<double>(end - begin)};
@@ -56,9 +64,10 @@ void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t stat
 // A piece is some rows of a block of channels.
 class Columns {
  public:
-  Columns(const Program& program, const Cuts& cuts, int64_t unit, int64_t piece)
+  Columns(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece)
       : program_(program),
         cuts_(cuts),
+        phase_(phase),
         operands_(program, cuts.dense),
         split_(piece % cuts.splits) {
     const Dense& d = cuts.dense;
@@ -76,25 +85,28 @@ class Columns {
                 : 1;
   }
 
-  void Run(Phase phase) {
-    if (phase == Phase::kMoments) return ReduceMoments();
+  void Run() {
+    if (phase_ == Phase::kMoments) return ReduceMoments();
     float mean[kMaxSpan], inv_variance[kMaxSpan], offset[kMaxSpan], slope[kMaxSpan],
         scale[kMaxSpan], bias[kMaxSpan];
-    for (int i = 0; i < width_; ++i) {
-      const int64_t channel = first_channel_ + i;
-      const ChannelValues values = operands_.Channel(
-          channel / cuts_.dense.depth, channel % cuts_.dense.depth, phase == Phase::kApply);
-      for (int j = i; j < width_ * fold_; j += width_) {
-        mean[j] = values.mean;
-        inv_variance[j] = values.inv_variance;
-        offset[j] = values.offset;
-        slope[j] = values.slope;
-        scale[j] = values.scale;
-        bias[j] = values.bias;
-      }
+    for (int i = 0, n = 0; i < width_; i += n) {
+      const int64_t statistic = (first_channel_ + i) / cuts_.dense.depth;
+      const int64_t depth = (first_channel_ + i) % cuts_.dense.depth;
+      n = static_cast<int>(std::min<int64_t>(width_ - i, cuts_.dense.depth - depth));
+      const ChannelValues values = operands_.Channel(statistic, depth, phase_ == Phase::kApply);
+      std::fill_n(mean + i, n, values.mean);
+      std::fill_n(inv_variance + i, n, values.inv_variance);
+      std::fill_n(offset + i, n, values.offset);
+      std::fill_n(slope + i, n, values.slope);
+      scale[i] = values.scale;
+      bias[i] = values.bias;
+      if (n == 1) continue;
+      operands_.Parameters(kScale, statistic, depth, n, scale + i);
+      operands_.Parameters(kBias, statistic, depth, n, bias + i);
     }
+    for (float* values : {mean, inv_variance, offset, slope, scale, bias}) Repeat(values);
     const spans::Coefficients c{true, true, mean, inv_variance, offset, slope, scale, bias};
-    if (phase == Phase::kApply) return Walk([&](int64_t at, int n) { operands_.Apply(c, at, n); });
+    if (phase_ == Phase::kApply) return Walk([&](int64_t at, int n) { operands_.Apply(c, at, n); });
     Sum(
         [&](int64_t at, int n, double* first, double* second) {
           const float* x = operands_.X(at, n);
@@ -104,11 +116,21 @@ class Columns {
   }
 
  private:
+  // Copies the first row's values to the rows that are taken with it.
+  template <typename T>
+  void Repeat(T* values) const {
+    for (int64_t row = 1; row < fold_; ++row) std::copy_n(values, width_, values + row * width_);
+  }
+
   template <typename Body>
   void Walk(const Body& body) const {
+    const int64_t pitch = cuts_.dense.channels();
+    const int64_t ahead = StepsAhead(int64_t{fold_} * width_) * fold_ * pitch;
     for (int64_t row = 0; row < rows_; row += fold_) {
-      body(start_ + row * cuts_.dense.channels(),
-           static_cast<int>(std::min<int64_t>(fold_, rows_ - row)) * width_);
+      const int64_t at = start_ + row * pitch;
+      const int n = static_cast<int>(std::min<int64_t>(fold_, rows_ - row)) * width_;
+      operands_.Prefetch(phase_, at + ahead, n);
+      body(at, n);
     }
   }
 
@@ -128,9 +150,8 @@ class Columns {
 
   void ReduceMoments() {
     double pivot[kMaxSpan];
-    const float* first_row = operands_.X(start_, width_);
-    for (int row = 0; row < fold_; ++row)
-      std::copy_n(first_row, width_, pivot + int64_t{row} * width_);
+    std::copy_n(operands_.X(start_, width_), width_, pivot);
+    Repeat(pivot);
     Sum([&](int64_t at, int n, double* sum,
             double* squares) { spans::AddMoments(operands_.X(at, n), n, pivot, sum, squares); },
         [&](int i, const Partial& sums) {
@@ -140,6 +161,7 @@ class Columns {
 
   const Program& program_;
   const Cuts& cuts_;
+  const Phase phase_;
   Operands operands_;
   int64_t split_;
   int64_t first_channel_;
@@ -194,7 +216,7 @@ std::optional<Cuts> CutUp(const Form& form) {
 
 void RunPiece(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece) {
   if (cuts.walk == Walk::kRuns) return RunRuns(program, cuts, phase, unit, piece);
-  Columns(program, cuts, unit, piece).Run(phase);
+  Columns(program, cuts, phase, unit, piece).Run();
 }
 
 void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* parameters,
@@ -205,11 +227,10 @@ void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* para
   const int64_t set = unit / cuts.units_per_outer() * d.groups;
   const int64_t begin = set + unit % cuts.units_per_outer() * cuts.groups_per_unit;
   const int64_t end = std::min(begin + cuts.groups_per_unit, set + d.groups);
-  for (int64_t i = 0; i < d.depth; ++i) {
-    parameters[i] = operands.Parameter(kScale, set, i);
-    parameters[d.depth + i] = operands.Parameter(kBias, set, i);
-  }
+  operands.Parameters(kScale, set, 0, d.depth, parameters);
+  operands.Parameters(kBias, set, 0, d.depth, parameters + d.depth);
   if (form.backward()) std::fill_n(sums, 2 * d.depth, 0);
+  const int64_t ahead = StepsAhead(d.depth) * d.depth;
 
   for (int64_t row = begin; row < end; ++row) {
     const int64_t start = row * d.depth;
@@ -222,7 +243,7 @@ void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* para
       });
       program.partials[row] = operands.Moments(count, pivot, own.first, own.second);
     }
-    Stepper<OneLane>(program, {}).Run(Step::kCombineMoments, row);
+    CombineMoments(program, row);
     ChannelValues values = operands.Channel(row, 0, false);
     const auto coefficients = [&](int64_t at) {
       spans::Coefficients c = values.AsUniform();
@@ -243,9 +264,11 @@ void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* para
       values.offset = form.settings.centered ? static_cast<float>(own.first / count) : 0;
       values.slope = static_cast<float>(own.second / count);
     }
-    if (form.applies())
-      ForEachSpan(start, d.depth,
-                  [&](int64_t at, int n) { operands.Apply(coefficients(at), at, n); });
+    if (!form.applies()) continue;
+    ForEachSpan(start, d.depth, [&](int64_t at, int n) {
+      operands.Prefetch(Phase::kApply, at + ahead, n);
+      operands.Apply(coefficients(at), at, n);
+    });
   }
 }
 

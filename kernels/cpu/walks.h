@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "kernels/cpu/operands.h"
 #include "kernels/general/program.h"
 #include "kernels/plan/tiling.h"
 
@@ -28,8 +29,6 @@ struct Cuts {
 };
 
 std::optional<Cuts> CutUp(const Form& form);
-
-enum class Phase : uint8_t { kMoments, kGradients, kApply };
 
 // Runs and interleaved walks. The two reductions leave a Partial for each
 // channel and split in program.partials.
