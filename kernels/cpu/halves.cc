@@ -55,8 +55,8 @@ namespace {
 void WidenHalves(const uint16_t* from, int n, float* to) {
   int i = 0;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f")) i = WidenBy16(from, n, to);
-  if (__builtin_cpu_supports("avx2")) i = WidenBy8(from, i, n, to);
+  if (n >= 16 && __builtin_cpu_supports("avx512f")) i = WidenBy16(from, n, to);
+  if (n - i >= 8 && __builtin_cpu_supports("avx2")) i = WidenBy8(from, i, n, to);
 #endif
   for (; i < n; ++i) to[i] = Float16ToFloat(from[i]);
 }
@@ -64,8 +64,8 @@ void WidenHalves(const uint16_t* from, int n, float* to) {
 void NarrowHalves(const float* from, int n, uint16_t* to) {
   int i = 0;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f")) i = NarrowBy16(from, n, to);
-  if (__builtin_cpu_supports("avx2")) i = NarrowBy8(from, i, n, to);
+  if (n >= 16 && __builtin_cpu_supports("avx512f")) i = NarrowBy16(from, n, to);
+  if (n - i >= 8 && __builtin_cpu_supports("avx2")) i = NarrowBy8(from, i, n, to);
 #endif
   for (; i < n; ++i) to[i] = FloatToFloat16(from[i]);
 }

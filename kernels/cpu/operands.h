@@ -30,7 +30,7 @@ struct ChannelValues {
 class Operands {
  public:
   Operands(const Program& program, const Dense& dense)
-      : program_(program), form_(program.form), dense_(dense), elements_(form_.elements()) {}
+      : program_(program), form_(program.form), dense_(dense), prefetch_end_(PrefetchEnd(form_)) {}
 
   int64_t Offset(Operand operand, int64_t statistic, int64_t depth) const {
     int64_t offset =
@@ -103,7 +103,7 @@ class Operands {
   // Asks for a span that `phase` will come to. Without it, memory idles while
   // the span before is worked on in L1.
   void Prefetch(Phase phase, int64_t offset, int n) const {
-    if (offset + n > elements_) return;
+    if (offset + n > prefetch_end_) return;
     const auto ask = [&](Operand operand) {
       if (!form_.has(operand)) return;
       const int64_t size = SizeOf(form_.dtype[operand]);
@@ -155,6 +155,11 @@ class Operands {
  private:
   static constexpr int kCacheLine = 64;
 
+  // A small tensor is likely to be in cache, where asking for it only costs time.
+  static int64_t PrefetchEnd(const Form& form) {
+    return form.elements() * SizeOf(form.dtype[kX]) < (4 << 20) ? 0 : form.elements();
+  }
+
   const float* Read(Operand operand, int64_t offset, int n, float* buffer) const {
     return form_.has(operand)
                ? spans::Widen(program_.data[operand], form_.dtype[operand], offset, n, buffer)
@@ -170,7 +175,7 @@ class Operands {
   const Program& program_;
   const Form& form_;
   const Dense& dense_;
-  const int64_t elements_;
+  const int64_t prefetch_end_;
   alignas(64) float x_[spans::kMaxSpan];
   alignas(64) float dy_[spans::kMaxSpan];
   alignas(64) float z_[spans::kMaxSpan];

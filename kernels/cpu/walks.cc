@@ -119,7 +119,9 @@ class Columns {
   // Copies the first row's values to the rows that are taken with it.
   template <typename T>
   void Repeat(T* values) const {
-    for (int64_t row = 1; row < fold_; ++row) std::copy_n(values, width_, values + row * width_);
+    const int total = width_ * fold_;
+    for (int done = width_; done < total; done *= 2)
+      std::copy_n(values, std::min(done, total - done), values + done);
   }
 
   template <typename Body>
