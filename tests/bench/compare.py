@@ -16,7 +16,7 @@ import cudnn_peers
 import report
 import torch
 import torch_peers
-from layer import Layer
+from layer import Layer, keep_freed_memory
 
 HERE = Path(__file__).parent
 Row = dict[str, str]
@@ -68,6 +68,7 @@ def main() -> None:
     if args.cpu:
         rows = rows_from(args.bin / "cpu_bench", args.cases, str(args.cpu))
         torch.set_num_threads(args.cpu)
+        keep_freed_memory()
         for row in rows:
             time = torch_peers.on_cpu(Layer.from_row(row), row["pass"] == "backward")
             row["eager_us"] = f"{time:.1f}"

@@ -1,5 +1,6 @@
 """A benchmark case as tensors, and the two ways of timing a call on them."""
 
+import ctypes
 import math
 import statistics
 import time
@@ -66,6 +67,14 @@ def time_gpu(calls: Sequence[Call]) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / (rounds * len(calls)))
     return float(statistics.median(times))
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc reuse large blocks, so that a peer's time is not mostly page faults."""
+    trim_threshold, mmap_max = -1, -4  # From malloc.h.
+    mallopt = ctypes.CDLL(None).mallopt
+    if not (mallopt(trim_threshold, 2**31 - 1) and mallopt(mmap_max, 0)):
+        raise OSError("the C library refused mallopt")
 
 
 def time_cpu(call: Call) -> float:
