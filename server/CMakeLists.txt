@@ -41,7 +41,7 @@ add_library(normd_server
   rpc/call.cc rpc/call_stream.cc rpc/gated_call.cc rpc/health.cc rpc/listener.cc rpc/poller.cc
   rpc/reactor.cc rpc/service.cc rpc/submit.cc rpc/transfer_calls.cc rpc/unary_call.cc
   rpc/inference/service.cc
-  security/tls.cc security/tokens.cc security/watched_files.cc)
+  security/tls.cc security/token_file.cc security/tokens.cc security/watched_files.cc)
 target_compile_definitions(normd_server PUBLIC NORMD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(normd_server
   PUBLIC normd_translate spdlog::spdlog

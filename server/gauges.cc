@@ -7,8 +7,8 @@
 
 namespace normd {
 
-std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend, bool ready,
-                                         const Nvml& nvml) {
+std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend, const security::Tls* tls,
+                                         bool ready, const Nvml& nvml) {
   std::vector<Metrics::Gauge> gauges;
   const auto add = [&](const char* name, const char* help, auto value,
                        std::map<std::string, std::string> labels = {}) {
@@ -27,6 +27,12 @@ std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend, bool ready
   add("normd_resident_bytes", "The memory of resident tensors.", storage.residents().bytes());
   add("normd_resident_capacity_bytes", "Their quota.", engine.options().store.max_resident_bytes);
   add("normd_regions", "Registered regions.", storage.regions().count());
+  const auto add_reload = [&](const char* files, bool stale) {
+    add("normd_reload_failed", "1 while changed files are refused and their old contents apply.",
+        stale, {{"files", files}});
+  };
+  if (backend.tokens != nullptr) add_reload("tokens", backend.tokens->stale());
+  if (tls != nullptr) add_reload("tls", tls->stale());
   if (size_t pages = 0; std::ifstream("/proc/self/statm") >> pages >> pages)
     add("process_resident_memory_bytes", "The host memory of the process.",
         pages * sysconf(_SC_PAGESIZE));

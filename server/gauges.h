@@ -6,11 +6,13 @@
 #include "server/metrics.h"
 #include "server/nvml.h"
 #include "server/rpc/backend.h"
+#include "server/security/tls.h"
 
 namespace normd {
 
 // The state of the server at this moment.
-std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend, bool ready, const Nvml& nvml);
+std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend, const security::Tls* tls,
+                                         bool ready, const Nvml& nvml);
 
 }  // namespace normd
 

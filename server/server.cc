@@ -55,7 +55,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Config config) {
   NORMD_RETURN_IF_ERROR(self->OpenEngine());
   const std::string& metrics_listen = self->config_.metrics_listen;
   NORMD_ASSIGN_OR_RETURN(const int metrics_port, self->metrics_.Serve(metrics_listen, [self] {
-    return SampleGauges(*self->backend_, self->health_.ready(), *self->nvml_);
+    return SampleGauges(*self->backend_, self->tls_.get(), self->health_.ready(), *self->nvml_);
   }));
   self->metrics_address_ = rpc::WithPort(metrics_listen, metrics_port);
   NORMD_RETURN_IF_ERROR(self->Listen());

@@ -4,6 +4,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "client/cli/commands.h"
 #include "client/cli/npy.h"
 #include "wire/transport.h"
@@ -39,7 +40,7 @@ void AddConnection(CLI::App& command, client::Options& options) {
       const absl::StatusOr<std::string> contents = ReadFile(path);
       if (!contents.ok())
         throw CLI::ValidationError(flag, std::string(contents.status().message()));
-      text = std::string(absl::StripAsciiWhitespace(*contents));
+      text = std::string(absl::StripAsciiWhitespace(absl::StripPrefix(*contents, "\xef\xbb\xbf")));
       if (&text != &options.token) options.tls.enabled = true;
     };
     command.add_option_function<std::string>(flag, read, help)->type_name("FILE")->group(kGroup);

@@ -48,3 +48,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Callers leave replies unread or uploads unfinished.
+
+      - alert: NormdReloadFailed
+        expr: normd_reload_failed == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A changed token file or certificate was refused, so the old one still applies. The log says why.

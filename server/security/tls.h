@@ -24,6 +24,7 @@ class Tls {
   std::shared_ptr<grpc::ServerCredentials> Credentials();
   // From one thread. New connections get the new pair, if it is a good one.
   void Reload() { files_.Reload(); }
+  bool stale() const { return files_.stale(); }
 
  private:
   struct State;

@@ -5,8 +5,8 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
 #include "normd/kernels/status.h"
+#include "server/security/token_file.h"
 
 namespace normd::security {
 namespace {
@@ -16,6 +16,12 @@ std::array<unsigned char, 32> Digest(absl::string_view token) {
   std::array<unsigned char, 32> digest{};
   SHA256(reinterpret_cast<const unsigned char*>(token.data()), token.size(), digest.data());
   return digest;
+}
+
+// A name that survives reordering the file, and does not give the token away.
+std::string IdentityOf(const std::string& token) {
+  const auto name = Digest("identity " + token);
+  return absl::BytesToHexString({reinterpret_cast<const char*>(name.data()), 6});
 }
 
 }  // namespace
@@ -29,31 +35,13 @@ absl::StatusOr<std::unique_ptr<Tokens>> Tokens::Open(const std::string& path) {
   return tokens;
 }
 
-// No error may quote the file.
 absl::Status Tokens::Accept(const std::string& text) {
+  NORMD_ASSIGN_OR_RETURN(const std::vector<TokenLine> lines, ParseTokenFile(text));
   auto entries = std::make_shared<std::vector<Entry>>();
-  int number = 0;
-  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
-    ++number;
-    const std::vector<std::string> words =
-        absl::StrSplit(line, absl::ByAnyChar(" \t\r"), absl::SkipEmpty());
-    if (words.empty() || words[0][0] == '#') continue;
-    if (words.size() > 2)
-      return Invalid("line ", number, " of --token-file has ", words.size(),
-                     " words; expected IDENTITY TOKEN, or a token alone");
-    Entry entry{Digest(words.back()), words[0]};
-    for (const Entry& other : *entries) {
-      if (other.digest == entry.digest)
-        return Invalid("line ", number, " of --token-file repeats a token");
-    }
-    if (words.size() == 1) {
-      // A name that survives reordering the file, and does not give the token away.
-      const auto name = Digest("identity " + words[0]);
-      entry.identity = absl::BytesToHexString({reinterpret_cast<const char*>(name.data()), 6});
-    }
-    entries->push_back(std::move(entry));
+  for (const TokenLine& line : lines) {
+    entries->push_back(
+        {Digest(line.token), line.identity.empty() ? IdentityOf(line.token) : line.identity});
   }
-  if (entries->empty()) return Invalid("--token-file has no tokens");
   const MutexLock lock(mutex_);
   entries_ = std::move(entries);
   return absl::OkStatus();

@@ -20,6 +20,7 @@ class Tokens {
 
   // From one thread. A bad file leaves the tokens as they were.
   void Reload() { file_.Reload(); }
+  bool stale() const { return file_.stale(); }
   // The identity for an authorization header, in a time that does not depend on
   // how near it is to any token. Thread-safe.
   absl::StatusOr<std::string> Identify(std::string_view header) const;

@@ -33,6 +33,7 @@ void WatchedFiles::Reload() {
   Contents contents = Read();
   if (contents == seen_) return;
   const absl::Status status = Offer(std::move(contents));
+  stale_ = !status.ok();
   if (status.ok()) return log::Info("reloaded " + what_);
   log::Warn("keeping the last good " + what_, {{"error", std::string(status.message())}});
 }

@@ -1,6 +1,7 @@
 #ifndef SERVER_SECURITY_WATCHED_FILES_H_
 #define SERVER_SECURITY_WATCHED_FILES_H_
 
+#include <atomic>
 #include <functional>
 #include <optional>
 #include <string>
@@ -22,6 +23,8 @@ class WatchedFiles {
   absl::Status Load() { return Offer(Read()); }
   // Logs a change once, whether it was accepted or not.
   void Reload();
+  // Whether the files as they stand were refused, so that older contents are in use. Thread-safe.
+  bool stale() const { return stale_; }
 
  private:
   using Contents = std::vector<std::optional<std::string>>;
@@ -33,6 +36,7 @@ class WatchedFiles {
   const std::vector<std::string> paths_;
   const Accept accept_;
   Contents seen_;
+  std::atomic<bool> stale_ = false;
 };
 
 }  // namespace normd::security

@@ -23,6 +23,8 @@ tests:
       - {series: 'normd_resident_capacity_bytes{job="normd",instance="well"}', values: 100x20}
       - {series: 'normd_aborted_calls_total{job="normd",instance="sick"}', values: 0+1x20}
       - {series: 'normd_aborted_calls_total{job="normd",instance="well"}', values: 50x20}
+      - {series: 'normd_reload_failed{job="normd",instance="sick",files="tokens"}', values: 1x20}
+      - {series: 'normd_reload_failed{job="normd",instance="well",files="tokens"}', values: 0x18 1 0}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 20m
@@ -33,3 +35,4 @@ tests:
           - {labels: '{alertname="NormdSlowQueue",instance="sick"}', value: 1}
           - {labels: '{alertname="NormdResidentMemoryLow",instance="sick"}', value: 1}
           - {labels: '{alertname="NormdAbortingCalls",instance="sick"}', value: 1}
+          - {labels: '{alertname="NormdReloadFailed",instance="sick"}', value: 1}

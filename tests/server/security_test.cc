@@ -77,6 +77,7 @@ TEST_F(SecurityTest, CertificatesReloadAndABadPairKeepsTheLastGoodOne) {
   Issue("two", "normd.test");
   Install("two", "one");
   EXPECT_TRUE(Eventually([&] { return absl::StrContains(Log(), "is not the key of"); }));
+  EXPECT_EQ(server.Metric(R"(normd_reload_failed{files="tls"})"), 1);
   EXPECT_THAT(security::Tls::Open(config.security).status(),
               FailsWith(StatusCode::kInvalidArgument, "--tls-key"));
   EXPECT_OK(server.Connect(Trusting("one")).GetServerInfo().status());
@@ -127,10 +128,13 @@ TEST_F(SecurityTest, EveryMethodNeedsATokenAndNoneIsLogged) {
 
   files_.Write("tokens", "a secret-4 oops\n");
   EXPECT_TRUE(Eventually([&] { return absl::StrContains(Log(), "keeping the last good tokens"); }));
+  const std::string reload_failed = R"(normd_reload_failed{files="tokens"})";
+  EXPECT_EQ(server.Metric(reload_failed), 1);
   EXPECT_OK(as("secret-1").GetServerInfo().status());
   files_.Write("tokens", "a secret-4\n");
   EXPECT_TRUE(Eventually([&] { return as("secret-4").Download(handle).ok(); }));
   EXPECT_FALSE(as("secret-1").GetServerInfo().ok());
+  EXPECT_TRUE(Eventually([&] { return server.Metric(reload_failed) == 0; }));
   EXPECT_THAT(Log(), Not(HasSubstr("secret")));
   EXPECT_THAT(Log(), Not(HasSubstr(handle)));
 }
