@@ -77,6 +77,28 @@ def test_gradcheck(client, name, args, options, shape, training):
 
     x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(call, (x, *ours.parameters()))
+    assert torch.autograd.gradgradcheck(call, (x, *ours.parameters()))
+
+
+def test_the_hessian_of_layer_norm(client):
+    layer = normd.torch.LayerNorm(3, client=client)
+    hessian = torch.autograd.functional.hessian(lambda x: layer(x)[0], torch.tensor([1.0, 2, 4]))
+    assert hessian[0].tolist() == pytest.approx([0.1964, -0.1800, -0.0164], abs=1e-4)
+
+
+def penalty_gradients(module, x, dy):
+    """The gradient of x, and the gradients of a penalty on it."""
+    x = x.clone().requires_grad_()
+    (dx,) = torch.autograd.grad(module(x).tanh(), x, dy, create_graph=True)
+    return dx, *torch.autograd.grad(dx.square().sum(), [x, *module.parameters()])
+
+
+@each_layer
+@pytest.mark.parametrize("training", [True, False])
+def test_a_gradient_penalty_matches_the_twin(client, name, args, options, shape, training):
+    ours, theirs = (one.double().train(training) for one in twins(client, name, args, options))
+    x, dy = torch.randn(2, *shape, dtype=torch.float64)
+    assert_close(penalty_gradients(ours, x, dy), penalty_gradients(theirs, x, dy))
 
 
 @pytest.mark.usefixtures("_gpu")
@@ -149,7 +171,9 @@ def run_rank(rank, addresses, folder):
     x, dy, state = torch.load(folder / "inputs")
     layer = normd.torch.SyncBatchNorm(4, client=normd.Client(addresses[rank]))
     layer.load_state_dict(state)
-    torch.save(step(layer, x.split([2, 5])[rank], dy.split([2, 5])[rank]), folder / str(rank))
+    x, dy = x.split([2, 5])[rank], dy.split([2, 5])[rank]
+    torch.save(step(layer, x, dy), folder / str(rank))
+    torch.save(penalty_gradients(layer, x, dy)[1], folder / f"penalty{rank}")
     dist.destroy_process_group()
 
 
@@ -166,3 +190,5 @@ def test_two_processes_match_one_batch_norm(server, second_server, client, tmp_p
         (torch.cat([y0, y1]), joined, state0), (y, list(grads), state), rtol=1e-4, atol=1e-4
     )
     assert_close(state0, state1, rtol=0, atol=0)
+    penalties = torch.cat([torch.load(tmp_path / f"penalty{rank}") for rank in "01"])
+    assert_close(penalties, penalty_gradients(whole, x, dy)[1], rtol=1e-4, atol=1e-4)

@@ -1,7 +1,8 @@
 """One autograd function for every kind of norm."""
 
+import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from .._calls import Norm
 from .._client import Client
 from .._tensors import Array
+from . import _composite
 from ._transport import call
 
 
@@ -29,6 +31,24 @@ def _gather(shard: torch.Tensor, group: dist.ProcessGroup) -> list[Array]:
     shards = [torch.empty_like(shard) for _ in range(dist.get_world_size(group))]
     dist.all_gather(shards, shard, group)
     return [one.cpu().numpy() for one in shards]
+
+
+def _differentiable_gradients(ctx: Any, dy: torch.Tensor) -> list[torch.Tensor | None]:
+    """Under create_graph, the gradients need a history, which the server's results lack."""
+    layer: Layer = ctx.layer
+    # Aliases keep each gradient to its own path, even if one input was computed from another.
+    x, weight, bias = (None if one is None else one.view_as(one) for one in ctx.saved_tensors)
+    assert x is not None
+    frozen = None
+    if layer.norm.mode == "inference":
+        frozen = ctx.statistics["saved_mean"], ctx.statistics["saved_inv_variance"]
+    y = _composite.normalize(layer.norm, x, weight, bias, frozen, layer.group)
+    needed = ctx.needs_input_grad[:3]
+    inputs = list(itertools.compress((x, weight, bias), needed))
+    gradients = iter(
+        torch.autograd.grad(y, cast(list[torch.Tensor], inputs), dy, create_graph=True)
+    )
+    return [next(gradients) if one else None for one in needed]
 
 
 class Normalize(torch.autograd.Function):
@@ -69,10 +89,11 @@ class Normalize(torch.autograd.Function):
         return outputs["y"]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight, bias = ctx.saved_tensors
         layer: Layer = ctx.layer
+        if torch.is_grad_enabled():
+            return *_differentiable_gradients(ctx, dy), None
         arguments = {"x": x, "dy": dy, "scale": weight, "bias": bias, **ctx.statistics}
         if layer.group:
             sums = call(layer.client, "ComputeGradientSums", layer.norm, **arguments)[
