@@ -44,6 +44,7 @@ if(NORMD_SERVICE)
 endif()
 
 add_subdirectory(bench)
+add_subdirectory(compat)
 if(NORMD_FUZZ)
   add_subdirectory(fuzz)
 endif()
