@@ -1,7 +1,7 @@
 add_library(normd_kernels
   cpu/cpu.cc cpu/halves.cc cpu/spans.cc cpu/walks.cc
   general/program.cc
-  plan/candidates.cc plan/cost.cc plan/dense.cc plan/schedule.cc
+  cuda/plan/candidates.cc cuda/plan/cost.cc problem/dense.cc cuda/plan/schedule.cc
   problem/binder.cc problem/checks.cc problem/names.cc problem/problem.cc
   problem/shards.cc problem/tensor_spec.cc)
 add_library(normd::kernels ALIAS normd_kernels)
@@ -30,8 +30,8 @@ endif()
 if(NORMD_CUDA)
   target_sources(normd_kernels PRIVATE
     cuda/launch.cc cuda/make_args.cc cuda/plan.cc
-    cuda/column_sum.cu cuda/general.cu cuda/parameter_sum.cu cuda/rows_backward.cu cuda/rows_forward.cu
-    cuda/slab_forward.cu cuda/tile_backward.cu cuda/tile_forward.cu)
+    cuda/rows/column_sum.cu cuda/general/general.cu cuda/sum/parameter_sum.cu cuda/rows/backward.cu cuda/rows/forward.cu
+    cuda/slab/forward.cu cuda/tile/backward.cu cuda/tile/forward.cu)
   target_link_libraries(normd_kernels PUBLIC CUDA::cudart_static)
   target_compile_definitions(normd_kernels PUBLIC NORMD_CUDA_ENABLED)
   if(NORMD_TESTS)

@@ -9,8 +9,8 @@
 #include <optional>
 
 #include "kernels/cpu/operands.h"
+#include "kernels/cuda/plan/tiling.h"
 #include "kernels/general/program.h"
-#include "kernels/plan/tiling.h"
 
 namespace normd::internal {
 

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/plan/tiling.h"
+#include "kernels/cuda/plan/tiling.h"
 
 namespace normd::internal {
 

@@ -5,7 +5,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/plan/schedule.h"
+#include "kernels/cuda/plan/schedule.h"
 
 namespace normd::internal {
 

@@ -9,14 +9,14 @@ import torch
 
 WALKS = ("runs", "interleaved", "rows")
 PASSES = ("forward", "backward", "inference")
-HEADER = Path(__file__).parents[2] / "kernels/plan/cost_weights.h"
+HEADER = Path(__file__).parents[2] / "kernels/cuda/plan/cost_weights.h"
 TEMPLATE = """\
 // Written by tests/bench/fit_cost.py from a sweep of random shapes on an H100.
 
-#ifndef KERNELS_PLAN_COST_WEIGHTS_H_
-#define KERNELS_PLAN_COST_WEIGHTS_H_
+#ifndef KERNELS_CUDA_PLAN_COST_WEIGHTS_H_
+#define KERNELS_CUDA_PLAN_COST_WEIGHTS_H_
 
-#include "kernels/plan/cost.h"
+#include "kernels/cuda/plan/cost.h"
 
 namespace normd::internal {
 
@@ -25,7 +25,7 @@ inline constexpr CostTerms kCostWeights[3][3] = %s;
 
 }  // namespace normd::internal
 
-#endif  // KERNELS_PLAN_COST_WEIGHTS_H_
+#endif  // KERNELS_CUDA_PLAN_COST_WEIGHTS_H_
 """
 
 

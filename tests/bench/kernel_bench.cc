@@ -8,7 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "kernels/plan/cost.h"
+#include "kernels/cuda/plan/cost.h"
 #include "tests/bench/cases.h"
 #include "tests/bench/rig.h"
 

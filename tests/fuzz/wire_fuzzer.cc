@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <future>
 
-#include "kernels/plan/schedule.h"
+#include "kernels/cuda/plan/schedule.h"
 #include "server/engine/engine.h"
 #include "server/rpc/inference/infer.h"
 

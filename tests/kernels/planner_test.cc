@@ -1,6 +1,6 @@
 // The planner is a pure function, so this needs no GPU.
 
-#include "kernels/plan/schedule.h"
+#include "kernels/cuda/plan/schedule.h"
 #include "tests/bench/cases.h"
 #include "tests/support/backends.h"
 

@@ -1,5 +1,5 @@
-#ifndef KERNELS_CUDA_STASH_CUH_
-#define KERNELS_CUDA_STASH_CUH_
+#ifndef KERNELS_CUDA_TILE_STASH_CUH_
+#define KERNELS_CUDA_TILE_STASH_CUH_
 
 #include "kernels/cuda/arch.cuh"
 
@@ -46,4 +46,4 @@ class Stash {
 
 }  // namespace normd::internal
 
-#endif  // KERNELS_CUDA_STASH_CUH_
+#endif  // KERNELS_CUDA_TILE_STASH_CUH_

@@ -1,7 +1,7 @@
 // The forward kernel of the rows walk: reduce, combine, apply, a row at a time.
 
 #include "kernels/cuda/activation.cuh"
-#include "kernels/cuda/rows_walk.cuh"
+#include "kernels/cuda/rows/walk.cuh"
 
 namespace normd::internal {
 namespace {

@@ -1,11 +1,11 @@
-#include "kernels/plan/schedule.h"
+#include "kernels/cuda/plan/schedule.h"
 
 #include <algorithm>
 #include <limits>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/cuda/plan/cost.h"
 #include "kernels/general/formulas.h"
-#include "kernels/plan/cost.h"
 
 namespace normd::cuda {
 

@@ -1,15 +1,15 @@
 // The GPU planner: a pure function from a problem and a device's properties to
 // the launches that solve it.
 
-#ifndef KERNELS_PLAN_SCHEDULE_H_
-#define KERNELS_PLAN_SCHEDULE_H_
+#ifndef KERNELS_CUDA_PLAN_SCHEDULE_H_
+#define KERNELS_CUDA_PLAN_SCHEDULE_H_
 
 #include <cstddef>
 #include <optional>
 #include <string>
 
+#include "kernels/cuda/plan/candidates.h"
 #include "kernels/general/program.h"
-#include "kernels/plan/candidates.h"
 
 namespace normd::internal {
 
@@ -52,4 +52,4 @@ std::string Describe(const Schedule& schedule);
 
 }  // namespace normd::internal
 
-#endif  // KERNELS_PLAN_SCHEDULE_H_
+#endif  // KERNELS_CUDA_PLAN_SCHEDULE_H_

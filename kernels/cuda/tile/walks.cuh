@@ -12,10 +12,10 @@
 //   Gather        turns own(c) of every thread into calls of
 //                 post(channel * slices + slice, channel, partial)
 
-#ifndef KERNELS_CUDA_WALKS_CUH_
-#define KERNELS_CUDA_WALKS_CUH_
+#ifndef KERNELS_CUDA_TILE_WALKS_CUH_
+#define KERNELS_CUDA_TILE_WALKS_CUH_
 
-#include "kernels/cuda/tile.cuh"
+#include "kernels/cuda/tile/tile.cuh"
 
 namespace normd::internal {
 
@@ -259,4 +259,4 @@ const void* PickTile(Walk walk, bool plain, Hold hold, Pick pick) {
 
 }  // namespace normd::internal
 
-#endif  // KERNELS_CUDA_WALKS_CUH_
+#endif  // KERNELS_CUDA_TILE_WALKS_CUH_

@@ -1,4 +1,4 @@
-#include "kernels/plan/dense.h"
+#include "kernels/problem/dense.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,11 +1,11 @@
 // How one launch of a tuned kernel shares out a dense problem.
 
-#ifndef KERNELS_PLAN_TILING_H_
-#define KERNELS_PLAN_TILING_H_
+#ifndef KERNELS_CUDA_PLAN_TILING_H_
+#define KERNELS_CUDA_PLAN_TILING_H_
 
 #include <cstdint>
 
-#include "kernels/plan/dense.h"
+#include "kernels/problem/dense.h"
 #include "normd/kernels/device_info.h"
 
 namespace normd::internal {
@@ -128,4 +128,4 @@ struct Tiling {
 
 }  // namespace normd::internal
 
-#endif  // KERNELS_PLAN_TILING_H_
+#endif  // KERNELS_CUDA_PLAN_TILING_H_

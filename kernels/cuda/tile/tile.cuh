@@ -1,8 +1,8 @@
 // A block's share of a tiling, and the combine step: from the partials of its
 // channels to the totals of its statistics.
 
-#ifndef KERNELS_CUDA_TILE_CUH_
-#define KERNELS_CUDA_TILE_CUH_
+#ifndef KERNELS_CUDA_TILE_TILE_CUH_
+#define KERNELS_CUDA_TILE_TILE_CUH_
 
 #include <cooperative_groups.h>
 
@@ -154,4 +154,4 @@ struct Tile {
 
 }  // namespace normd::internal
 
-#endif  // KERNELS_CUDA_TILE_CUH_
+#endif  // KERNELS_CUDA_TILE_TILE_CUH_

@@ -2,8 +2,8 @@
 // every tier: reduce, combine, apply.
 
 #include "kernels/cuda/activation.cuh"
-#include "kernels/cuda/ring.cuh"
-#include "kernels/cuda/walks.cuh"
+#include "kernels/cuda/tile/ring.cuh"
+#include "kernels/cuda/tile/walks.cuh"
 
 namespace normd::internal {
 namespace {

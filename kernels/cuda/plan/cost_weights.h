@@ -1,9 +1,9 @@
 // Written by tests/bench/fit_cost.py from a sweep of random shapes on an H100.
 
-#ifndef KERNELS_PLAN_COST_WEIGHTS_H_
-#define KERNELS_PLAN_COST_WEIGHTS_H_
+#ifndef KERNELS_CUDA_PLAN_COST_WEIGHTS_H_
+#define KERNELS_CUDA_PLAN_COST_WEIGHTS_H_
 
-#include "kernels/plan/cost.h"
+#include "kernels/cuda/plan/cost.h"
 
 namespace normd::internal {
 
@@ -48,4 +48,4 @@ inline constexpr CostTerms kCostWeights[3][3] = {
 
 }  // namespace normd::internal
 
-#endif  // KERNELS_PLAN_COST_WEIGHTS_H_
+#endif  // KERNELS_CUDA_PLAN_COST_WEIGHTS_H_

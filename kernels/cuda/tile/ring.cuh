@@ -1,8 +1,8 @@
-#ifndef KERNELS_CUDA_RING_CUH_
-#define KERNELS_CUDA_RING_CUH_
+#ifndef KERNELS_CUDA_TILE_RING_CUH_
+#define KERNELS_CUDA_TILE_RING_CUH_
 
 #include "kernels/cuda/packet.cuh"
-#include "kernels/cuda/stash.cuh"
+#include "kernels/cuda/tile/stash.cuh"
 
 namespace normd::internal {
 
@@ -137,4 +137,4 @@ class Ring {
 
 }  // namespace normd::internal
 
-#endif  // KERNELS_CUDA_RING_CUH_
+#endif  // KERNELS_CUDA_TILE_RING_CUH_

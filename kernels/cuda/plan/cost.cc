@@ -1,10 +1,10 @@
-#include "kernels/plan/cost.h"
+#include "kernels/cuda/plan/cost.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "kernels/plan/cost_weights.h"
+#include "kernels/cuda/plan/cost_weights.h"
 
 namespace normd::internal {
 namespace {

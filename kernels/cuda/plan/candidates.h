@@ -1,8 +1,8 @@
-#ifndef KERNELS_PLAN_CANDIDATES_H_
-#define KERNELS_PLAN_CANDIDATES_H_
+#ifndef KERNELS_CUDA_PLAN_CANDIDATES_H_
+#define KERNELS_CUDA_PLAN_CANDIDATES_H_
 
 #include "absl/functional/function_ref.h"
-#include "kernels/plan/tiling.h"
+#include "kernels/cuda/plan/tiling.h"
 
 namespace normd::internal {
 
@@ -35,4 +35,4 @@ void ForEachTiling(const Task& task, const cuda::DeviceInfo& device,
 
 }  // namespace normd::internal
 
-#endif  // KERNELS_PLAN_CANDIDATES_H_
+#endif  // KERNELS_CUDA_PLAN_CANDIDATES_H_

@@ -1,12 +1,12 @@
 // The planner's model of time: a weighted sum of terms that follow from a
 // tiling's sizes and the device's properties.
 
-#ifndef KERNELS_PLAN_COST_H_
-#define KERNELS_PLAN_COST_H_
+#ifndef KERNELS_CUDA_PLAN_COST_H_
+#define KERNELS_CUDA_PLAN_COST_H_
 
 #include <array>
 
-#include "kernels/plan/candidates.h"
+#include "kernels/cuda/plan/candidates.h"
 
 namespace normd::internal {
 
@@ -20,4 +20,4 @@ double Cost(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& devi
 
 }  // namespace normd::internal
 
-#endif  // KERNELS_PLAN_COST_H_
+#endif  // KERNELS_CUDA_PLAN_COST_H_

@@ -1,4 +1,4 @@
-#include "kernels/plan/candidates.h"
+#include "kernels/cuda/plan/candidates.h"
 
 #include <algorithm>
 #include <bit>
