@@ -1,8 +1,8 @@
 add_library(normd_kernels
   cpu/cpu.cc cpu/halves.cc cpu/spans.cc cpu/walks.cc
-  general/program.cc
+  general/program.cc op/names.cc op/operands.cc
   cuda/plan/candidates.cc cuda/plan/cost.cc problem/dense.cc cuda/plan/schedule.cc
-  problem/binder.cc problem/checks.cc problem/names.cc problem/problem.cc
+  problem/binder.cc problem/checks.cc problem/problem.cc
   problem/shards.cc problem/tensor_spec.cc)
 add_library(normd::kernels ALIAS normd_kernels)
 target_include_directories(normd_kernels
@@ -15,7 +15,7 @@ target_link_libraries(normd_kernels
 # Only the source may fuse a multiply and an add. Left to the compilers, two
 # copies of one loop could round differently, and break the same-bits promise.
 target_compile_options(normd_kernels PRIVATE
-  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fopenmp-simd>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Werror=switch;-fopenmp-simd>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
 set_source_files_properties(cpu/halves.cc cpu/spans.cc PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-trapping-math")

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 
+#include "absl/strings/ascii.h"
 #include "normd/kernels/status.h"
 
 namespace normd::wire {
@@ -11,15 +12,51 @@ namespace {
 
 using Doubles = google::protobuf::RepeatedField<double>;
 
-// The API's enums are the library's, after a first value for "unspecified".
-static_assert(v1::DataType_MAX == static_cast<int>(DType::kInt8) + 1);
-static_assert(v1::NormKind_MAX == static_cast<int>(Kind::kRms) + 1);
-static_assert(v1::Activation_MAX == static_cast<int>(Activation::kSilu));
+// Pairs the library's values with the API's by name: Kind::kBatch is NORM_KIND_BATCH. A value that
+// the API does not name, such as Activation::kNone, pairs with the API's 0.
+template <typename Proto, typename Enum>
+class EnumPairs {
+ public:
+  EnumPairs(absl::string_view prefix, std::span<const Enum> values) {
+    for (const Enum value : values) {
+      const auto* named = google::protobuf::GetEnumDescriptor<Proto>()->FindValueByName(
+          absl::StrCat(prefix, absl::AsciiStrToUpper(Name(value))));
+      pairs_.emplace_back(static_cast<Proto>(named == nullptr ? 0 : named->number()), value);
+    }
+  }
 
-// In the order of v1::Output.
-constexpr std::array kOutputs = {
-    kY,     kSavedMeanOut, kSavedInvVarianceOut, kRunningMeanOut, kRunningVarianceOut, kDx, kDscale,
-    kDbias, kDresidual};
+  // `number` must have passed CheckEnum.
+  Enum FromProto(int number) const {
+    return std::find_if(pairs_.begin(), pairs_.end(),
+                        [&](auto pair) { return pair.first == number; })
+        ->second;
+  }
+  Proto ToProto(Enum value) const {
+    for (const auto& [proto, own] : pairs_) {
+      if (own == value) return proto;
+    }
+    return Proto{};
+  }
+
+ private:
+  std::vector<std::pair<Proto, Enum>> pairs_;
+};
+
+struct Enums {
+  EnumPairs<v1::DataType, DType> dtype{"DATA_TYPE_", kDTypes};
+  EnumPairs<v1::NormKind, Kind> kind{"NORM_KIND_", kKinds};
+  EnumPairs<v1::Activation, Activation> activation{"ACTIVATION_", kActivations};
+  EnumPairs<v1::Output, Operand> output{"OUTPUT_", OutputOperands()};
+};
+
+const Enums& Paired() {
+  static const auto* const enums = new Enums();
+  return *enums;
+}
+
+static_assert(v1::DataType_MAX == kDTypes.size() && v1::NormKind_MAX == kKinds.size() &&
+                  v1::Activation_ARRAYSIZE == kActivations.size(),
+              "each of the API's values needs one of the library's");
 
 template <typename Enum>
 absl::Status CheckEnum(absl::string_view field, int value, bool required = false) {
@@ -30,11 +67,6 @@ absl::Status CheckEnum(absl::string_view field, int value, bool required = false
     absl::StrAppend(&names, i > 1 ? ", " : "", type->value(i)->name());
   return Invalid(field, " is ", value == 0 ? "unset" : absl::StrCat(value), "; expected one of ",
                  names);
-}
-
-template <typename To, typename From>
-To Shift(From value, int by) {
-  return static_cast<To>(static_cast<int>(value) + by);
 }
 
 absl::StatusOr<std::vector<Partial>> Zip(int64_t count, const Doubles& firsts,
@@ -66,15 +98,16 @@ absl::StatusOr<Descriptor> FromProto(const v1::NormDescriptor& proto) {
   NORMD_RETURN_IF_ERROR(CheckEnum<v1::Mode>("norm.mode", proto.mode()));
   NORMD_RETURN_IF_ERROR(CheckEnum<v1::Activation>("norm.activation", proto.activation()));
   NORMD_RETURN_IF_ERROR(CheckEnum<v1::DataType>("norm.output_dtype", proto.output_dtype()));
-  Descriptor norm{.kind = Shift<Kind>(proto.kind(), -1),
+  Descriptor norm{.kind = Paired().kind.FromProto(proto.kind()),
                   .groups = proto.groups(),
                   .axes = {proto.axes().begin(), proto.axes().end()},
                   .biased_running_variance = proto.biased_running_variance(),
-                  .activation = Shift<Activation>(proto.activation(), 0)};
-  if (proto.layout() != v1::LAYOUT_UNSPECIFIED) norm.layout = Shift<Layout>(proto.layout(), -1);
-  if (proto.mode() != v1::MODE_UNSPECIFIED) norm.mode = Shift<Mode>(proto.mode(), -1);
+                  .activation = Paired().activation.FromProto(proto.activation())};
+  if (proto.layout() == v1::LAYOUT_CHANNELS_LAST) norm.layout = Layout::kChannelsLast;
+  if (proto.mode() != v1::MODE_UNSPECIFIED)
+    norm.mode = proto.mode() == v1::MODE_TRAINING ? Mode::kTraining : Mode::kInference;
   if (proto.output_dtype() != v1::DATA_TYPE_UNSPECIFIED)
-    norm.output_dtype = Shift<DType>(proto.output_dtype(), -1);
+    norm.output_dtype = Paired().dtype.FromProto(proto.output_dtype());
   if (proto.has_epsilon()) norm.epsilon = proto.epsilon();
   if (proto.has_momentum()) norm.momentum = proto.momentum();
   if (proto.has_activation_alpha()) norm.activation_alpha = proto.activation_alpha();
@@ -84,15 +117,17 @@ absl::StatusOr<Descriptor> FromProto(const v1::NormDescriptor& proto) {
 
 v1::NormDescriptor ToProto(const Descriptor& norm) {
   v1::NormDescriptor proto;
-  proto.set_kind(Shift<v1::NormKind>(norm.kind, 1));
-  proto.set_layout(Shift<v1::Layout>(norm.layout, 1));
+  proto.set_kind(Paired().kind.ToProto(norm.kind));
+  proto.set_layout(norm.layout == Layout::kChannelsLast ? v1::LAYOUT_CHANNELS_LAST
+                                                        : v1::LAYOUT_CHANNELS_FIRST);
   proto.set_groups(norm.groups);
   proto.mutable_axes()->Add(norm.axes.begin(), norm.axes.end());
   proto.set_epsilon(norm.epsilon);
   proto.set_momentum(norm.momentum);
   proto.set_biased_running_variance(norm.biased_running_variance);
-  proto.set_activation(Shift<v1::Activation>(norm.activation, 0));
-  if (norm.mode) proto.set_mode(Shift<v1::Mode>(*norm.mode, 1));
+  proto.set_activation(Paired().activation.ToProto(norm.activation));
+  if (norm.mode)
+    proto.set_mode(norm.mode == Mode::kTraining ? v1::MODE_TRAINING : v1::MODE_INFERENCE);
   if (norm.activation_alpha) proto.set_activation_alpha(*norm.activation_alpha);
   if (norm.output_dtype) proto.set_output_dtype(ToProto(*norm.output_dtype));
   if (norm.output_quant_scale) proto.set_output_quant_scale(*norm.output_quant_scale);
@@ -105,11 +140,12 @@ absl::StatusOr<TensorSpec> FromProto(const v1::Tensor& tensor, absl::string_view
                   .quant_scale = tensor.quant_scale()};
   if (!v1::DataType_IsValid(tensor.dtype()))
     return CheckEnum<v1::DataType>(absl::StrCat(name, ".dtype"), tensor.dtype());
-  if (tensor.dtype() != v1::DATA_TYPE_UNSPECIFIED) spec.dtype = Shift<DType>(tensor.dtype(), -1);
+  if (tensor.dtype() != v1::DATA_TYPE_UNSPECIFIED)
+    spec.dtype = Paired().dtype.FromProto(tensor.dtype());
   return spec;
 }
 
-v1::DataType ToProto(DType dtype) { return Shift<v1::DataType>(dtype, 1); }
+v1::DataType ToProto(DType dtype) { return Paired().dtype.ToProto(dtype); }
 
 void Describe(const TensorSpec& spec, v1::Tensor& tensor) {
   tensor.set_dtype(ToProto(spec.dtype));
@@ -120,14 +156,10 @@ void Describe(const TensorSpec& spec, v1::Tensor& tensor) {
 
 absl::StatusOr<Operand> OutputFromProto(int output, absl::string_view field) {
   NORMD_RETURN_IF_ERROR(CheckEnum<v1::Output>(field, output, true));
-  return kOutputs[output - 1];
+  return Paired().output.FromProto(output);
 }
 
-v1::Output ToProto(Operand output) {
-  const auto* found = std::find(kOutputs.begin(), kOutputs.end(), output);
-  return found == kOutputs.end() ? v1::OUTPUT_UNSPECIFIED
-                                 : static_cast<v1::Output>(found - kOutputs.begin() + 1);
-}
+v1::Output ToProto(Operand output) { return Paired().output.ToProto(output); }
 
 const google::protobuf::FieldDescriptor* FindField(const google::protobuf::Message& message,
                                                    Operand operand) {
@@ -136,10 +168,10 @@ const google::protobuf::FieldDescriptor* FindField(const google::protobuf::Messa
   thread_local std::map<const google::protobuf::Descriptor*, Fields> known;
   const google::protobuf::Descriptor* type = message.GetDescriptor();
   const auto [fields, fresh] = known.try_emplace(type);
-  for (int i = 0; fresh && i < kNumOperands; ++i) {
-    const auto* field = type->FindFieldByName(Name(static_cast<Operand>(i)));
+  for (const Operand other : fresh ? AllOperands() : std::span<const Operand>()) {
+    const auto* field = type->FindFieldByName(Name(other));
     if (field != nullptr && field->message_type() == v1::Tensor::descriptor())
-      fields->second[i] = field;
+      fields->second[other] = field;
   }
   return fields->second[operand];
 }

@@ -48,8 +48,7 @@ absl::StatusOr<Result> Call(const Options& options,
     NORMD_RETURN_IF_ERROR(AddShard(response.moments(), result));
   if constexpr (requires { response.gradient_sums(); })
     NORMD_RETURN_IF_ERROR(AddShard(response.gradient_sums(), result));
-  for (int i = kNumInputs; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
+  for (const Operand operand : OutputOperands()) {
     const v1::Tensor* tensor = wire::FindTensor(response, operand);
     if (tensor == nullptr) continue;
     NORMD_ASSIGN_OR_RETURN(const TensorSpec spec, wire::FromProto(*tensor, Name(operand)));
@@ -107,7 +106,7 @@ Summary Summarize(const Array& array, int64_t listed) {
   return summary;
 }
 
-bool IsFullSize(Operand output) { return output <= kDresidual; }
+bool IsFullSize(Operand output) { return ShapeOf(output) == OperandShape::kLikeX; }
 
 void PrintJson(const Options& options, const Result& result) {
   nlohmann::ordered_json json;
@@ -156,10 +155,10 @@ void PrintText(const Options& options, const Result& result) {
 
 absl::Status RunCall(Pass pass, const Options& options) {
   NORMD_ASSIGN_OR_RETURN(const Result result, Call(pass, options));
-  for (int i = kNumInputs; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
-    if (!options.paths[i].empty() && !result.outputs.contains(operand)) {
-      return Invalid("cannot write ", options.paths[i], ": this call gives no ", Name(operand));
+  for (const Operand operand : OutputOperands()) {
+    if (!options.paths[operand].empty() && !result.outputs.contains(operand)) {
+      return Invalid("cannot write ", options.paths[operand], ": this call gives no ",
+                     Name(operand));
     }
   }
   for (const auto& [operand, array] : result.outputs) {

@@ -12,14 +12,26 @@
 namespace normd::cli {
 namespace {
 
-// `names` are those of Enum's values, in order.
+template <typename Enum>
+using Choices = std::vector<std::pair<std::string, Enum>>;
+
+template <typename Enum, size_t kCount>
+Choices<Enum> ByName(const std::array<Enum, kCount>& values) {
+  Choices<Enum> choices;
+  for (const Enum value : values) choices.emplace_back(Name(value), value);
+  return choices;
+}
+
 template <typename Enum, typename Target>
 CLI::Option* AddChoice(CLI::App& command, const char* flag, Target& target,
-                       const std::vector<std::string>& names, const char* help) {
-  const auto choose = [&target, names](const std::string& name) {
-    target = static_cast<Enum>(std::find(names.begin(), names.end(), name) - names.begin());
+                       const Choices<Enum>& choices, const char* help) {
+  const auto choose = [&target, choices](const std::string& chosen) {
+    for (const auto& [name, value] : choices) {
+      if (name == chosen) target = value;
+    }
   };
-  return command.add_option_function<std::string>(flag, choose, help)->check(CLI::IsMember(names));
+  return command.add_option_function<std::string>(flag, choose, help)
+      ->check(CLI::IsMember(choices));
 }
 
 void AddNumber(CLI::App& command, const char* flag, std::optional<double>& target,
@@ -76,12 +88,12 @@ CLI::App& AddCommand(CLI::App& app, Options& options, const char* name, const ch
 }
 
 void AddDescriptor(CLI::App& command, Descriptor& norm) {
-  AddChoice<Kind>(command, "--kind", norm.kind,
-                  {"batch", "batch_per_activation", "group", "instance", "layer", "rms"},
-                  "Which elements share statistics")
+  AddChoice<Kind>(command, "--kind", norm.kind, ByName(kKinds), "Which elements share statistics")
       ->required();
-  AddChoice<Layout>(command, "--layout", norm.layout, {"channels_first", "channels_last"},
-                    "Default: channels_first");
+  AddChoice<Layout>(
+      command, "--layout", norm.layout,
+      {{"channels_first", Layout::kChannelsFirst}, {"channels_last", Layout::kChannelsLast}},
+      "Default: channels_first");
   command.add_option("--groups", norm.groups, "For group norm");
   command
       .add_option_function<std::vector<int64_t>>(
@@ -90,18 +102,18 @@ void AddDescriptor(CLI::App& command, Descriptor& norm) {
       ->delimiter(',')
       ->allow_extra_args(false);
   command.add_option("--epsilon", norm.epsilon, "Added to the variance")->capture_default_str();
-  AddChoice<Mode>(command, "--mode", norm.mode, {"training", "inference"},
+  AddChoice<Mode>(command, "--mode", norm.mode,
+                  {{"training", Mode::kTraining}, {"inference", Mode::kInference}},
                   "Required with running statistics");
   command
       .add_option("--momentum", norm.momentum, "The new batch's weight in the running statistics")
       ->capture_default_str();
   command.add_flag("--biased-running-variance", norm.biased_running_variance,
                    "As ONNX and TensorRT update it");
-  AddChoice<Activation>(command, "--activation", norm.activation,
-                        {"none", "relu", "leaky_relu", "silu"}, "Applied last");
+  AddChoice<Activation>(command, "--activation", norm.activation, ByName(kActivations),
+                        "Applied last");
   AddNumber(command, "--alpha", norm.activation_alpha, "Leaky ReLU's slope. Default: 0.01");
-  AddChoice<DType>(command, "--output-dtype", norm.output_dtype,
-                   {"float32", "float16", "bfloat16", "float64", "int8"},
+  AddChoice<DType>(command, "--output-dtype", norm.output_dtype, ByName(kDTypes),
                    "Default: that of x. bfloat16 is saved as float32");
   AddNumber(command, "--output-quant-scale", norm.output_quant_scale,
             "The size of one step of an int8 y");
@@ -117,17 +129,19 @@ CLI::Option_group& AddTensors(CLI::App& command, Options& options,
       ->allow_extra_args(false);
   source.require_option(1);
   AddDescriptor(command, options.norm);
-  AddChoice<DType>(command, "--dtype", options.dtype, {"float32", "float16", "bfloat16", "float64"},
-                   "Round x, dy and the residual to this type first");
+  AddChoice<DType>(
+      command, "--dtype", options.dtype,
+      ByName(std::array{DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat64}),
+      "Round x, dy and the residual to this type first");
   command.add_option("--quant-scale", options.quant_scale,
                      "Send an int8 x as int8, with steps of this size");
   for (const Operand operand : operands) {
     const std::string name = absl::StrReplaceAll(Name(operand), {{"_", "-"}});
-    std::string flag = absl::StrCat(operand < kNumInputs ? "--" : "--out-", name);
+    std::string flag = absl::StrCat(IsInput(operand) ? "--" : "--out-", name);
     if (operand == kY || operand == kDx || operand == kShardOut) flag = "-o,--out";
     command
         .add_option(flag, options.paths[operand],
-                    absl::StrCat(operand < kNumInputs ? "Read " : "Write ", Name(operand)))
+                    absl::StrCat(IsInput(operand) ? "Read " : "Write ", Name(operand)))
         ->type_name("NPY")
         ->required(operand == kDy);
   }
@@ -182,8 +196,7 @@ void AddBench(CLI::App& command, Options& options) {
   add("--seconds", settings.seconds, 0.0, 86400.0, "How long each run is measured");
   add("--warmup", settings.warmup_seconds, 0.0, 86400.0, "Seconds before that");
   add("--seed", settings.seed, 0, 65535, "Of the order of a workload's calls");
-  AddChoice<load::Transport>(command, "--transport", bench.transport,
-                             {load::kTransportNames.begin(), load::kTransportNames.end()},
+  AddChoice<load::Transport>(command, "--transport", bench.transport, ByName(load::kTransports),
                              "How tensors travel. Default: unary");
   add("--depth", settings.depth, 1, 256, "Calls in flight on each stream");
   command

@@ -16,7 +16,7 @@ absl::Status LoadTensor(const Options& options, Operand operand, v1::Tensor& ten
   if (array.spec.dtype == DType::kInt8 && (operand != kX || options.quant_scale == 0)) {
     array = Convert(array, DType::kFloat32);
   }
-  if (options.dtype && operand <= kResidual && array.spec.dtype != DType::kInt8)
+  if (options.dtype && ShapeOf(operand) == OperandShape::kLikeX && array.spec.dtype != DType::kInt8)
     array = Convert(array, *options.dtype);
   if (operand == kX) array.spec.quant_scale = options.quant_scale;
   wire::Describe(array.spec, tensor);
@@ -53,9 +53,8 @@ client::Client Options::Connect() const {
 template <typename Request>
 absl::Status BuildRequest(const Options& options, Request& request) {
   *request.mutable_norm() = wire::ToProto(options.norm);
-  for (int i = 0; i < kNumInputs; ++i) {
-    const auto operand = static_cast<Operand>(i);
-    if (operand != kX && options.paths[i].empty()) continue;
+  for (const Operand operand : InputOperands()) {
+    if (operand != kX && options.paths[operand].empty()) continue;
     NORMD_RETURN_IF_ERROR(LoadTensor(options, operand, *wire::AddTensor(request, operand)));
   }
   if constexpr (requires { request.moments(); }) {

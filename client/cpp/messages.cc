@@ -17,8 +17,7 @@ std::shared_ptr<const Request::Encoding> Encode(Message message) {
   auto encoding = std::make_shared<Request::Encoding>(
       Request::Encoding{Message::descriptor(), IsStateful(message)});
   std::vector<wire::LooseTensor> tensors;
-  for (int i = 0; i < kNumInputs; ++i) {
-    const auto operand = static_cast<Operand>(i);
+  for (const Operand operand : InputOperands()) {
     const v1::Tensor* sent = wire::FindTensor(message, operand);
     if (sent == nullptr || sent->data().empty()) continue;
     v1::Tensor& tensor = *wire::AddTensor(message, operand);

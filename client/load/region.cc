@@ -12,7 +12,7 @@
 #include "normd/kernels/status.h"
 
 #ifdef NORMD_CUDA_ENABLED
-#include "kernels/cuda/launch.h"
+#include "normd/kernels/cuda_status.h"
 #endif
 
 namespace normd::load {

@@ -109,9 +109,10 @@ Outcome Sender::Judge(const absl::StatusOr<client::Reply>& reply) {
   if (!reply.ok()) return {reply.status()};
   Outcome outcome{.timing = reply->timing()};
   Outputs outputs;
-  for (int i = kNumInputs; prepared_.verifier && i < kNumOperands; ++i) {
-    const v1::Output output = wire::ToProto(static_cast<Operand>(i));
-    if (reply->Find(output) != nullptr) outputs[static_cast<Operand>(i)] = reply->Data(output);
+  for (const Operand operand : OutputOperands()) {
+    if (!prepared_.verifier) break;
+    const v1::Output output = wire::ToProto(operand);
+    if (reply->Find(output) != nullptr) outputs[operand] = reply->Data(output);
   }
   outcome.status = Finish(reply->Find(wire::ToProto(FullOutput(*prepared_.message))),
                           std::move(outputs), outcome);
@@ -123,8 +124,8 @@ Outcome Sender::Judge(const v1::StreamResult& result) {
   Outcome outcome{.timing = result.has_forward() ? result.forward().timing()
                                                  : result.backward().timing()};
   Outputs outputs;
-  for (int i = kNumInputs; prepared_.verifier && i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
+  for (const Operand operand : OutputOperands()) {
+    if (!prepared_.verifier) break;
     const v1::Tensor* tensor = result.has_forward() ? wire::FindTensor(result.forward(), operand)
                                                     : wire::FindTensor(result.backward(), operand);
     if (tensor != nullptr) outputs[operand] = {tensor->data()};

@@ -17,12 +17,11 @@ absl::StatusOr<ProblemSpec> SpecOf(const Message& any, Buffers& buffers) {
       [&](const auto& message) -> absl::StatusOr<ProblemSpec> {
         ProblemSpec spec{.pass = any.index() == 0 ? Pass::kForward : Pass::kBackward};
         NORMD_ASSIGN_OR_RETURN(spec.norm, wire::FromProto(message.norm()));
-        for (int i = 0; i < kNumInputs; ++i) {
-          const v1::Tensor* tensor = wire::FindTensor(message, static_cast<Operand>(i));
+        for (const Operand operand : InputOperands()) {
+          const v1::Tensor* tensor = wire::FindTensor(message, operand);
           if (tensor == nullptr) continue;
-          NORMD_ASSIGN_OR_RETURN(spec.inputs[i],
-                                 wire::FromProto(*tensor, Name(static_cast<Operand>(i))));
-          buffers.Set(static_cast<Operand>(i), tensor->data().data());
+          NORMD_ASSIGN_OR_RETURN(spec.inputs[operand], wire::FromProto(*tensor, Name(operand)));
+          buffers.Set(operand, tensor->data().data());
         }
         return spec;
       },
@@ -32,8 +31,7 @@ absl::StatusOr<ProblemSpec> SpecOf(const Message& any, Buffers& buffers) {
 absl::StatusOr<Arrays> Compute(const ProblemSpec& spec, Buffers buffers) {
   NORMD_ASSIGN_OR_RETURN(const Problem problem, Problem::Create(spec));
   Arrays outputs;
-  for (int i = kNumInputs; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
+  for (const Operand operand : OutputOperands()) {
     if (!problem.has(operand)) continue;
     outputs[operand] = {problem.spec(operand), std::string(problem.spec(operand).Bytes(), 0)};
     buffers.Set(operand, outputs[operand].data.data());
@@ -67,14 +65,12 @@ bool Close(const cli::Array& expected, const std::string& bytes, double slack) {
   double largest = 0;
   for (int64_t i = 0; i < count; ++i)
     largest = std::fmax(largest, std::abs(LoadElement(expected.data.data(), dtype, i)));
-  constexpr std::array kSteps = {0x1p-22, 0x1p-9, 0x1p-6, 0x1p-51, 0.0};
+  const double two_ulp = std::ldexp(2.0, -InfoOf(dtype).fraction_bits);
   for (int64_t i = 0; i < count; ++i) {
     const double want = LoadElement(expected.data.data(), dtype, i);
     const double got = LoadElement(bytes.data(), dtype, i);
     const double allowed =
-        dtype == DType::kInt8
-            ? 1
-            : kSteps[static_cast<int>(dtype)] * std::abs(want) + 2e-5 * (slack + largest);
+        dtype == DType::kInt8 ? 1 : two_ulp * std::abs(want) + 2e-5 * (slack + largest);
     if (!(got == want || std::abs(got - want) <= allowed || (std::isnan(got) && std::isnan(want))))
       return false;
   }

@@ -14,17 +14,29 @@ namespace {
 
 using nlohmann::json;
 
-template <typename Enum, typename Namer>
-absl::StatusOr<Enum> Choose(const json& entry, const char* key, Enum absent, int count,
-                            Namer name) {
+std::string Name(absl::StatusCode code) { return absl::StatusCodeToString(code); }
+
+template <typename Enum, size_t kCount>
+absl::StatusOr<Enum> Choose(const json& entry, const char* key, Enum absent,
+                            const std::array<Enum, kCount>& values) {
   if (!entry.contains(key)) return absent;
   std::string names;
-  for (int i = 0; i < count; ++i) {
-    if (entry[key] == name(static_cast<Enum>(i))) return static_cast<Enum>(i);
-    absl::StrAppend(&names, i > 0 ? ", " : "", name(static_cast<Enum>(i)));
+  for (const Enum value : values) {
+    if (entry[key] == Name(value)) return value;
+    absl::StrAppend(&names, names.empty() ? "" : ", ", Name(value));
   }
   return Invalid(key, " is ", entry[key].dump(), "; expected one of ", names);
 }
+
+constexpr std::array kFloatTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
+                                    DType::kFloat64};
+
+// gRPC numbers its status codes from 0 to 16.
+constexpr auto kStatusCodes = [] {
+  std::array<absl::StatusCode, 17> codes{};
+  for (size_t i = 0; i < codes.size(); ++i) codes[i] = static_cast<absl::StatusCode>(i);
+  return codes;
+}();
 
 template <typename Request>
 absl::StatusOr<Message> MakeMessage(const json& entry, unsigned seed) {
@@ -32,15 +44,15 @@ absl::StatusOr<Message> MakeMessage(const json& entry, unsigned seed) {
   const auto parsed =
       google::protobuf::util::JsonStringToMessage(entry.at("norm").dump(), request.mutable_norm());
   if (!parsed.ok()) return Invalid("norm: ", parsed.ToString());
-  NORMD_ASSIGN_OR_RETURN(const DType dtype, Choose(entry, "dtype", DType::kFloat32, 4,
-                                                   [](DType type) { return Name(type); }));
+  NORMD_ASSIGN_OR_RETURN(const DType dtype, Choose(entry, "dtype", DType::kFloat32, kFloatTypes));
   for (const Operand operand : {kX, kDy, kScale, kBias}) {
-    const char* key = operand <= kDy ? "shape" : "parameter_shape";
-    if (wire::FindField(request, operand) == nullptr || (operand > kDy && !entry.contains(key)))
+    const char* key = IsRequired(operand) ? "shape" : "parameter_shape";
+    if (wire::FindField(request, operand) == nullptr ||
+        (!IsRequired(operand) && !entry.contains(key)))
       continue;
     NORMD_ASSIGN_OR_RETURN(cli::Array array, cli::Sample(entry.at(key).get<std::vector<int64_t>>(),
                                                          key, seed * 16 + operand));
-    if (operand <= kDy && dtype != DType::kFloat32) array = cli::Convert(array, dtype);
+    if (IsRequired(operand) && dtype != DType::kFloat32) array = cli::Convert(array, dtype);
     v1::Tensor& tensor = *wire::AddTensor(request, operand);
     wire::Describe(array.spec, tensor);
     tensor.set_data(std::move(array.data));
@@ -57,11 +69,9 @@ absl::StatusOr<Item> ReadItem(const json& entry, unsigned index, Transport trans
   }
   Item item{entry.value("name", absl::StrCat("item ", index + 1)), entry.value("weight", 1.0)};
   if (!(item.weight > 0)) return Invalid("weight is ", item.weight, "; expected more than 0");
-  NORMD_ASSIGN_OR_RETURN(item.transport,
-                         Choose(entry, "transport", transport, kTransportNames.size(),
-                                [](Transport t) { return kTransportNames[static_cast<int>(t)]; }));
-  NORMD_ASSIGN_OR_RETURN(
-      item.expected, Choose(entry, "expect", absl::StatusCode::kOk, 17, absl::StatusCodeToString));
+  NORMD_ASSIGN_OR_RETURN(item.transport, Choose(entry, "transport", transport, kTransports));
+  NORMD_ASSIGN_OR_RETURN(item.expected,
+                         Choose(entry, "expect", absl::StatusCode::kOk, kStatusCodes));
   NORMD_ASSIGN_OR_RETURN(item.message, entry.value("backward", false)
                                            ? MakeMessage<v1::BackwardRequest>(entry, index)
                                            : MakeMessage<v1::ForwardRequest>(entry, index));
@@ -69,6 +79,22 @@ absl::StatusOr<Item> ReadItem(const json& entry, unsigned index, Transport trans
 }
 
 }  // namespace
+
+const char* Name(Transport transport) {
+  switch (transport) {
+    case Transport::kUnary:
+      return "unary";
+    case Transport::kStream:
+      return "stream";
+    case Transport::kSharedMemory:
+      return "shm";
+    case Transport::kCudaIpc:
+      return "cuda-ipc";
+    case Transport::kHandle:
+      return "handle";
+  }
+  return "";
+}
 
 absl::StatusOr<std::vector<Item>> ReadWorkload(const std::string& path, Transport transport) {
   std::ifstream file(path);

@@ -14,7 +14,10 @@
 namespace normd::load {
 
 enum class Transport : uint8_t { kUnary, kStream, kSharedMemory, kCudaIpc, kHandle };
-inline constexpr std::array kTransportNames = {"unary", "stream", "shm", "cuda-ipc", "handle"};
+inline constexpr std::array kTransports = {Transport::kUnary, Transport::kStream,
+                                           Transport::kSharedMemory, Transport::kCudaIpc,
+                                           Transport::kHandle};
+const char* Name(Transport transport);
 
 // With all its data inline.
 using Message = std::variant<v1::ForwardRequest, v1::BackwardRequest>;

@@ -164,9 +164,7 @@ absl::Status Run(const Problem& problem, const Buffers& buffers, void* workspace
   }
   Program program = MakeProgram(problem.form(), kGeneralWidth);
   Bind(buffers, workspace, program);
-  for (int i = 0; i < kNumSteps; ++i) {
-    if (program.runs(static_cast<Step>(i))) RunStep(program, static_cast<Step>(i), threads);
-  }
+  for (int i = 0; i < program.step_count; ++i) RunStep(program, program.steps[i], threads);
   return absl::OkStatus();
 }
 

@@ -129,8 +129,8 @@ class Operands {
     const float* dy = Read(kDy, offset, n, dy_);
     if (form_.settings.activation == Activation::kNone) return dy;
     spans::Normalize(c, x, Read(kResidual, offset, n, other_), n, z_);
-    spans::Deactivate(form_.settings.activation, static_cast<float>(form_.settings.alpha), dy, n,
-                      z_);
+    spans::ActivationGradient(form_.settings.activation, static_cast<float>(form_.settings.alpha),
+                              dy, n, z_);
     return z_;
   }
 

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "kernels/cpu/halves.h"
+#include "kernels/op/activations.h"
 #include "normd/kernels/elements.h"
 
 // Plain loops that the compiler vectorizes once for each target. The sanitizers
@@ -75,20 +76,26 @@ void SumPairs(int n, double& first, double& second, const Term& term) {
 // Adding this rounds a small float to a whole number, left in the low bits.
 constexpr float kRounder = 0x1.8p23F;
 
-float Sigmoid(float z) {
-  float power = z * -1.4426950408889634F;
-  power = power > -126 ? power : -126;
-  power = power < 128 ? power : 128;
-  const float shifted = power + kRounder;
-  // exp(t) by its series, for |t| up to ln(2) / 2.
-  const float t = (power - (shifted - kRounder)) * 0.6931471805599453F;
-  const float square = t * t;
-  // In pairs of terms, which do not wait for each other.
-  const float tail = (1.0F / 24 + t * (1.0F / 120)) + square * (1.0F / 720);
-  const float series = 1 + ((t + square * (1.0F / 2 + t * (1.0F / 6))) + square * square * tail);
-  const auto whole = std::bit_cast<float>((std::bit_cast<uint32_t>(shifted) + 127U) << 23);
-  return 1 / (1 + series * whole);
-}
+// The activations' arithmetic, in forms that the compiler can vectorize.
+struct VectorMath {
+  static constexpr bool kFuses = false;
+
+  static float Exp(float x) {
+    float power = x * 1.4426950408889634F;
+    power = power > -126 ? power : -126;
+    power = power < 128 ? power : 128;
+    const float shifted = power + kRounder;
+    // This is exp(t) by its series, for |t| up to ln(2) / 2.
+    const float t = (power - (shifted - kRounder)) * 0.6931471805599453F;
+    const float square = t * t;
+    // The terms go in pairs, which do not wait for each other.
+    const float tail = (1.0F / 24 + t * (1.0F / 120)) + square * (1.0F / 720);
+    const float series = 1 + ((t + square * (1.0F / 2 + t * (1.0F / 6))) + square * square * tail);
+    return series * std::bit_cast<float>((std::bit_cast<uint32_t>(shifted) + 127U) << 23);
+  }
+  static float Divide(float a, float b) { return a * (1 / b); }
+  static float PositivePart(float x) { return x < 0 ? 0 : x; }
+};
 
 }  // namespace
 
@@ -160,30 +167,16 @@ NORMD_VECTORIZED void Normalize(const Coefficients& c, const float* x, const flo
 }
 
 NORMD_VECTORIZED void Activate(Activation activation, float alpha, int n, float* z) {
-  if (activation == Activation::kRelu) {
-    for (int i = 0; i < n; ++i) z[i] = z[i] < 0 ? 0 : z[i];
-  } else if (activation == Activation::kLeakyRelu) {
-    for (int i = 0; i < n; ++i) z[i] *= z[i] < 0 ? alpha : 1;
-  } else if (activation == Activation::kSilu) {
-    for (int i = 0; i < n; ++i) z[i] *= Sigmoid(z[i]);
-  }
+  WithActivation(activation, [=](auto function) {
+    for (int i = 0; i < n; ++i) z[i] = function.Value(VectorMath(), z[i], alpha);
+  });
 }
 
-NORMD_VECTORIZED void Deactivate(Activation activation, float alpha, const float* dy, int n,
-                                 float* z) {
-  if (activation == Activation::kSilu) {
-    for (int i = 0; i < n; ++i) {
-      const float sigmoid = Sigmoid(z[i]);
-      z[i] = dy[i] * sigmoid * (1 + z[i] * (1 - sigmoid));
-    }
-    return;
-  }
-  const bool leaks = activation == Activation::kLeakyRelu;
-  for (int i = 0; i < n; ++i) {
-    const float above = dy[i];
-    const float below = leaks ? above * alpha : 0;
-    z[i] = z[i] <= 0 ? below : above;
-  }
+NORMD_VECTORIZED void ActivationGradient(Activation activation, float alpha, const float* dy, int n,
+                                         float* z) {
+  WithActivation(activation, [=](auto function) {
+    for (int i = 0; i < n; ++i) z[i] = function.Gradient(VectorMath(), z[i], dy[i], alpha);
+  });
 }
 
 NORMD_VECTORIZED void SumGradients(const Coefficients& c, const float* x, const float* gradient,

@@ -40,7 +40,7 @@ void AddMoments(const float* x, int n, const double* pivot, double* sum, double*
 void Normalize(const Coefficients& c, const float* x, const float* residual, int n, float* z);
 void Activate(Activation activation, float alpha, int n, float* z);
 // Replaces z with the gradient there.
-void Deactivate(Activation activation, float alpha, const float* dy, int n, float* z);
+void ActivationGradient(Activation activation, float alpha, const float* dy, int n, float* z);
 
 // Add the gradient to `sum` and its product with the normalized x to `moment`.
 // SumGradients weights both by the scale where that varies.

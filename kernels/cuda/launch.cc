@@ -38,9 +38,7 @@ class Launcher {
     if (schedule_.tuned()) return form_.backward() ? Backward() : Forward();
     if (schedule_.tier == Tier::kSmall)
       return Enqueue(SmallKernel(), {.threads = kSmallThreads}, &program_);
-    for (int i = 0; i < kNumSteps; ++i) {
-      if (program_.runs(static_cast<Step>(i))) NORMD_RETURN_IF_ERROR(RunStep(static_cast<Step>(i)));
-    }
+    for (int i = 0; i < program_.step_count; ++i) NORMD_RETURN_IF_ERROR(RunStep(program_.steps[i]));
     return absl::OkStatus();
   }
 
@@ -226,7 +224,7 @@ class Launcher {
                                     attributes.data(),
                                     count};
     std::array<void*, 2> arguments = {first, second};
-    return ToStatus(cudaLaunchKernelExC(&config, kernel, arguments.data()), "kernel launch");
+    return cuda::ToStatus(cudaLaunchKernelExC(&config, kernel, arguments.data()), "kernel launch");
   }
 
   void* Address(Operand operand) const {

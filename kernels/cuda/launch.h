@@ -4,8 +4,8 @@
 #include <cuda_runtime_api.h>
 
 #include "absl/status/status.h"
-#include "absl/strings/str_cat.h"
 #include "kernels/cuda/plan/schedule.h"
+#include "normd/kernels/cuda_status.h"
 
 namespace normd::internal {
 
@@ -13,16 +13,6 @@ namespace normd::internal {
 absl::Status Launch(const Schedule& schedule, const Buffers& buffers, void* workspace,
                     cudaStream_t stream);
 
-// `what` is the call that returned `error`.
-inline absl::Status ToStatus(cudaError_t error, const char* what) {
-  if (error == cudaSuccess) return absl::OkStatus();
-  const auto code = error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
-                                                       : absl::StatusCode::kInternal;
-  return {code, absl::StrCat(what, ": ", cudaGetErrorString(error))};
-}
-
 }  // namespace normd::internal
-
-#define NORMD_CUDA(call) NORMD_RETURN_IF_ERROR(::normd::internal::ToStatus((call), #call))
 
 #endif  // KERNELS_CUDA_LAUNCH_H_

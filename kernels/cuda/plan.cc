@@ -129,9 +129,9 @@ absl::Status Plan::WriteTableEntry(const Buffers& buffers, void* workspace, void
 absl::Status Plan::LaunchTable(const void* device_table, int entries, Stream stream) {
   if (entries == 0) return absl::OkStatus();
   void* argument = static_cast<void*>(&device_table);
-  return internal::ToStatus(cudaLaunchKernel(internal::SmallTableKernel(), dim3(entries),
-                                             dim3(internal::kSmallThreads), &argument, 0, stream),
-                            "kernel launch");
+  return cuda::ToStatus(cudaLaunchKernel(internal::SmallTableKernel(), dim3(entries),
+                                         dim3(internal::kSmallThreads), &argument, 0, stream),
+                        "kernel launch");
 }
 
 }  // namespace normd::cuda

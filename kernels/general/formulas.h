@@ -52,37 +52,6 @@ NORMD_HOST_DEVICE Real Blend(Real old, Real target, Real keep, Real momentum) {
   return keep * old + momentum * target;
 }
 
-// The comparisons below are written so that NaN passes through.
-
-NORMD_HOST_DEVICE double Activate(Activation activation, double alpha, double z) {
-  switch (activation) {
-    case Activation::kRelu:
-      return z < 0 ? 0 : z;
-    case Activation::kLeakyRelu:
-      return z < 0 ? z * alpha : z;
-    case Activation::kSilu:
-      return z / (1 + std::exp(-z));
-    default:
-      return z;
-  }
-}
-
-// The gradient at the activation's input z.
-NORMD_HOST_DEVICE double Deactivate(Activation activation, double alpha, double z, double dy) {
-  switch (activation) {
-    case Activation::kRelu:
-      return z <= 0 ? 0 : dy;
-    case Activation::kLeakyRelu:
-      return z <= 0 ? dy * alpha : dy;
-    case Activation::kSilu: {
-      const double sigmoid = 1 / (1 + std::exp(-z));
-      return dy * sigmoid * (1 + z * (1 - sigmoid));
-    }
-    default:
-      return dy;
-  }
-}
-
 }  // namespace normd::internal
 
 #endif  // KERNELS_GENERAL_FORMULAS_H_

@@ -60,14 +60,14 @@ bool NeedsTotals(const Form& form) { return form.backward() || form.settings.ave
 Program MakeProgram(const Form& form, Width width) {
   Program program{.form = form};
   const auto add = [&](Step step, bool needed) {
-    if (needed) program.steps |= 1U << static_cast<int>(step);
+    if (needed) program.steps[program.step_count++] = step;
   };
   program.statistics = ReduceTo(form, kStatisticId, width);
   AddAverage(program);
   const bool parameters = form.has_parameter_gradients();
   if (parameters) program.parameters = ReduceTo(form, form.has(kDscale) ? kDscale : kDbias, width);
   if (form.has(kDbias)) program.bias = ReduceTo(form, kDbias, width);
-  const bool bias_apart =
+  program.sums_bias_apart =
       form.has(kDbias) && program.bias.kept_axes != program.parameters.kept_axes;
 
   add(Step::kReduceMoments, form.settings.source == Source::kData);
@@ -78,8 +78,8 @@ Program MakeProgram(const Form& form, Width width) {
   add(Step::kApply, form.applies());
   add(Step::kReduceParameters, parameters);
   add(Step::kCombineParameters, parameters);
-  add(Step::kReduceBias, bias_apart);
-  add(Step::kCombineBias, bias_apart);
+  add(Step::kReduceBias, program.sums_bias_apart);
+  add(Step::kCombineBias, program.sums_bias_apart);
   return program;
 }
 
@@ -99,7 +99,7 @@ size_t WorkspaceBytes(const Program& program) {
 }
 
 void Bind(const Buffers& buffers, void* workspace, Program& program) {
-  for (int i = 0; i < kNumOperands; ++i) program.data[i] = buffers[static_cast<Operand>(i)];
+  for (const Operand operand : AllOperands()) program.data[operand] = buffers[operand];
   program.statistic = static_cast<Statistic*>(workspace);
   program.partials = reinterpret_cast<Partial*>(program.statistic + program.form.statistics);
   program.totals = program.partials + CountPartials(program);

@@ -26,7 +26,7 @@ enum class Step : uint8_t {
   kReduceBias,
   kCombineBias,
 };
-inline constexpr int kNumSteps = static_cast<int>(Step::kCombineBias) + 1;
+inline constexpr int kMostSteps = 10;
 
 // Sums over some axes, once for each position on the others.
 struct Reduction {
@@ -47,7 +47,9 @@ struct Statistic {
 
 struct Program {
   Form form;
-  uint32_t steps;  // One bit per Step.
+  Step steps[kMostSteps];  // In the order in which they run.
+  int step_count;
+  bool sums_bias_apart;  // Whether dbias has steps of its own.
   Reduction statistics;
   Reduction parameters;
   Reduction bias;
@@ -58,13 +60,10 @@ struct Program {
   Statistic* statistic;  // By kStatisticId.
   Partial* totals;       // Likewise: moments forward, gradient sums backward.
 
-  NORMD_HOST_DEVICE bool runs(Step step) const {
-    return ((steps >> static_cast<int>(step)) & 1U) != 0;
-  }
-
   NORMD_HOST_DEVICE const Reduction& reduction(Step step) const {
-    if (step >= Step::kReduceBias) return bias;
-    return step >= Step::kReduceParameters ? parameters : statistics;
+    if (step == Step::kReduceBias || step == Step::kCombineBias) return bias;
+    return step == Step::kReduceParameters || step == Step::kCombineParameters ? parameters
+                                                                               : statistics;
   }
 
   NORMD_HOST_DEVICE static bool Reduces(Step step) {

@@ -7,6 +7,7 @@
 
 #include "kernels/general/formulas.h"
 #include "kernels/general/program.h"
+#include "kernels/op/activations.h"
 
 namespace normd::internal {
 
@@ -229,7 +230,7 @@ class Stepper {
   }
 
   NORMD_HOST_DEVICE double Gradient(const Place& place, const Element& element) const {
-    return Deactivate(settings_.activation, settings_.alpha, element.z, Load(kDy, place));
+    return ActivationGradient(settings_.activation, settings_.alpha, element.z, Load(kDy, place));
   }
 
   NORMD_HOST_DEVICE void ReduceGradients(Step step, int64_t item) const {
@@ -265,8 +266,7 @@ class Stepper {
     }
     const Place place = Move<kDscale, kDbias>({}, r.kept_axes, output);
     if (step == Step::kCombineParameters) Store(kDscale, place, sums.second);
-    if (step == Step::kCombineBias || !program_.runs(Step::kCombineBias))
-      Store(kDbias, place, sums.first);
+    if (step == Step::kCombineBias || !program_.sums_bias_apart) Store(kDbias, place, sums.first);
   }
 
   NORMD_HOST_DEVICE void Apply(int64_t index) const {

@@ -64,18 +64,17 @@ class Binder {
       : spec_(spec), kind_(spec.norm.kind), specs_(specs), x_(specs[kX]), form_(form) {}
 
   absl::Status Run() {
-    for (int i = 0; i < kNumInputs; ++i) {
-      if (const auto& input = spec_.inputs[i]) specs_[i] = *input;
+    for (const Operand operand : InputOperands()) {
+      if (const auto& input = spec_.inputs[operand]) specs_[operand] = *input;
     }
     rank_ = static_cast<int>(x_.shape.size());
     form_.rank = rank_;
     for (int i = 0; i < rank_; ++i) form_.axes[i].extent = x_.shape[i];
     NORMD_RETURN_IF_ERROR(by_axes() ? ReduceListedAxes() : ReduceByKind());
     NORMD_RETURN_IF_ERROR(DescribeOutputs());
-    for (int i = 0; i < kNumOperands; ++i) {
-      const auto operand = static_cast<Operand>(i);
+    for (const Operand operand : AllOperands()) {
       if (!form_.has(operand)) continue;
-      form_.dtype[i] = specs_[i].dtype;
+      form_.dtype[operand] = specs_[operand].dtype;
       NORMD_RETURN_IF_ERROR(Bind(operand));
     }
     if (kind_ == Kind::kGroup) SplitChannelsIntoGroups();
@@ -165,40 +164,30 @@ class Binder {
 
   absl::Status Bind(Operand operand) {
     const TensorSpec& tensor = specs_[operand];
-    switch (operand) {
-      case kScale:
-      case kBias:
-      case kDscale:
-      case kDbias:
+    switch (ShapeOf(operand)) {
+      case OperandShape::kParameter:
         if (!by_axes()) {
           return Expect(Match(operand, parameter_axes_, parameter_shape_), operand,
                         parameter_shape_);
         }
         return Expect(Broadcast(operand, AllAxes(), x_.shape), operand, x_.shape,
                       "a shape that broadcasts to ");
-      case kSavedMean:
-      case kSavedInvVariance:
-      case kSavedMeanOut:
-      case kSavedInvVarianceOut:
+      case OperandShape::kStatistic:
         return Expect(by_axes() ? BindLayerStatistic(operand)
                                 : Match(operand, statistic_axes_, statistic_shape_),
                       operand, statistic_shape_);
-      case kRunningMean:
-      case kRunningVariance:
-      case kRunningMeanOut:
-      case kRunningVarianceOut:
+      case OperandShape::kRunning:
         return BindRunning(operand);
-      case kGlobalMoments:
-      case kGlobalSums:
-      case kShardOut:
+      case OperandShape::kShard:
         return Expect(tensor.dtype == DType::kFloat64 && tensor.strides.empty() &&
                           tensor.shape == specs_[kShardOut].shape,
                       operand, specs_[kShardOut].shape,
                       "dense float64 with a row for each channel: ");
-      default:
-        return Expect(tensor.shape == x_.shape && Broadcast(operand, AllAxes(), x_.shape), operand,
-                      x_.shape, "the shape of x, ");
+      case OperandShape::kLikeX:
+        break;
     }
+    return Expect(tensor.shape == x_.shape && Broadcast(operand, AllAxes(), x_.shape), operand,
+                  x_.shape, "the shape of x, ");
   }
 
   absl::Status BindRunning(Operand operand) {
@@ -282,13 +271,12 @@ class Binder {
     member.reduced = true;
     member.extent = group.extent / spec_.norm.groups;
     group.extent = spec_.norm.groups;
-    for (int i = 0; i < kNumOperands; ++i) {
+    for (const Operand operand : AllOperands()) {
       // Saved statistics were bound by group, everything else by channel.
-      if (i == kSavedMean || i == kSavedInvVariance || i == kSavedMeanOut ||
-          i == kSavedInvVarianceOut) {
-        member.stride[i] = 0;
+      if (ShapeOf(operand) == OperandShape::kStatistic) {
+        member.stride[operand] = 0;
       } else {
-        group.stride[i] *= std::max<int64_t>(member.extent, 1);
+        group.stride[operand] *= std::max<int64_t>(member.extent, 1);
       }
     }
   }

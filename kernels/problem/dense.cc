@@ -14,24 +14,20 @@ bool VariesParameters(const Axis& axis) {
          0;
 }
 
-bool IsFullSize(int operand) {
-  return operand == kX || operand == kDy || operand == kResidual || operand == kY ||
-         operand == kDx || operand == kDresidual;
-}
-
 // Full-size operands must be packed alike; the rest get 32-bit offsets.
 bool StridesFit(const Form& form) {
-  for (int operand = 0; operand < kNumOperands; ++operand) {
-    if (!form.has(static_cast<Operand>(operand))) continue;
+  for (const Operand operand : AllOperands()) {
+    if (!form.has(operand)) continue;
+    const bool full_size = ShapeOf(operand) == OperandShape::kLikeX;
     int64_t packed = 1;
     int64_t furthest = 0;
     for (int i = form.rank; i-- > 0;) {
       const Axis& axis = form.axes[i];
-      if (IsFullSize(operand) && axis.stride[operand] != packed) return false;
+      if (full_size && axis.stride[operand] != packed) return false;
       packed *= axis.extent;
       furthest += (axis.extent - 1) * axis.stride[operand];
     }
-    if (!IsFullSize(operand) && furthest > kMaxIndex) return false;
+    if (!full_size && furthest > kMaxIndex) return false;
   }
   return true;
 }

@@ -15,8 +15,8 @@ using internal::Source;
 
 bool CanMerge(const Axis& outer, const Axis& inner) {
   if (outer.reduced != inner.reduced || outer.extent == 0 || inner.extent == 0) return false;
-  for (int i = 0; i < kNumOperands; ++i) {
-    if (outer.stride[i] != inner.stride[i] * inner.extent) return false;
+  for (const Operand operand : AllOperands()) {
+    if (outer.stride[operand] != inner.stride[operand] * inner.extent) return false;
   }
   return true;
 }
@@ -90,13 +90,12 @@ absl::StatusOr<Problem> Problem::Create(const ProblemSpec& spec) {
 }
 
 absl::Status Problem::CheckBuffers(const Buffers& buffers) const {
-  for (int i = 0; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
-    if (!has(operand) || specs_[i].Elements() == 0) continue;
+  for (const Operand operand : AllOperands()) {
+    if (!has(operand) || specs_[operand].Elements() == 0) continue;
     const auto address = reinterpret_cast<uintptr_t>(buffers[operand]);
-    const int size = SizeOf(specs_[i].dtype);
+    const int size = SizeOf(specs_[operand].dtype);
     if (address == 0 || address % size != 0) {
-      return Invalid("the ", i < kNumInputs ? "input " : "output ", Name(operand), " has ",
+      return Invalid("the ", IsInput(operand) ? "input " : "output ", Name(operand), " has ",
                      address == 0 ? "no" : "a misaligned",
                      " buffer; expected an address that is a multiple of ", size);
     }

@@ -4,14 +4,14 @@
 #include <cstring>
 #include <limits>
 
-#include "kernels/cuda/launch.h"
+#include "normd/kernels/cuda_status.h"
 #include "normd/kernels/status.h"
 #include "server/device/cuda_stream.h"
 
 namespace normd::device {
 namespace {
 
-using internal::ToStatus;
+using cuda::ToStatus;
 
 // Where resident tensors come from. It grows on demand and keeps what it has, so
 // a steady load pays for no allocation. Its blocks keep it alive.

@@ -4,14 +4,14 @@
 #include <array>
 #include <thread>
 
-#include "kernels/cuda/launch.h"
+#include "normd/kernels/cuda_status.h"
 #include "normd/kernels/status.h"
 #include "server/clock.h"
 
 namespace normd::device {
 namespace {
 
-using internal::ToStatus;
+using cuda::ToStatus;
 
 // Up to here a kernel moves the bytes. It starts sooner than a copy engine, and
 // never queues behind another stream's large copy.

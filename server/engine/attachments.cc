@@ -11,8 +11,6 @@ namespace {
 constexpr std::array<std::pair<Operand, Operand>, 2> kRunning = {
     {{kRunningMean, kRunningMeanOut}, {kRunningVariance, kRunningVarianceOut}}};
 
-bool IsInput(const Attachment& attachment) { return attachment.operand < kNumInputs; }
-
 // Takes the stored description, or checks the caller's view against it.
 absl::Status Describe(const TensorSpec& stored, bool typed, const char* name, TensorSpec& spec) {
   if (typed && spec.dtype != stored.dtype)
@@ -44,9 +42,9 @@ absl::Status CheckRange(const Attachment& attachment, const TensorSpec& spec) {
 bool Overlap(const Attachment& a, const Attachment& b) {
   if (!a.region || !b.region || a.bytes == 0 || b.bytes == 0) return false;
   // Files are read before any is written, so there an output may replace an input.
-  const bool same =
-      a.file ? b.file != nullptr && a.file->SameFile(*b.file) && !IsInput(a) && !IsInput(b)
-             : a.region->spec.cuda_ipc_handle == b.region->spec.cuda_ipc_handle;
+  const bool same = a.file ? b.file != nullptr && a.file->SameFile(*b.file) &&
+                                 !IsInput(a.operand) && !IsInput(b.operand)
+                           : a.region->spec.cuda_ipc_handle == b.region->spec.cuda_ipc_handle;
   return same && a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes;
 }
 
@@ -147,13 +145,13 @@ absl::Status Attachments::AddUpdates(ProblemSpec& spec) {
 absl::Status Attachments::Check(const ProblemSpec& spec, const Problem& problem) {
   for (Attachment& attachment : all_) {
     const char* name = Name(attachment.operand);
-    if (!IsInput(attachment) && !problem.has(attachment.operand))
+    if (!IsInput(attachment.operand) && !problem.has(attachment.operand))
       return Invalid("placements lists ", name, ", which this call does not give");
-    const TensorSpec& tensor =
-        IsInput(attachment) ? *spec.inputs[attachment.operand] : problem.spec(attachment.operand);
+    const TensorSpec& tensor = IsInput(attachment.operand) ? *spec.inputs[attachment.operand]
+                                                           : problem.spec(attachment.operand);
     attachment.bytes = tensor.Bytes();
     if (attachment.region) NORMD_RETURN_IF_ERROR(CheckRange(attachment, tensor));
-    if (IsInput(attachment) || !attachment.entry) continue;
+    if (IsInput(attachment.operand) || !attachment.entry) continue;
     const TensorSpec& stored = attachment.stored;
     const TensorSpec& view =
         *spec.inputs[attachment.operand == kRunningMeanOut ? kRunningMean : kRunningVariance];
@@ -165,7 +163,7 @@ absl::Status Attachments::Check(const ProblemSpec& spec, const Problem& problem)
   }
   for (const Attachment& out : all_) {
     for (const Attachment& other : all_) {
-      if (!IsInput(out) && &other != &out && Overlap(out, other))
+      if (!IsInput(out.operand) && &other != &out && Overlap(out, other))
         return Invalid(Name(out.operand), " overlaps ", Name(other.operand),
                        " in their region; expected them apart");
     }
@@ -179,7 +177,7 @@ absl::Status Attachments::Allocate(const Problem& problem, store::Residents& res
       NORMD_ASSIGN_OR_RETURN(out.draft,
                              residents.Begin(problem.spec(out.operand), *home_, *out.ttl_seconds));
       out.memory = out.draft.tensor.memory;
-    } else if (out.entry && !IsInput(out)) {
+    } else if (out.entry && !IsInput(out.operand)) {
       NORMD_ASSIGN_OR_RETURN(out.memory, residents.Allocate(*home_, out.bytes));
     }
   }
@@ -191,7 +189,7 @@ void Attachments::Refresh(const store::Residents& residents) {
   const std::vector<store::Resident> tensors = residents.Read(updated);
   for (size_t i = 0; i < updated.size(); ++i) {
     for (Attachment& in : all_) {
-      if (IsInput(in) && in.entry == updated[i]) in.memory = tensors[i].memory;
+      if (IsInput(in.operand) && in.entry == updated[i]) in.memory = tensors[i].memory;
     }
   }
 }
@@ -211,7 +209,7 @@ void Attachments::Commit(const std::string& owner, bool publish, store::Resident
                          Reply& reply) {
   std::vector<std::pair<store::Residents::EntryPtr, device::Block>> updates;
   for (Attachment& out : all_) {
-    if (IsInput(out)) continue;
+    if (IsInput(out.operand)) continue;
     Output& output = *std::find_if(reply.outputs.begin(), reply.outputs.end(),
                                    [&](const Output& o) { return o.operand == out.operand; });
     if (out.region) {
@@ -236,7 +234,7 @@ const Attachment* Attachments::Find(Operand operand) const {
 std::vector<store::Residents::EntryPtr> Attachments::Updated() const {
   std::vector<store::Residents::EntryPtr> entries;
   for (const Attachment& attachment : all_) {
-    if (attachment.entry && !IsInput(attachment)) entries.push_back(attachment.entry);
+    if (attachment.entry && !IsInput(attachment.operand)) entries.push_back(attachment.entry);
   }
   return entries;
 }

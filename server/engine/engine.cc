@@ -149,8 +149,7 @@ absl::Status Engine::TakeBudgets(Job& job, size_t reply_bytes, bool small) {
 absl::StatusOr<size_t> Engine::CheckSizes(const Job& job) const {
   const Problem& problem = job.problem();
   size_t bytes = 0;
-  for (int i = kNumInputs; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
+  for (const Operand operand : OutputOperands()) {
     if (!problem.has(operand) || job.attachments.Find(operand) != nullptr) continue;
     const TensorSpec& spec = problem.spec(operand);
     bytes += spec.Bytes() / SizeOf(spec.dtype) *

@@ -18,14 +18,14 @@ absl::StatusOr<JobPtr> Job::Create(Request request, Attachments attachments,
 }
 
 absl::Status Job::CheckPayloads() {
-  for (int i = 0; i < kNumInputs; ++i) {
-    const std::optional<TensorSpec>& input = request_.spec.inputs[i];
-    if (!input || attachments.Find(static_cast<Operand>(i)) != nullptr) continue;
-    const size_t bytes = Length(request_.payloads[i]);
+  for (const Operand operand : InputOperands()) {
+    const std::optional<TensorSpec>& input = request_.spec.inputs[operand];
+    if (!input || attachments.Find(operand) != nullptr) continue;
+    const size_t bytes = Length(request_.payloads[operand]);
     payload_bytes_ += bytes;
     if (static_cast<int64_t>(bytes) == input->Bytes()) continue;
-    NORMD_RETURN_IF_ERROR(input->CheckPayload(absl::StrCat(Name(static_cast<Operand>(i)), ".data"),
-                                              static_cast<int64_t>(bytes)));
+    NORMD_RETURN_IF_ERROR(
+        input->CheckPayload(absl::StrCat(Name(operand), ".data"), static_cast<int64_t>(bytes)));
   }
   return absl::OkStatus();
 }
@@ -33,11 +33,10 @@ absl::Status Job::CheckPayloads() {
 void Job::LayOut() {
   const std::vector<Problem>& phases = recipe_->phases;
   const auto add = [&](Operand operand, size_t bytes) {
-    size_t& size = operand < kNumInputs ? sizes_.in : sizes_.out;
+    size_t& size = IsInput(operand) ? sizes_.in : sizes_.out;
     offsets_[operand] = std::exchange(size, size + device::Pool::Padded(bytes));
   };
-  for (int i = 0; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
+  for (const Operand operand : AllOperands()) {
     const auto user = std::find_if(phases.begin(), phases.end(),
                                    [&](const Problem& p) { return p.has(operand); });
     if (user != phases.end() && attachments.Find(operand) == nullptr)
@@ -53,20 +52,19 @@ void Job::LayOut() {
 device::Mirror Job::Locate(Operand operand, size_t bytes) const {
   const Attachment* attachment = attachments.Find(operand);
   if (attachment != nullptr && !attachment->file) return {nullptr, attachment->memory.get(), bytes};
-  device::Mirror mirror =
-      (operand < kNumInputs ? place.in : place.out).Part(offsets_[operand], bytes);
+  device::Mirror mirror = (IsInput(operand) ? place.in : place.out).Part(offsets_[operand], bytes);
   if (attachment != nullptr && attachment->memory) mirror.host = attachment->memory.get();
   return mirror;
 }
 
 void Job::Gather() {
-  for (int i = 0; i < kNumInputs; ++i) {
-    const std::optional<TensorSpec>& input = request_.spec.inputs[i];
+  for (const Operand operand : InputOperands()) {
+    const std::optional<TensorSpec>& input = request_.spec.inputs[operand];
     if (!input) continue;
     // With strides, a payload may go on past its last element.
-    char* to = place.in.host + offsets_[i];
+    char* to = place.in.host + offsets_[operand];
     size_t room = input->Bytes();
-    for (const std::string_view piece : request_.payloads[i]) {
+    for (const std::string_view piece : request_.payloads[operand]) {
       const size_t copied = piece.copy(to, room);
       to += copied;
       room -= copied;
@@ -74,7 +72,7 @@ void Job::Gather() {
   }
   request_.lease.reset();
   for (const Attachment& in : attachments.all()) {
-    if (in.file && !in.memory && in.operand < kNumInputs && failure_.ok())
+    if (in.file && !in.memory && IsInput(in.operand) && failure_.ok())
       failure_ = in.file->Read(in.offset, in.bytes, place.in.host + offsets_[in.operand]);
   }
 }
@@ -88,13 +86,12 @@ void Job::Stage(device::Batch& batch, Route route) {
   if (!failure_.ok()) return;
   device::Launch& launch = batch.launches.emplace_back(
       device::Launch{recipe_->kernels[phase_].get(), {}, place.workspace, &failure_});
-  for (int i = 0; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
+  for (const Operand operand : AllOperands()) {
     if (!phase().has(operand)) continue;
     const TensorSpec& spec = phase().spec(operand);
     const device::Mirror bytes = Locate(operand, spec.Bytes());
     launch.buffers.Set(operand, bytes.device);
-    if (i >= kNumInputs && spec.Bytes() != spec.Elements() * SizeOf(spec.dtype))
+    if (!IsInput(operand) && spec.Bytes() != spec.Elements() * SizeOf(spec.dtype))
       batch.zeroed.push_back(bytes);
   }
   if (route == Route::kBatched) return;
@@ -103,7 +100,7 @@ void Job::Stage(device::Batch& batch, Route route) {
   batch.out.push_back(in_last_phase() ? place.out.Part(0, inline_.out)
                                       : Locate(kShardOut, phase().spec(kShardOut).Bytes()));
   for (const Attachment& attachment : attachments.all()) {
-    const bool input = attachment.operand < kNumInputs;
+    const bool input = IsInput(attachment.operand);
     if (attachment.file && (input ? phase_ == 0 : in_last_phase()))
       (input ? batch.in : batch.out).push_back(Locate(attachment.operand, attachment.bytes));
   }
@@ -115,7 +112,7 @@ absl::Status Job::Collect() {
   for (const Attachment& attachment : attachments.all()) {
     if (!attachment.file) continue;
     NORMD_RETURN_IF_ERROR(attachment.file->CheckReaches(attachment.offset + attachment.bytes));
-    if (attachment.memory || attachment.operand < kNumInputs) continue;
+    if (attachment.memory || IsInput(attachment.operand)) continue;
     NORMD_RETURN_IF_ERROR(attachment.file->Write(attachment.offset, attachment.bytes,
                                                  place.out.host + offsets_[attachment.operand]));
   }
@@ -137,12 +134,11 @@ void Job::Advance(absl::Span<const Partial> merged) {
 Reply Job::MakeReply(const char* out, std::shared_ptr<const void> lease) const {
   Reply reply{.lease = std::move(lease), .timing = timing};
   reply.outputs.reserve(5);
-  for (int i = kNumInputs; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
+  for (const Operand operand : OutputOperands()) {
     if (!problem().has(operand)) continue;
     const bool attached = attachments.Find(operand) != nullptr;
     reply.outputs.push_back(
-        {operand, problem().spec(operand), attached ? nullptr : out + offsets_[i]});
+        {operand, problem().spec(operand), attached ? nullptr : out + offsets_[operand]});
   }
   return reply;
 }

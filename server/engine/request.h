@@ -66,7 +66,7 @@ struct Binding {
 
 struct Request {
   ProblemSpec spec;
-  std::array<Payload, kNumInputs> payloads;
+  std::array<Payload, std::tuple_size_v<decltype(ProblemSpec::inputs)>> payloads;
   // Keeps the payloads valid. Dropped as soon as they have been gathered.
   std::shared_ptr<const void> lease;
   std::optional<Rank> sync;

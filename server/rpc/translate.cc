@@ -195,10 +195,10 @@ absl::Status DecodeAs(const Message& message, Storage held, Decoded& decoded) {
   NORMD_ASSIGN_OR_RETURN(request.spec.norm, wire::FromProto(message.norm()));
   decoded.kind = request.spec.norm.kind;
   bool as_values = false;
-  for (int i = 0; i < kGlobalMoments; ++i) {
-    NORMD_ASSIGN_OR_RETURN(const bool listed,
-                           DecodeInput(message, static_cast<Operand>(i), *storage, request));
-    if (i == kX) as_values = listed;
+  for (const Operand operand : InputOperands()) {
+    if (ShapeOf(operand) == OperandShape::kShard) continue;
+    NORMD_ASSIGN_OR_RETURN(const bool listed, DecodeInput(message, operand, *storage, request));
+    if (operand == kX) as_values = listed;
   }
   if constexpr (requires { message.moments(); }) {
     NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalMoments, message.moments(), storage->made, request));

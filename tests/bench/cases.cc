@@ -20,20 +20,14 @@ const char* Name(Layout layout) {
   return layout == Layout::kChannelsLast ? "channels_last" : "channels_first";
 }
 
-const char* Name(Activation activation) {
-  constexpr const char* kNames[] = {"", "relu", "leaky_relu", "silu"};
-  return kNames[static_cast<int>(activation)];
-}
-
-template <typename Enum>
-bool Parse(const std::string& text, Enum last, Enum& value) {
+template <typename Enum, size_t kCount>
+bool Parse(const std::string& text, const std::array<Enum, kCount>& values, Enum& value) {
   using bench::Name;
   using normd::Name;
-  for (int i = 0; i <= static_cast<int>(last); ++i) {
-    value = static_cast<Enum>(i);
-    if (text == Name(value)) return true;
-  }
-  return false;
+  const auto* found =
+      std::find_if(values.begin(), values.end(), [&](Enum one) { return text == Name(one); });
+  if (found != values.end()) value = *found;
+  return found != values.end();
 }
 
 bool ParseRow(const std::vector<std::string>& fields, Case& c) {
@@ -42,11 +36,12 @@ bool ParseRow(const std::vector<std::string>& fields, Case& c) {
   for (const absl::string_view extent : absl::StrSplit(fields[4], 'x')) {
     if (!absl::SimpleAtoi(extent, &c.shape.emplace_back())) return false;
   }
-  return c.shape.size() >= 2 && Parse(fields[1], Kind::kRms, c.norm.kind) &&
-         Parse(fields[2], DType::kInt8, c.dtype) &&
-         Parse(fields[3], Layout::kChannelsLast, c.norm.layout) &&
+  return c.shape.size() >= 2 && Parse(fields[1], kKinds, c.norm.kind) &&
+         Parse(fields[2], kDTypes, c.dtype) &&
+         Parse(fields[3], std::array{Layout::kChannelsFirst, Layout::kChannelsLast},
+               c.norm.layout) &&
          (fields[5].empty() || absl::SimpleAtoi(fields[5], &c.norm.groups)) &&
-         Parse(fields[6], Activation::kSilu, c.norm.activation);
+         (fields[6].empty() || Parse(fields[6], kActivations, c.norm.activation));
 }
 
 }  // namespace
@@ -86,7 +81,7 @@ std::string Case::ToCsv() const {
   return absl::StrCat(name, ",", normd::Name(norm.kind), ",", normd::Name(dtype), ",",
                       Name(norm.layout), ",", absl::StrJoin(shape, "x"), ",",
                       norm.groups == 0 ? "" : absl::StrCat(norm.groups), ",",
-                      Name(norm.activation));
+                      norm.activation == Activation::kNone ? "" : Name(norm.activation));
 }
 
 absl::StatusOr<std::vector<Case>> ReadCases(const std::string& path) {

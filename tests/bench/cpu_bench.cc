@@ -20,11 +20,10 @@ constexpr int64_t kMostBytes = 64 << 20;
 absl::StatusOr<double> Time(const Problem& problem, int threads) {
   test::Tensors tensors;
   Buffers buffers;
-  for (int i = 0; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
+  for (const Operand operand : AllOperands()) {
     if (!problem.has(operand)) continue;
-    tensors[operand] = test::HostTensor::Make(problem.spec(operand),
-                                              test::Uniform(i, operand <= kDy ? -2 : 0.5, 2));
+    tensors[operand] = test::HostTensor::Make(
+        problem.spec(operand), test::Uniform(operand, IsRequired(operand) ? -2 : 0.5, 2));
     buffers.Set(operand, tensors[operand].bytes.data());
   }
   std::vector<char> workspace(cpu::WorkspaceBytes(problem));

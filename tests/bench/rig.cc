@@ -47,8 +47,7 @@ Rig::Rig(const ProblemSpec& spec)
     return workspace_ + offset;
   };
   uint64_t seed = 0;
-  for (int i = 0; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
+  for (const Operand operand : AllOperands()) {
     if (!problem_.has(operand)) continue;
     // As in a model, the tensors change from call to call and the rest stays.
     const bool rotates = operand == kX || operand == kDy || operand == kY || operand == kDx;
@@ -57,10 +56,10 @@ Rig::Rig(const ProblemSpec& spec)
     for (Buffers& set : sets_) {
       const bool fresh = rotates || &set == sets_.data();
       set.Set(operand, fresh ? take(operand) : sets_[0][operand]);
-      if (fresh && i < kNumInputs)
+      if (fresh && IsInput(operand))
         Fill(Array(set, operand), ++seed, positive ? 0.5F : -1.5F, 2, Stream());
     }
-    expected_.Set(operand, i < kNumInputs ? sets_.back()[operand] : take(operand));
+    expected_.Set(operand, IsInput(operand) ? sets_.back()[operand] : take(operand));
   }
   workspace_ += used;
   workspace_room_ = GetShared().bytes - used;
@@ -96,8 +95,7 @@ absl::StatusOr<double> Rig::Time(const Call& call, size_t workspace_bytes, int r
                                  double give_up) const {
   if (workspace_bytes > workspace_room_)
     return absl::ResourceExhaustedError("no room for the workspace");
-  for (int i = kNumInputs; i < kNumOperands; ++i) {
-    const auto output = static_cast<Operand>(i);
+  for (const Operand output : OutputOperands()) {
     if (problem_.has(output))
       NORMD_CUDA(
           cudaMemsetAsync(sets_.back()[output], 0xff, problem_.spec(output).Bytes(), Stream()));
@@ -109,7 +107,7 @@ absl::StatusOr<double> Rig::Time(const Call& call, size_t workspace_bytes, int r
   NORMD_CUDA(cudaStreamBeginCapture(Stream(), cudaStreamCaptureModeGlobal));
   for (size_t i = 0; i < calls && status.ok(); ++i)
     status = call(sets_[i % sets_.size()], workspace_, Stream());
-  status.Update(internal::ToStatus(cudaStreamEndCapture(Stream(), &graph), "capture"));
+  status.Update(cuda::ToStatus(cudaStreamEndCapture(Stream(), &graph), "capture"));
   NORMD_RETURN_IF_ERROR(status);
   cudaGraphExec_t replay = nullptr;
   NORMD_CUDA(cudaGraphInstantiate(&replay, graph));
@@ -146,8 +144,7 @@ absl::StatusOr<double> Rig::TimeCopy(int replays) const {
 }
 
 absl::Status Rig::Check() const {
-  for (int i = kNumInputs; i < kNumOperands; ++i) {
-    const auto output = static_cast<Operand>(i);
+  for (const Operand output : OutputOperands()) {
     if (!problem_.has(output)) continue;
     // The error bound scales dscale's allowance by the sum of dy too.
     const Operand also = output == kDscale && problem_.has(kDbias) ? kDbias : output;

@@ -14,9 +14,9 @@ void Exchange(bool gpu, Pass pass, std::vector<Example>& ranks) {
   std::vector<Partial> total(3);
   for (Example rank : ranks) {
     rank.spec.pass = pass;
-    for (int i = kDy; i < kNumInputs; ++i) {
-      if (pass == Pass::kMoments || i == kRunningMean || i == kRunningVariance)
-        rank.Remove(static_cast<Operand>(i));
+    for (const Operand input : InputOperands()) {
+      if (pass == Pass::kMoments ? input != kX : ShapeOf(input) == OperandShape::kRunning)
+        rank.Remove(input);
     }
     const auto outputs = Run({.gpu = gpu}, rank);
     ASSERT_OK(outputs.status());

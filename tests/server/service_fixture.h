@@ -30,8 +30,7 @@ template <typename Response>
 absl::StatusOr<Tensors> ToTensors(const absl::StatusOr<Response>& response, bool with_data = true) {
   NORMD_RETURN_IF_ERROR(response.status());
   Tensors outputs;
-  for (int i = kNumInputs; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
+  for (const Operand operand : OutputOperands()) {
     if (const v1::Tensor* tensor = wire::FindTensor(*response, operand)) {
       outputs[operand] = {*wire::FromProto(*tensor, ""), tensor->data()};
       if (!with_data) continue;

@@ -44,11 +44,10 @@ class TransportTest : public BackendTest {
     EXPECT_OK(request.Lend("x", *x, x));
     const client::Reply reply = client.Call(request).value();
     Tensors outputs;
-    for (int i = kNumInputs; i < kNumOperands; ++i) {
-      const v1::Output output = wire::ToProto(static_cast<Operand>(i));
+    for (const Operand operand : OutputOperands()) {
+      const v1::Output output = wire::ToProto(operand);
       if (reply.Find(output) == nullptr) continue;
-      HostTensor& tensor =
-          outputs[static_cast<Operand>(i)] = {*wire::FromProto(*reply.Find(output), "")};
+      HostTensor& tensor = outputs[operand] = {*wire::FromProto(*reply.Find(output), "")};
       tensor.bytes.resize(tensor.spec.Bytes());
       EXPECT_OK(reply.CopyTo(output, tensor.bytes.data(), tensor.bytes.size()));
     }

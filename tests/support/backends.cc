@@ -25,14 +25,14 @@ absl::StatusOr<Tensors> RunOnCpu(const Backend& backend, const Example& example,
                                  const Problem& problem) {
   std::map<Operand, std::vector<char>> memory;
   Buffers buffers;
-  for (int i = 0; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
+  for (const Operand operand : AllOperands()) {
     if (!problem.has(operand)) continue;
     const TensorSpec& spec = problem.spec(operand);
     const int skipped = backend.shift * SizeOf(spec.dtype);
     char* address =
         (memory[operand] = std::vector<char>(skipped + spec.Bytes(), '\xff')).data() + skipped;
-    if (i < kNumInputs) std::copy_n(example.inputs.at(operand).bytes.data(), spec.Bytes(), address);
+    if (IsInput(operand))
+      std::copy_n(example.inputs.at(operand).bytes.data(), spec.Bytes(), address);
     buffers.Set(operand, address);
   }
   std::vector<char> workspace(cpu::WorkspaceBytes(problem), '\xff');
@@ -40,7 +40,7 @@ absl::StatusOr<Tensors> RunOnCpu(const Backend& backend, const Example& example,
   Tensors outputs;
   for (const auto& [operand, bytes] : memory) {
     const TensorSpec& spec = problem.spec(operand);
-    if (operand >= kNumInputs)
+    if (!IsInput(operand))
       outputs[operand] = {spec, std::string(bytes.end() - spec.Bytes(), bytes.end())};
   }
   return outputs;

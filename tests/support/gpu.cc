@@ -27,15 +27,14 @@ DeviceMemory Allocate(size_t bytes) {
 
 DeviceExample::DeviceExample(const Example& example, const Problem& problem, int shift)
     : problem_(problem) {
-  for (int i = 0; i < kNumOperands; ++i) {
-    const auto operand = static_cast<Operand>(i);
+  for (const Operand operand : AllOperands()) {
     if (!problem.has(operand)) continue;
     const TensorSpec& spec = problem.spec(operand);
     const int skipped = shift * SizeOf(spec.dtype);
     char* address =
         memory_.emplace(operand, Allocate(skipped + spec.Bytes())).first->second.get() + skipped;
     buffers_.Set(operand, address);
-    if (i < kNumInputs)
+    if (IsInput(operand))
       Must(cudaMemcpy(address, example.inputs.at(operand).bytes.data(), spec.Bytes(),
                       cudaMemcpyDefault));
   }
@@ -46,7 +45,7 @@ absl::StatusOr<Tensors> DeviceExample::TakeOutputs() const {
   NORMD_CUDA(cudaDeviceSynchronize());
   Tensors outputs;
   for (const auto& [operand, memory] : memory_) {
-    if (operand < kNumInputs) continue;
+    if (IsInput(operand)) continue;
     const TensorSpec& spec = problem_.spec(operand);
     std::string& bytes = (outputs[operand] = {spec, std::string(spec.Bytes(), 0)}).bytes;
     if (bytes.empty()) continue;

@@ -150,8 +150,8 @@ class Generator {
     if (!packed_ && OneIn(5)) example_.spec.output_strides = Strides(shape_, true, false);
     if (!OneIn(4)) return;
     const auto usual = Problem::Create(example_.spec);
-    for (int i = kNumInputs; usual.ok() && i < kNumOperands; ++i) {
-      const auto output = static_cast<Operand>(i);
+    if (!usual.ok()) return;
+    for (const Operand output : OutputOperands()) {
       if ((usual->has(output) || (backward_ && output == kDresidual)) && OneIn(2))
         example_.spec.outputs.push_back(output);
     }

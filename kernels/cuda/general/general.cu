@@ -70,9 +70,8 @@ __device__ __noinline__ void RunStep(Step step, int64_t thread, int64_t threads)
 NORMD_DEVICE void RunAllSteps(const Program* source) {
   Adopt(source);
 #pragma unroll 1
-  for (int i = 0; i < kNumSteps; ++i) {
-    if (!program.runs(static_cast<Step>(i))) continue;
-    RunStep(static_cast<Step>(i), threadIdx.x, blockDim.x);
+  for (int i = 0; i < program.step_count; ++i) {
+    RunStep(program.steps[i], threadIdx.x, blockDim.x);
     __syncthreads();
   }
 }

@@ -107,14 +107,16 @@ absl::StatusOr<bool> Bind(Operand operand, const Parameters& parameters, engine:
   return true;
 }
 
-absl::StatusOr<Operand> FindOperand(const std::string& name, int first, int last) {
+absl::StatusOr<Operand> FindOperand(const std::string& name, bool input) {
   std::string names;
-  for (int i = first; i <= last; ++i) {
-    if (name == Name(static_cast<Operand>(i))) return static_cast<Operand>(i);
-    absl::StrAppend(&names, i > first ? ", " : "", Name(static_cast<Operand>(i)));
+  for (const Operand operand : input ? InputOperands() : OutputOperands()) {
+    // This protocol has no synchronized batch norm.
+    if (ShapeOf(operand) == OperandShape::kShard) continue;
+    if (name == Name(operand)) return operand;
+    absl::StrAppend(&names, names.empty() ? "" : ", ", Name(operand));
   }
-  return Invalid("there is no ", first == kX ? "input " : "output ", Quote(name),
-                 "; expected one of ", names);
+  return Invalid("there is no ", input ? "input " : "output ", Quote(name), "; expected one of ",
+                 names);
 }
 
 absl::StatusOr<engine::Payload> FromContents(const oip::InferTensorContents& contents, DType dtype,
@@ -140,16 +142,17 @@ absl::Status ReadInputs(Storage& storage, engine::Request& request) {
   for (const std::string& bytes : storage.message.raw_input_contents()) raw.push_back({bytes});
   size_t wanted = 0;
   for (const auto& input : storage.message.inputs()) {
-    NORMD_ASSIGN_OR_RETURN(const Operand operand, FindOperand(input.name(), kX, kSavedInvVariance));
+    NORMD_ASSIGN_OR_RETURN(const Operand operand, FindOperand(input.name(), /*input=*/true));
     const char* name = Name(operand);
     if (request.spec.inputs[operand]) return Invalid("input ", name, " came twice");
-    const auto* type = std::find(kTypeNames.begin(), kTypeNames.end(), input.datatype());
-    if (type == kTypeNames.end())
+    const auto* type = std::find_if(kDTypes.begin(), kDTypes.end(), [&](DType dtype) {
+      return input.datatype() == TypeName(dtype);
+    });
+    if (type == kDTypes.end())
       return Invalid(name, " has datatype ", Quote(input.datatype()),
                      "; expected FP32, FP16, BF16, FP64 or INT8");
     TensorSpec& spec = request.spec.inputs[operand].emplace();
-    spec = {static_cast<DType>(type - kTypeNames.begin()),
-            {input.shape().begin(), input.shape().end()}};
+    spec = {*type, {input.shape().begin(), input.shape().end()}};
     NORMD_RETURN_IF_ERROR(ReadNumber(input.parameters(), "quant_scale", spec.quant_scale));
     NORMD_ASSIGN_OR_RETURN(const bool shared, Bind(operand, input.parameters(), request));
     if (input.has_contents() && (shared || !raw.empty()))
@@ -177,7 +180,7 @@ grpc::ByteBuffer Encode(const Model& model, const std::string& id, const engine:
   for (const engine::Output& output : reply.outputs) {
     auto& tensor = *response.add_outputs();
     tensor.set_name(Name(output.operand));
-    tensor.set_datatype(kTypeNames[static_cast<int>(output.spec.dtype)]);
+    tensor.set_datatype(TypeName(output.spec.dtype));
     tensor.mutable_shape()->Add(output.spec.shape.begin(), output.spec.shape.end());
     raw.push_back(output.region ? grpc::Slice() : Lend(output, reply.lease));
     if (!output.region) continue;
@@ -205,8 +208,7 @@ absl::Status Decode(Models& models, const grpc::ByteBuffer& message, Decoded& de
   NORMD_ASSIGN_OR_RETURN(request.spec.norm, ReadDescriptor(*model, infer.parameters()));
   NORMD_RETURN_IF_ERROR(ReadInputs(*storage, request));
   for (const auto& output : infer.outputs()) {
-    NORMD_ASSIGN_OR_RETURN(const Operand operand,
-                           FindOperand(output.name(), kY, kRunningVarianceOut));
+    NORMD_ASSIGN_OR_RETURN(const Operand operand, FindOperand(output.name(), /*input=*/false));
     request.spec.outputs.push_back(operand);
     NORMD_RETURN_IF_ERROR(Bind(operand, output.parameters(), request).status());
   }

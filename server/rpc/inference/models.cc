@@ -7,9 +7,8 @@ namespace normd::rpc::inference {
 namespace {
 
 const char* TypeOf(const Model& model, Operand operand) {
-  const bool like_x = operand <= kResidual || (operand >= kY && operand <= kDresidual);
-  return kTypeNames[static_cast<int>(like_x || model.dtype == DType::kFloat64 ? model.dtype
-                                                                              : DType::kFloat32)];
+  const bool like_x = ShapeOf(operand) == OperandShape::kLikeX;
+  return TypeName(like_x || model.dtype == DType::kFloat64 ? model.dtype : DType::kFloat32);
 }
 
 oip::DataType ConfigType(const char* name) {
@@ -37,20 +36,35 @@ void ListOperands(Model& model) {
 
 }  // namespace
 
+const char* TypeName(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return "FP32";
+    case DType::kFloat16:
+      return "FP16";
+    case DType::kBFloat16:
+      return "BF16";
+    case DType::kFloat64:
+      return "FP64";
+    case DType::kInt8:
+      return "INT8";
+  }
+  return "";
+}
+
 Models::Models() {
-  for (int kind = 0; kind <= static_cast<int>(Kind::kRms); ++kind) {
+  for (const Kind kind : kKinds) {
     for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
       for (const DType dtype :
            {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat64}) {
         Model& model = models_.emplace_back();
-        model.kind = static_cast<Kind>(kind);
+        model.kind = kind;
         model.pass = pass;
         model.dtype = dtype;
         model.name =
             absl::StrCat(Name(model.kind), "_norm", pass == Pass::kForward ? "" : "_backward");
         if (dtype != DType::kFloat32)
-          absl::StrAppend(&model.name, "_",
-                          absl::AsciiStrToLower(kTypeNames[static_cast<int>(dtype)]));
+          absl::StrAppend(&model.name, "_", absl::AsciiStrToLower(TypeName(dtype)));
         ListOperands(model);
       }
     }
@@ -102,7 +116,7 @@ void Model::Describe(oip::ModelConfig& config) const {
     return tensor;
   };
   for (const Operand operand : inputs)
-    describe(operand, *config.add_input()).set_optional(operand > kDy);
+    describe(operand, *config.add_input()).set_optional(!IsRequired(operand));
   for (const Operand operand : outputs) describe(operand, *config.add_output());
 }
 

@@ -50,8 +50,8 @@ class Models {
   std::deque<Model> models_;
 };
 
-// By DType.
-inline constexpr std::array kTypeNames = {"FP32", "FP16", "BF16", "FP64", "INT8"};
+// The protocol's name for a type.
+const char* TypeName(DType dtype);
 
 }  // namespace normd::rpc::inference
 

@@ -7,6 +7,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <span>
 
 #ifdef __CUDACC__
 #define NORMD_HOST_DEVICE __host__ __device__ __forceinline__
@@ -19,6 +20,33 @@ namespace normd {
 inline constexpr int kMaxRank = 8;
 
 enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64, kInt8 };
+inline constexpr std::array kDTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
+                                       DType::kFloat64, DType::kInt8};
+
+struct DTypeInfo {
+  const char* name;
+  int bytes;
+  int fraction_bits;  // 0 for an integer.
+};
+
+// The one table of types. It is a function so that device code can read it.
+NORMD_HOST_DEVICE constexpr DTypeInfo InfoOf(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return {"float32", 4, 23};
+    case DType::kFloat16:
+      return {"float16", 2, 10};
+    case DType::kBFloat16:
+      return {"bfloat16", 2, 7};
+    case DType::kFloat64:
+      return {"float64", 8, 52};
+    case DType::kInt8:
+      return {"int8", 1, 0};
+  }
+  return {"", 1, 0};
+}
+
+NORMD_HOST_DEVICE constexpr int SizeOf(DType dtype) { return InfoOf(dtype).bytes; }
 
 enum class Kind : uint8_t {
   kBatch,
@@ -28,10 +56,15 @@ enum class Kind : uint8_t {
   kLayer,
   kRms,
 };
+inline constexpr std::array kKinds = {Kind::kBatch, Kind::kBatchPerActivation,
+                                      Kind::kGroup, Kind::kInstance,
+                                      Kind::kLayer, Kind::kRms};
 
 enum class Layout : uint8_t { kChannelsFirst, kChannelsLast };
 enum class Mode : uint8_t { kTraining, kInference };
 enum class Activation : uint8_t { kNone, kRelu, kLeakyRelu, kSilu };
+inline constexpr std::array kActivations = {Activation::kNone, Activation::kRelu,
+                                            Activation::kLeakyRelu, Activation::kSilu};
 
 enum class Pass : uint8_t {
   kForward,
@@ -41,7 +74,8 @@ enum class Pass : uint8_t {
   kGradientSums,
 };
 
-// Every tensor that a pass may read or write. Unscoped, to index arrays.
+// Every tensor that a pass may read or write. The enum is unscoped so that it can index
+// arrays. Its numbers never change and say nothing else: ask IsInput and ShapeOf.
 enum Operand : uint8_t {
   kX,
   kDy,
@@ -69,8 +103,26 @@ enum Operand : uint8_t {
   kShardOut,
 };
 
-inline constexpr int kNumInputs = kY;
-inline constexpr int kNumOperands = kShardOut + 1;
+// The inputs that are numbered before the first output. InputOperands lists all inputs.
+inline constexpr int kNumInputs = 11;
+inline constexpr int kNumOperands = 21;
+
+// What an operand has one value for.
+enum class OperandShape : uint8_t {
+  kLikeX,      // Each element of x.
+  kParameter,  // Each channel, or whatever scale and bias broadcast over.
+  kStatistic,  // Each statistic.
+  kRunning,    // Each statistic or, in instance norm, each channel.
+  kShard,      // Each channel, as a Partial.
+};
+
+std::span<const Operand> AllOperands();
+std::span<const Operand> InputOperands();
+std::span<const Operand> OutputOperands();
+bool IsInput(Operand operand);
+// Whether every pass that can take this input needs it.
+bool IsRequired(Operand operand);
+OperandShape ShapeOf(Operand operand);
 
 // What a part of the data contributes to one statistic. Forward, `first` is
 // the mean and `second` the sum of squares about it. Backward, they are the
@@ -80,19 +132,6 @@ struct Partial {
   double first;
   double second;
 };
-
-NORMD_HOST_DEVICE constexpr int SizeOf(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat64:
-      return 8;
-    case DType::kFloat32:
-      return 4;
-    case DType::kInt8:
-      return 1;
-    default:
-      return 2;
-  }
-}
 
 // Half to even, clamped to +-127, NaN to 0.
 NORMD_HOST_DEVICE int8_t RoundToInt8(double value) {
@@ -118,6 +157,7 @@ class Buffers {
 // The names that the API uses, for messages.
 const char* Name(DType dtype);
 const char* Name(Kind kind);
+const char* Name(Activation activation);
 const char* Name(Pass pass);
 const char* Name(Operand operand);
 
