@@ -1,7 +1,9 @@
 add_library(normd_kernels
   cpu/cpu.cc cpu/halves.cc cpu/spans.cc cpu/walks.cc
   general/program.cc op/names.cc op/operands.cc
-  cuda/plan/candidates.cc cuda/plan/cost.cc problem/dense.cc cuda/plan/schedule.cc
+  cuda/plan/cost.cc cuda/plan/rows_tilings.cc cuda/plan/schedule.cc cuda/plan/sequence.cc
+  cuda/plan/slab_tilings.cc cuda/plan/task.cc cuda/plan/tile_tilings.cc cuda/plan/tiling.cc
+  problem/dense.cc
   problem/binder.cc problem/checks.cc problem/problem.cc
   problem/shards.cc problem/tensor_spec.cc)
 add_library(normd::kernels ALIAS normd_kernels)
@@ -29,9 +31,12 @@ endif()
 
 if(NORMD_CUDA)
   target_sources(normd_kernels PRIVATE
-    cuda/launch.cc cuda/make_args.cc cuda/plan.cc
-    cuda/rows/column_sum.cu cuda/general/general.cu cuda/sum/parameter_sum.cu cuda/rows/backward.cu cuda/rows/forward.cu
-    cuda/slab/forward.cu cuda/tile/backward.cu cuda/tile/forward.cu)
+    cuda/bind.cc cuda/launch.cc cuda/plan.cc
+    cuda/general/general.cu
+    cuda/rows/backward.cu cuda/rows/column_sum.cu cuda/rows/enqueue.cc cuda/rows/forward.cu
+    cuda/slab/enqueue.cc cuda/slab/forward.cu
+    cuda/sum/parameter_sum.cu
+    cuda/tile/backward.cu cuda/tile/enqueue.cc cuda/tile/forward.cu)
   target_link_libraries(normd_kernels PUBLIC CUDA::cudart_static)
   target_compile_definitions(normd_kernels PUBLIC NORMD_CUDA_ENABLED)
   if(NORMD_TESTS)

@@ -9,10 +9,15 @@
 #include <optional>
 
 #include "kernels/cpu/operands.h"
-#include "kernels/cuda/plan/tiling.h"
 #include "kernels/general/program.h"
 
 namespace normd::internal {
+
+enum class Walk : uint8_t {
+  kRuns,         // A piece is part of one channel.
+  kInterleaved,  // A piece is some rows of a block of channels.
+  kRows,         // Every row is a statistic of its own.
+};
 
 struct Cuts {
   Walk walk;

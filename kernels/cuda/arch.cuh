@@ -1,4 +1,5 @@
-// The instructions that differ between GPU generations.
+// The instructions that differ between GPU generations, or that C++ cannot express. Inline PTX is
+// only for those that neither the runtime nor cuda::ptx offers.
 
 #ifndef KERNELS_CUDA_ARCH_CUH_
 #define KERNELS_CUDA_ARCH_CUH_
@@ -10,6 +11,8 @@
 
 namespace normd::internal {
 
+NORMD_DEVICE int Threads() { return static_cast<int>(blockDim.x); }
+
 template <typename T>
 NORMD_DEVICE T* SharedAt(int offset) {
   extern __shared__ __align__(16) char memory[];
@@ -20,13 +23,13 @@ NORMD_DEVICE T* SharedAt(int offset) {
 // while its predecessor in the stream was still running.
 NORMD_DEVICE void AwaitPredecessor() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  cudaGridDependencySynchronize();
 #endif
 }
 
 NORMD_DEVICE void AdmitSuccessor() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
@@ -132,21 +135,53 @@ NORMD_DEVICE float FastInverseDeviation(float variance, float epsilon) {
   return sum > 0 && sum < INFINITY ? result : NAN;
 }
 
-NORMD_DEVICE float FastExp2(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
+// The activations' arithmetic, on the special function unit.
+struct FastMath {
+  static constexpr bool kFuses = true;
+
+  NORMD_DEVICE static float Exp(float x) {
+    constexpr float kLog2E = 1.4426950408889634F;
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * kLog2E));
+    return result;
+  }
+
+  NORMD_DEVICE static float Divide(float a, float b) { return a * FastReciprocal(b); }
+
+  // This is max(x, 0), except that NaN stays NaN.
+  NORMD_DEVICE static float PositivePart(float x) {
+#if __CUDA_ARCH__ >= 800
+    float result;
+    asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(result) : "f"(x));
+    return result;
+#else
+    return x < 0 ? 0 : x;
+#endif
+  }
+};
+
+// Packs four integers into bytes, each clamped to the range of int8.
+NORMD_DEVICE uint32_t PackBytes(const int (&values)[4]) {
+  uint32_t high, word;
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(values[3]), "r"(values[2]));
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;"
+      : "=r"(word)
+      : "r"(values[1]), "r"(values[0]), "r"(high));
+  return word;
 }
 
-// max(x, 0), but NaN stays NaN.
-NORMD_DEVICE float PositivePart(float x) {
-#if __CUDA_ARCH__ >= 800
-  float result;
-  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(result) : "f"(x));
-  return result;
-#else
-  return x < 0 ? 0 : x;
-#endif
+// Loads into the register that has `size` bytes, or into none. It has no branch, so that several
+// such loads can be in flight before any is waited for.
+NORMD_DEVICE void LoadBySize(const void* from, int size, uint16_t& two, float& four,
+                             double& eight) {
+  asm volatile(
+      "{ .reg .pred is2, is4, is8;\n"
+      "  setp.eq.s32 is2, %4, 2; setp.eq.s32 is4, %4, 4; setp.eq.s32 is8, %4, 8;\n"
+      "  @is2 ld.global.b16 %0, [%3];\n"
+      "  @is4 ld.global.f32 %1, [%3];\n"
+      "  @is8 ld.global.f64 %2, [%3]; }"
+      : "+h"(two), "+f"(four), "+d"(eight)
+      : "l"(from), "r"(size));
 }
 
 }  // namespace normd::internal

@@ -10,8 +10,8 @@
 namespace normd::internal {
 
 // Enqueues a schedule's launches. The buffers and workspace are not checked.
-absl::Status Launch(const Schedule& schedule, const Buffers& buffers, void* workspace,
-                    cudaStream_t stream);
+absl::Status Enqueue(const Schedule& schedule, const Buffers& buffers, void* workspace,
+                     cudaStream_t stream);
 
 }  // namespace normd::internal
 

@@ -15,19 +15,16 @@
 #include <type_traits>
 
 #include "kernels/cuda/arch.cuh"
-#include "kernels/cuda/args.h"
+#include "kernels/cuda/operation.h"
 
 namespace normd::internal {
-
-template <typename T>
-inline constexpr int kPacketElements = PacketElements(sizeof(T));
 
 template <int kElements>
 inline constexpr uint32_t kFullMask = (1U << kElements) - 1;
 
-// Whether squares of T can leave float32's range.
-template <typename T>
-inline constexpr bool kIsWide = std::is_same_v<T, float> || std::is_same_v<T, __nv_bfloat16>;
+// Whether squares of x can leave float32's range.
+template <Types kTypes>
+inline constexpr bool kIsWide = kTypes == Types::kFloat32 || kTypes == Types::kBFloat16;
 
 // The elements j of a packet for which 0 <= first + j < length.
 template <int kElements>
@@ -37,7 +34,7 @@ NORMD_DEVICE uint32_t MaskOf(int first, int length) {
   return ((1U << end) - 1) & ~((1U << begin) - 1);
 }
 
-template <typename T, int kElements = kPacketElements<T>>
+template <typename T, int kElements>
 struct alignas(sizeof(T) * kElements < 16 ? 8 : 16) Packet {
   static constexpr int kWords = sizeof(T) * kElements / 4;
   uint32_t word[kWords];
@@ -83,82 +80,12 @@ struct alignas(sizeof(T) * kElements < 16 ? 8 : 16) Packet {
         int q[4];
 #pragma unroll
         for (int j = 0; j < 4; ++j) q[j] = max(__float2int_rn(values[4 * i + j]), -127);
-        uint32_t high;
-        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(q[3]), "r"(q[2]));
-        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;"
-            : "=r"(packet.word[i])
-            : "r"(q[1]), "r"(q[0]), "r"(high));
+        packet.word[i] = PackBytes(q);
       }
     }
     return packet;
   }
 };
-
-// An unsigned integer of the size of T.
-template <typename T>
-using BitsOf = std::conditional_t<sizeof(T) == 4, uint32_t,
-                                  std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
-
-// Starts to copy the packet at `offset` of a tensor into shared memory.
-template <typename T, bool kPlain>
-NORMD_DEVICE void Fetch(const WalkArgs& args, const void* tensor, int64_t offset, SharedAddress to,
-                        bool last_use) {
-  const BitsOf<T>* from = static_cast<const BitsOf<T>*>(tensor) + offset;
-  if (kPlain || offset <= args.last_whole_packet) {
-    CopyAsync<sizeof(Packet<T>)>(to, from, last_use);
-  } else {
-#pragma unroll 1
-    for (int j = 0; j < kPacketElements<T> && offset + j < args.elements; ++j) {
-      static_cast<BitsOf<T>*>(__cvta_shared_to_generic(to))[j] = from[j];
-    }
-  }
-}
-
-// Whether this block keeps memory busy while the kernel before it drains.
-NORMD_DEVICE bool IsEarly(const WalkArgs& args) {
-  return static_cast<int>(blockIdx.x) < args.tiling.early_blocks;
-}
-
-// Asks L2 for the packet at `offset` of x. Requests go one lane at a time, so
-// the packet that starts a line asks for all of it.
-template <typename T>
-NORMD_DEVICE void Anticipate(const WalkArgs& args, int64_t offset) {
-  const T* packet = static_cast<const T*>(args.x) + offset;
-  if (reinterpret_cast<uintptr_t>(packet) % kLineBytes == 0 &&
-      offset + static_cast<int>(kLineBytes / sizeof(T)) <= args.elements) {
-    PrefetchLine(packet);
-  }
-}
-
-template <typename T>
-NORMD_DEVICE void Read(SharedAddress from, float (&values)[kPacketElements<T>]) {
-  Packet<T> packet;
-  LoadShared(from, packet.word);
-  packet.Unpack(values);
-}
-
-// Streaming stores leave L2 to the inputs that will be read again.
-template <typename T, bool kPlain>
-NORMD_DEVICE void Store(const WalkArgs& args, void* tensor, int64_t offset, uint32_t mask,
-                        const float (&values)[kPacketElements<T>]) {
-  const auto packet = Packet<T>::Pack(values);
-  BitsOf<T>* to = static_cast<BitsOf<T>*>(tensor) + offset;
-  if (kPlain || (mask == kFullMask<kPacketElements<T>> && args.last_whole_packet >= 0)) {
-    if constexpr (sizeof(T) > 1) {
-      __stcs(reinterpret_cast<uint4*>(to),
-             make_uint4(packet.word[0], packet.word[1], packet.word[2], packet.word[3]));
-    } else {
-      __stcs(reinterpret_cast<uint2*>(to), make_uint2(packet.word[0], packet.word[1]));
-    }
-  } else {
-    constexpr int kPerWord = 4 / sizeof(T);
-#pragma unroll
-    for (int j = 0; j < kPacketElements<T>; ++j) {
-      if (mask >> j & 1)
-        to[j] = static_cast<BitsOf<T>>(packet.word[j / kPerWord] >> (j % kPerWord * 8 * sizeof(T)));
-    }
-  }
-}
 
 // Replaces the elements that are not ours, which may be anything, even NaN.
 template <int kElements>

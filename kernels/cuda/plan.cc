@@ -2,8 +2,10 @@
 #include <cstring>
 #include <vector>
 
-#include "kernels/cuda/args.h"
+#include "kernels/cuda/families.h"
+#include "kernels/cuda/general/kernels.h"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/rows/args.h"
 #include "kernels/problem/checks.h"
 #include "normd/kernels/cuda.h"
 #include "normd/kernels/status.h"
@@ -13,25 +15,15 @@ namespace {
 
 using internal::CheckWorkspace;
 using internal::Hold;
-using internal::Walk;
+using internal::Types;
 
 std::vector<const void*> TunedKernels() {
   std::vector<const void*> kernels;
-  for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt8}) {
+  for (const Types types : internal::kAllTypes) {
     for (const bool plain : {false, true}) {
-      for (const Walk walk : {Walk::kRuns, Walk::kInterleaved}) {
-        for (const Hold hold : internal::kHolds) {
-          kernels.push_back(internal::TileForwardKernel(walk, dtype, dtype, plain, hold));
-          kernels.push_back(internal::TileForwardKernel(walk, dtype, DType::kInt8, plain, hold));
-          kernels.push_back(internal::TileBackwardKernel(walk, dtype, plain, hold));
-        }
-      }
-      kernels.push_back(internal::SlabForwardKernel(dtype, plain));
-      for (const int elements : {16, 32}) {
-        kernels.push_back(internal::RowsForwardKernel(dtype, elements, plain));
-        kernels.push_back(internal::RowsBackwardKernel(dtype, elements, plain, false));
-        kernels.push_back(internal::RowsBackwardKernel(dtype, elements, plain, true));
-      }
+      internal::ListTileKernels(types, plain, kernels);
+      internal::ListSlabKernels(types, plain, kernels);
+      internal::ListRowsKernels(types, plain, kernels);
     }
   }
   std::erase(kernels, nullptr);
@@ -55,12 +47,16 @@ absl::StatusOr<DeviceInfo> Initialize() {
       .l2_bytes = properties.l2CacheSize,
       .cooperative_launch = properties.cooperativeLaunch != 0,
   };
+  int kilohertz = 0;
+  NORMD_CUDA(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, device));
+  // The memory moves data on both edges of its clock.
+  info.memory_bytes_per_second = int64_t{2000} * kilohertz * properties.memoryBusWidth / 8;
   // Asking about a kernel loads it, so no launch has to.
   cudaFuncAttributes attributes{};
   for (const void* kernel :
-       {internal::ParameterSumKernel(), internal::StepKernel(), internal::SmallKernel(),
-        internal::SmallTableKernel(), internal::ColumnSumKernel(DType::kFloat32),
-        internal::ColumnSumKernel(DType::kFloat16), internal::ColumnSumKernel(DType::kBFloat16)}) {
+       {internal::SumKernel(), internal::StepKernel(), internal::SmallKernel(),
+        internal::SmallTableKernel(), internal::ColumnSumKernel(Types::kFloat32),
+        internal::ColumnSumKernel(Types::kFloat16), internal::ColumnSumKernel(Types::kBFloat16)}) {
     NORMD_CUDA(cudaFuncGetAttributes(&attributes, kernel));
   }
   // What counts is the architecture that the code was built for.
@@ -110,7 +106,7 @@ std::string Plan::Describe() const { return internal::Describe(state_->schedule)
 absl::Status Plan::Launch(const Buffers& buffers, void* workspace, Stream stream) const {
   NORMD_RETURN_IF_ERROR(state_->problem.CheckBuffers(buffers));
   NORMD_RETURN_IF_ERROR(CheckWorkspace(workspace, workspace_bytes()));
-  return internal::Launch(state_->schedule, buffers, workspace, stream);
+  return internal::Enqueue(state_->schedule, buffers, workspace, stream);
 }
 
 size_t Plan::table_entry_bytes() { return sizeof(internal::Program); }

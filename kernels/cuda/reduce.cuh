@@ -64,13 +64,13 @@ struct alignas(16) Moments {
   NORMD_DEVICE float Count() const { return count; }
 
   NORMD_DEVICE Partial Widen(double unit) const {
-    return {count, mean * unit, PositivePart(squares) * (unit * unit / kSquareScale)};
+    return {count, mean * unit, FastMath::PositivePart(squares) * (unit * unit / kSquareScale)};
   }
 
   // What goes under the root: the variance, or for RMS the mean square.
-  NORMD_DEVICE float Spread(const WalkArgs& args) const {
-    const float variance = PositivePart(squares) * (args.share * (1 / kSquareScale));
-    return args.centered ? variance : fmaf(mean, mean, variance);
+  NORMD_DEVICE float Spread(const Operation& op) const {
+    const float variance = FastMath::PositivePart(squares) * (op.share * (1 / kSquareScale));
+    return op.centered ? variance : fmaf(mean, mean, variance);
   }
 
   // In two passes, the mean and then the squares about it. As AddLanes.
@@ -118,16 +118,16 @@ struct alignas(8) Sums {
   }
 };
 
-// A thread's running moments over packets of T, for one channel or for one
+// A thread's running moments over its packets, for one channel or for one
 // channel per element.
 //
 // It sums distances from a pivot, three operations an element. The pivot
 // starts as the first value and moves to the mean at growing intervals, so
 // neither a large mean nor an outlier causes cancellation, and a constant is
 // exact.
-template <typename T, int kChannels>
+template <Types kTypes, int kChannels>
 class MomentSum {
-  static constexpr int kElements = kPacketElements<T>;
+  static constexpr int kElements = PacketElements(kTypes);
   static constexpr int kPerChannel = kElements / kChannels;
 
  public:
@@ -160,11 +160,11 @@ class MomentSum {
 
   NORMD_DEVICE Moments Result(int c) const {
     return Moments::About(count_, pivot_[c], sum_[c],
-                          kIsWide<T> ? squares_[c] : squares_[c] * kSquareScale);
+                          kIsWide<kTypes> ? squares_[c] : squares_[c] * kSquareScale);
   }
 
  private:
-  NORMD_DEVICE static float Scaled(float gap) { return kIsWide<T> ? gap * kSquareScale : gap; }
+  NORMD_DEVICE static float Scaled(float gap) { return kIsWide<kTypes> ? gap * kSquareScale : gap; }
 
   NORMD_DEVICE void MovePivot(const float (&values)[kElements], uint32_t mask) {
     if (count_ == 0) {

@@ -6,16 +6,16 @@
 #include <cuda_fp16.h>
 
 #include "kernels/cuda/arch.cuh"
-#include "kernels/cuda/args.h"
+#include "kernels/cuda/operation.h"
 
 namespace normd::internal {
 
 // A position on the kept axes and on depth.
 class Position {
  public:
-  NORMD_DEVICE Position(const WalkArgs& args, int statistic, int depth) : depth_(depth) {
-    inner_ = args.kept_inner.Peel(statistic);
-    middle_ = args.kept_middle.Peel(statistic);
+  NORMD_DEVICE Position(const Operation& op, int statistic, int depth) : depth_(depth) {
+    inner_ = op.kept_inner.Peel(statistic);
+    middle_ = op.kept_middle.Peel(statistic);
     outer_ = statistic;
   }
 
@@ -28,23 +28,20 @@ class Position {
   int outer_, middle_, inner_, depth_;
 };
 
-// A load that has been started. Conversion is a separate step, and the load
-// has no branch, so that several can be in flight before any is waited for.
+// A load that has been started. Conversion is a separate step, so that several loads can be in
+// flight before any is waited for.
 class Pending {
  public:
   Pending() = default;
 
   NORMD_DEVICE Pending(const SmallOperand& operand, int offset) {
     const int size = operand.element_bytes;
-    asm volatile(
-        "{ .reg .pred is2, is4, is8;\n"
-        "  setp.eq.s32 is2, %4, 2; setp.eq.s32 is4, %4, 4; setp.eq.s32 is8, %4, 8;\n"
-        "  @is2 ld.global.b16 %0, [%3];\n"
-        "  @is4 ld.global.f32 %1, [%3];\n"
-        "  @is8 ld.global.f64 %2, [%3]; }"
-        : "+h"(half_), "+f"(single_), "+d"(double_)
-        : "l"(static_cast<const char*>(operand.data) + int64_t{offset} * size), "r"(size));
+    LoadBySize(static_cast<const char*>(operand.data) + int64_t{offset} * size, size, half_,
+               single_, double_);
   }
+
+  NORMD_DEVICE Pending(const SmallOperand& operand, const Position& at)
+      : Pending(operand, at.In(operand)) {}
 
   template <typename Real = float>
   NORMD_DEVICE Real Get(const SmallOperand& operand, Real absent = 0) const {
@@ -60,6 +57,12 @@ class Pending {
   float single_ = 0;
   double double_ = 0;
 };
+
+// The inverse variance that a launch is given, or that follows from the variance it is given.
+NORMD_DEVICE float LoadInvVariance(const Operation& op, const Position& at) {
+  if (op.variance.data == nullptr) return Pending(op.inv_variance, at).Get(op.inv_variance);
+  return FastInverseDeviation(Pending(op.variance, at).Get(op.variance), op.epsilon);
+}
 
 // On the tuned path, every small output is float32.
 NORMD_DEVICE void Put(const SmallOperand& operand, const Position& position, float value) {

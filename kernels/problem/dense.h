@@ -37,6 +37,14 @@ struct Dense {
   int64_t channels() const { return groups * depth; }
 };
 
+// These take -1 for an axis that is not there.
+inline int64_t ExtentOf(const Form& form, int axis) {
+  return axis < 0 ? 1 : form.axes[axis].extent;
+}
+inline int64_t StrideOn(const Form& form, int axis, int operand) {
+  return axis < 0 ? 0 : form.axes[axis].stride[operand];
+}
+
 std::optional<Dense> FindDense(const Form& form);
 
 // How many consecutive statistics share all their parameters.

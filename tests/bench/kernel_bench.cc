@@ -54,7 +54,7 @@ absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& 
   const auto run = [&](const internal::Tiling& t) -> absl::StatusOr<double> {
     const internal::Schedule schedule = *internal::MakeSchedule(*task, t, device);
     const auto call = [&](const Buffers& set, void* workspace, cudaStream_t stream) {
-      return internal::Launch(schedule, set, workspace, stream);
+      return internal::Enqueue(schedule, set, workspace, stream);
     };
     auto time = rig.Time(call, schedule.workspace_bytes, 2, best * 1.2);
     if (time.ok() && *time < best * 1.05) {
@@ -67,7 +67,9 @@ absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& 
     }
     absl::PrintF("%s,%s,%d,%.2f,%.2f,%d,%s,%s\n", c.ToCsv(), pass, rig.problem().spec(kX).Bytes(),
                  copy, *time, schedule.workspace_bytes, internal::Describe(schedule),
-                 absl::StrJoin(internal::TermsOf(*task, t, device), " "));
+                 absl::StrJoin(internal::kCostTerms, " ", [&](std::string* out, const auto& term) {
+                   absl::StrAppend(out, internal::TermsOf(*task, t, device).*term.value);
+                 }));
     return time;
   };
   for (const auto& [cost, t] : tilings) {

@@ -49,10 +49,27 @@ std::vector<internal::Tiling> ShuffledTilings(const internal::Task& task,
   return tilings;
 }
 
+std::string WalkOf(const internal::Tiling& t) {
+  if (const auto* tile = t.As<internal::TileTiling>())
+    return tile->walk == internal::TileWalk::kRuns ? "runs" : "interleaved";
+  return t.As<internal::SlabTiling>() != nullptr ? "slab" : "rows";
+}
+
+// Tilings with the same traits run the same code.
+std::string TraitsOf(const internal::Tiling& t) {
+  std::string traits = absl::StrCat(WalkOf(t), Name(t.tier));
+  if (const auto* tile = t.As<internal::TileTiling>())
+    absl::StrAppend(&traits, tile->slots < tile->steps, tile->parts > 1,
+                    tile->interleaved.fold > 1);
+  if (const auto* rows = t.As<internal::RowsTiling>())
+    absl::StrAppend(&traits, rows->stages < rows->steps, rows->rereads);
+  return traits;
+}
+
 absl::StatusOr<Tensors> RunSchedule(const internal::Schedule& schedule,
                                     const DeviceExample& loaded) {
   const DeviceMemory workspace = Allocate(schedule.workspace_bytes);
-  NORMD_RETURN_IF_ERROR(internal::Launch(schedule, loaded.buffers(), workspace.get(), nullptr));
+  NORMD_RETURN_IF_ERROR(internal::Enqueue(schedule, loaded.buffers(), workspace.get(), nullptr));
   return loaded.TakeOutputs();
 }
 
@@ -60,8 +77,7 @@ absl::StatusOr<Tensors> RunSchedule(const internal::Schedule& schedule,
 // the tilings that it passes over. With little shared memory, small problems
 // also wrap their rings.
 TEST_F(GpuTest, EveryKindOfTilingMeetsTheBound) {
-  std::set<std::tuple<internal::Walk, Tier, bool>> seen;
-  int slabs = 0;
+  std::set<std::tuple<std::string, Tier, bool>> seen;
   std::mt19937 random(1);
   for (int seed = 0; seed < Thinned(500); ++seed) {
     const Example example = RandomExample(10000 + seed, seed % 5 == 0 ? 400000 : 40000, true);
@@ -75,13 +91,9 @@ TEST_F(GpuTest, EveryKindOfTilingMeetsTheBound) {
     }
     const reference::Result expected = example.Expected();
     const DeviceExample loaded(example, problem);
-    std::set<std::tuple<internal::Walk, Tier, bool, bool, bool>> tried;
+    std::set<std::string> tried;
     for (const internal::Tiling& t : ShuffledTilings(*task, device, random)) {
-      if (!tried
-               .emplace(t.walk, t.tier, t.slots < t.steps, t.parts > 1,
-                        t.fold > 1 || t.rereads || t.slab)
-               .second)
-        continue;
+      if (!tried.insert(TraitsOf(t)).second) continue;
       const auto schedule = internal::MakeSchedule(*task, t, device);
       if (!schedule) continue;
       SCOPED_TRACE(
@@ -89,14 +101,12 @@ TEST_F(GpuTest, EveryKindOfTilingMeetsTheBound) {
       const auto outputs = RunSchedule(*schedule, loaded);
       ASSERT_OK(outputs.status());
       ASSERT_OK(Check(expected, *outputs));
-      seen.emplace(t.walk, t.tier, task->backward);
-      slabs += t.slab ? 1 : 0;
+      seen.emplace(WalkOf(t), t.tier, task->backward);
     }
   }
-  // Two walks in every tier and the rows walk, for each pass.
+  // Two walks in every tier and the rows walk, for each pass, and the slab kernel.
   if (Thinned(10) == 10) {
-    EXPECT_EQ(seen.size(), Gpu()->max_cluster_blocks > 1 ? 18 : 14);
-    EXPECT_GT(slabs, 0);
+    EXPECT_EQ(seen.size(), Gpu()->max_cluster_blocks > 1 ? 19 : 15);
   }
 }
 
@@ -105,7 +115,7 @@ TEST_F(GpuTest, PacketsHeldInRegistersChangeNoBit) {
   constexpr DType kTypes[] = {DType::kFloat16, DType::kFloat32, DType::kBFloat16};
   cuda::DeviceInfo device = *Gpu();
   device.multiprocessors = 4;
-  std::set<std::tuple<internal::Walk, internal::Hold, bool, DType>> seen;
+  std::set<std::tuple<internal::TileWalk, internal::Hold, bool, DType>> seen;
   std::mt19937 random(2);
   for (int seed = 0; seed < std::max(Thinned(24), 4); ++seed) {
     Example example =
@@ -121,8 +131,10 @@ TEST_F(GpuTest, PacketsHeldInRegistersChangeNoBit) {
     const DeviceExample shifted(example, problem, 1);
     std::set<std::tuple<Tier, internal::Hold, bool>> tried;
     for (const internal::Tiling& t : ShuffledTilings(*task, device, random)) {
-      if (t.held == 0 || !tried.emplace(t.tier, t.hold(), t.slots + t.held < t.steps).second)
-        continue;
+      const auto* tile = t.As<internal::TileTiling>();
+      if (tile == nullptr || tile->held == 0) continue;
+      const internal::Hold hold = HoldOf(*tile, t.grid.threads);
+      if (!tried.emplace(t.tier, hold, tile->slots + tile->held < tile->steps).second) continue;
       const auto schedule = internal::MakeSchedule(*task, t, device);
       ASSERT_TRUE(schedule);
       SCOPED_TRACE(absl::StrCat(internal::Describe(*schedule), ": ", example.Describe()));
@@ -130,7 +142,7 @@ TEST_F(GpuTest, PacketsHeldInRegistersChangeNoBit) {
       ASSERT_OK(outputs.status());
       ASSERT_OK(Check(expected, *outputs));
       ASSERT_OK(CheckSameBits(*outputs, *RunSchedule(*schedule, shifted)));
-      seen.emplace(t.walk, t.hold(), task->backward, problem.spec(kX).dtype);
+      seen.emplace(tile->walk, hold, task->backward, problem.spec(kX).dtype);
     }
   }
   // Every kernel that holds packets, on a device with the shared memory for them all.

@@ -21,15 +21,17 @@ TEST(PlannerTest, DenseShapesGetTunedPlansThatFitTheDevice) {
       for (const cuda::DeviceInfo& device : {kH100, kT4}) {
         const ProblemSpec spec = *c.Spec(pass);
         const internal::Schedule schedule = ScheduleOf(spec, device);
-        const internal::Tiling& t = schedule.tiling;
         SCOPED_TRACE(c.ToCsv() + " " + pass + " " + Describe(schedule));
-        ASSERT_TRUE(schedule.tuned());
-        ASSERT_LE(t.shared.bytes, device.shared_bytes_per_block);
+        ASSERT_TRUE(schedule.tiling);
+        const internal::Tiling& t = *schedule.tiling;
+        ASSERT_LE(t.grid.shared_bytes, device.shared_bytes_per_block);
         ASSERT_LE(t.tier == cuda::Tier::kCluster ? t.team() : 1, device.max_cluster_blocks);
-        ASSERT_LE(t.tier == cuda::Tier::kGrid ? t.blocks() : 0,
-                  device.multiprocessors * t.resident);
-        ASSERT_LE(t.threads, MostThreads(t.hold()));
-        ASSERT_LE(t.held, MostHeldSteps(t.hold(), spec.pass == Pass::kBackward));
+        ASSERT_LE(t.tier == cuda::Tier::kGrid ? t.grid.blocks : 0,
+                  device.multiprocessors * t.grid.resident);
+        if (const auto* tile = t.As<internal::TileTiling>()) {
+          ASSERT_LE(tile->held,
+                    MostHeldSteps(HoldOf(*tile, t.grid.threads), spec.pass == Pass::kBackward));
+        }
         const size_t allowed = Problem::Create(spec)->spec(kX).Bytes() / 20 + (4 << 20);
         ASSERT_LT(device.multiprocessors == kH100.multiprocessors ? schedule.workspace_bytes : 0,
                   allowed);

@@ -4,7 +4,9 @@
 #include <cuda_fp16.h>
 
 #include "kernels/cuda/arch.cuh"
-#include "kernels/cuda/args.h"
+#include "kernels/cuda/general/kernels.h"
+#include "kernels/cuda/limits.h"
+#include "kernels/cuda/pick.h"
 #include "kernels/general/steps.h"
 
 namespace normd::internal {
@@ -93,8 +95,8 @@ __global__ void __launch_bounds__(kMaxThreads) SmallTable(const Program* table) 
 
 }  // namespace
 
-const void* StepKernel() { return reinterpret_cast<const void*>(OneStep); }
-const void* SmallKernel() { return reinterpret_cast<const void*>(Small); }
-const void* SmallTableKernel() { return reinterpret_cast<const void*>(SmallTable); }
+const void* StepKernel() { return EntryPoint(OneStep); }
+const void* SmallKernel() { return EntryPoint(Small); }
+const void* SmallTableKernel() { return EntryPoint(SmallTable); }
 
 }  // namespace normd::internal

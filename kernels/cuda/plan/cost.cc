@@ -1,172 +1,220 @@
 #include "kernels/cuda/plan/cost.h"
 
-#include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "kernels/cuda/plan/cost_weights.h"
+#include "kernels/cuda/plan/fit.h"
 
 namespace normd::internal {
 namespace {
 
 using cuda::Tier;
 
-// What a multiprocessor gets of the memory's bandwidth, and what it issues, in
-// a microsecond on an H100. Other devices differ less here than in size.
-constexpr double kBytesPerMicrosecond = 22e3;
+// What a multiprocessor issues in a microsecond. Devices differ less here than in their size.
 constexpr double kWarpInstructionsPerMicrosecond = 7e3;
 
 double Past(double value, double threshold) { return std::max(value - threshold, 0.0); }
 double If(bool condition, double value = 1) { return condition ? value : 0; }
 
-// Of one thread for one step, counted from the disassembly.
-double Instructions(const Task& task, const Tiling& t, bool ragged) {
+// What a plain copy moves in a microsecond. On an H100 that is 86.6% of the memory's peak.
+double Bandwidth(const cuda::DeviceInfo& device) {
+  // A DeviceInfo that was filled in by hand may lack the peak.
+  if (device.memory_bytes_per_second == 0) return device.multiprocessors * 22e3;
+  return static_cast<double>(device.memory_bytes_per_second) * 0.8663e-6;
+}
+
+// A tiling of any family, as the cost terms see it.
+struct Workload {
+  int steps;                 // Of the busiest thread.
+  int slots;                 // The steps that have a place in shared memory.
+  double packets_per_step;   // For one thread and one tensor.
+  double packets_in_flight;  // Likewise.
+  double step_overhead;      // The instructions of a step, apart from those of its packets.
+  double dropped;            // The share of the inputs that is read twice.
+  double segment_packets;    // What neighbouring threads read side by side.
+  double setup;              // A block's set-up, against that of a plain tile.
+  double serial_setup;       // Likewise for one of its threads.
+  double merge_length;       // 0 if there is no merge between the passes.
+  double parameter_sums;     // The pairs that all blocks leave.
+  int statistics_per_block;
+  int held;
+  Hold hold;
+  bool ragged;
+  bool splits_sectors;
+  bool spills;
+  bool rereads;
+};
+
+Workload WorkloadOf(const Task& task, const TileTiling& t, const Tiling& tiling) {
+  const Dense& d = t.dense;
+  const int threads = tiling.grid.threads;
+  Workload w{.steps = t.steps, .slots = t.slots, .packets_per_step = 1};
+  w.packets_in_flight = std::min(t.steps, StepsInFlight(task.backward));
+  if (task.reduces && task.applies)
+    w.dropped = tiling.tier == Tier::kSplit ? 1 : 1 - 1.0 * (t.slots + t.held) / t.steps;
+  if (t.walk == TileWalk::kInterleaved) {
+    w.segment_packets = t.width == d.channels() ? threads : t.interleaved.threads_per_row;
+    const int64_t edge = std::gcd<int64_t>(t.width, d.channels()) * task.x_bytes();
+    w.splits_sectors = t.width < d.channels() && edge % 32 != 0;
+  } else {
+    const auto [lanes, per_run] = t.runs;
+    w.segment_packets = lanes >= per_run ? t.width * per_run : lanes;
+    w.splits_sectors = lanes % 2 != 0;
+  }
+  w.setup = 1;
+  w.serial_setup = std::ceil(1.0 * t.width / threads);
+  w.merge_length =
+      If(task.reduces, t.slices * t.width / (1.0 * std::min(threads, kWarp * t.groups())));
+  w.parameter_sums =
+      If(task.backward, 1.0 * t.splits * static_cast<double>(d.outer * d.channels()));
+  w.statistics_per_block = t.groups();
+  w.held = t.held;
+  w.hold = HoldOf(t, threads);
+  w.ragged = t.ragged();
+  return w;
+}
+
+Workload WorkloadOf(const Task&, const SlabTiling&, const Tiling&) { return {}; }
+
+Workload WorkloadOf(const Task& task, const RowsTiling& t, const Tiling&) {
+  const Dense& d = t.dense;
+  Workload w{.steps = t.steps, .slots = t.stages};
+  w.packets_per_step = t.packets_per_thread;
+  w.packets_in_flight = t.stages * t.packets_per_thread;
+  w.step_overhead = 170;
+  const int64_t per_row = PacketsToCover(d.depth, d.depth, task.packet());
+  w.segment_packets =
+      t.threads_per_row >= per_row ? static_cast<double>(d.depth * per_row) : t.threads_per_row;
+  w.setup = w.serial_setup = t.elements_per_thread / 16.0;
+  w.parameter_sums =
+      If(task.backward && !t.rereads, 1.0 * t.splits * static_cast<double>(d.outer * d.depth));
+  w.ragged = !t.aligned;
+  w.splits_sectors = t.threads_per_row % 2 != 0;
+  w.spills = t.elements_per_thread == (task.backward ? 32 : 16) && !t.rereads;
+  w.rereads = t.rereads;
+  return w;
+}
+
+// One thread's instructions for one step, counted from the disassembly.
+double Instructions(const Task& task, const Workload& w) {
   const int passes = task.reduces && task.applies ? 2 : 1;
   double per_element = task.backward ? 6 : 4;
   if (task.form.settings.activation == Activation::kSilu) per_element += task.backward ? 9 : 3;
-  const double packets = t.walk == Walk::kRows ? std::ceil(1.0 * t.packets_per_run / t.lanes) : 1;
-  return passes * packets * (per_element * task.packet() + (ragged ? 55 : 22)) +
-         If(t.walk == Walk::kRows, 170);
-}
-
-// The bytes that one row of threads reads side by side.
-double SegmentBytes(const Task& task, const Tiling& t) {
-  const Dense& d = t.dense;
-  const bool whole_rows = t.walk == Walk::kInterleaved ? t.width == d.channels() : d.rows == 1;
-  const double packet_bytes = task.packet() * task.element_bytes();
-  if (t.walk == Walk::kInterleaved) return (whole_rows ? t.threads : t.lanes) * packet_bytes;
-  return (t.lanes >= t.packets_per_run ? t.width * t.packets_per_run : t.lanes) * packet_bytes;
-}
-
-// How many blocks the chip holds at `each` on a multiprocessor. A cluster stays
-// within one group of multiprocessors. The groups differ from card to card, and
-// a plan must not, so this assumes the usual ones and one short group.
-int Places(const cuda::DeviceInfo& device, int each, int cluster) {
-  constexpr int kGroup = 17;
-  if (cluster <= 2) return device.multiprocessors * each;
-  const int last = std::max(device.multiprocessors % kGroup - 3, 0);
-  return std::max(1, device.multiprocessors / kGroup * (kGroup * each / cluster) +
-                         last * each / cluster) *
-         cluster;
+  return passes * w.packets_per_step * (per_element * task.packet() + (w.ragged ? 55 : 22)) +
+         w.step_overhead;
 }
 
 }  // namespace
 
-CostTerms TermsOf(const Task& task, const Tiling& t, const cuda::DeviceInfo& device) {
-  const bool rows = t.walk == Walk::kRows;
-  const bool columns = t.walk == Walk::kInterleaved;
-  const bool ragged = t.ragged();
-  const bool twice = t.tier == Tier::kSplit && task.reduces && task.applies;
+CostModel ModelOf(const Task& task, const Tiling& tiling) {
+  const auto* tile = tiling.As<TileTiling>();
+  if (tile == nullptr) {
+    return task.backward ? CostModel{"RowsBackward", kRowsBackward}
+                         : CostModel{"RowsForward", kRowsForward};
+  }
+  if (tile->walk == TileWalk::kRuns) {
+    if (task.backward) return {"RunsBackward", kRunsBackward};
+    return task.reduces ? CostModel{"RunsForward", kRunsForward}
+                        : CostModel{"RunsInference", kRunsInference};
+  }
+  if (task.backward) return {"InterleavedBackward", kInterleavedBackward};
+  return task.reduces ? CostModel{"InterleavedForward", kInterleavedForward}
+                      : CostModel{"InterleavedInference", kInterleavedInference};
+}
+
+CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device) {
+  const Workload w =
+      std::visit([&](const auto& own) { return WorkloadOf(task, own, tiling); }, tiling.family);
+  const Grid& grid = tiling.grid;
+  const bool clustered = tiling.tier == Tier::kCluster;
+  const bool cooperative = tiling.tier == Tier::kGrid;
+  const bool combines = tiling.tier == Tier::kSplit && task.reduces;
+  const bool narrow = w.hold == Hold::kNarrowBlock;
+  const double launches = combines && task.applies ? 2 : 1;
   const double chips = device.multiprocessors;
-  const double bandwidth = chips * kBytesPerMicrosecond;
-  const double bytes = static_cast<double>(task.form.elements()) * task.element_bytes();
-  const auto l2 = static_cast<double>(device.l2_bytes);
+  const double bandwidth = Bandwidth(device);
 
   // How the blocks fall on the chip.
-  const auto blocks = static_cast<double>(t.blocks());
-  const int cluster = t.tier == Tier::kCluster ? t.team() : 1;
-  const double places = Places(device, t.resident, cluster);
+  const auto blocks = static_cast<double>(grid.blocks);
+  const int cluster = clustered ? tiling.team() : 1;
+  const double places = Places(device, grid.resident, cluster);
   const double waves = std::ceil(blocks / places);
-  double turns = std::ceil(blocks / places * t.resident);
+  double turns = std::ceil(blocks / places * grid.resident);
   if (waves == 1) {
     turns = 1;
     while (Places(device, static_cast<int>(turns), cluster) < blocks) ++turns;
   }
-  const double together = std::min<double>(t.resident, turns);
-  const double warps = t.threads / static_cast<double>(kWarp);
-  const double launches = twice ? 2 : 1;
+  const double together = std::min<double>(grid.resident, turns);
+  const double warps = grid.threads / static_cast<double>(kWarp);
 
-  const double memory = bytes * (t.streams + If(task.applies)) / bandwidth;
-  const double dropped =
-      twice ? 1 : If(!rows && task.reduces && task.applies, 1 - 1.0 * (t.slots + t.held) / t.steps);
-  const double again = bytes * t.streams * dropped;
-  const double again_live = twice ? again : again * std::min(1.0, places / blocks);
-  const double per_step = Instructions(task, t, ragged);
-  const double issue = turns * warps * t.steps * per_step / kWarpInstructionsPerMicrosecond;
-  const double depth = rows ? t.slots * std::ceil(1.0 * t.packets_per_run / t.lanes)
-                            : std::min(t.steps, task.backward ? kBackwardDepth : kForwardDepth);
-  const double in_flight =
-      together * t.threads * depth * t.streams * task.packet() * task.element_bytes();
-  const double segment = SegmentBytes(task, t);
-  const int64_t edge = std::gcd<int64_t>(t.width, t.dense.channels()) * task.element_bytes();
-  const bool splits_sectors =
-      columns ? t.width < t.dense.channels() && edge % 32 != 0 : t.lanes % 2 != 0;
-  const double sums = If(task.backward && !t.rereads,
-                         8.0 * t.splits * static_cast<double>(t.dense.outer * t.dense.channels()));
+  const auto elements = static_cast<double>(task.form.elements());
+  const int read_bytes = task.Bytes(task.reads);
+  const double memory = elements * (read_bytes + If(task.applies, task.x_bytes())) / bandwidth;
+  const double again = elements * read_bytes * w.dropped;
+  const double again_live = launches > 1 ? again : again * std::min(1.0, places / blocks);
   const double moved = memory + again / bandwidth;
+  const double per_step = Instructions(task, w);
+  const double issue = turns * warps * w.steps * per_step / kWarpInstructionsPerMicrosecond;
+  const double in_flight =
+      together * grid.threads * w.packets_in_flight * task.packet() * read_bytes;
+  const double segment = w.segment_packets * task.packet() * task.x_bytes();
 
   return {
-      memory,
-      // Reading again what did not stay on chip, and the part that L2 lost.
-      again / bandwidth,
-      again / bandwidth * std::min(1.0, again_live / l2),
-      // Multiprocessors with nothing to do: all along, and in the last wave.
-      moved * Past(chips / blocks, 1.1),
-      moved * std::min(1.0, turns * chips / blocks - 1),
-      If(waves > 1, moved * (waves * places / blocks - 1)),
-      // Too few bytes in flight, or too few warps to hide latency.
-      moved * Past(48e3 / in_flight, 1),
-      moved / (together * warps),
-      If(t.slots == 1 && t.steps > 1, moved),
-      // Too many in flight, and too few blocks to even out their progress.
-      moved * Past(std::log2(in_flight / 48e3), 0),
-      moved / waves,
-      moved / together,
-      // The longer a block lives, the longer the last ones run alone.
-      moved / std::sqrt(waves),
-      moved * std::log2(t.steps + 1) / 8,
-      moved * warps / 16,
-      If(t.slots < std::min(t.steps, 3), moved),
-      moved * std::min(t.steps, 12) / 12,
-      // Short and unaligned stretches of memory.
-      moved * 16 / segment,
-      moved * Past(64 / segment, 1),
-      If(splits_sectors, moved * 32 / segment),
-      // Instructions of the loops, and those that memory does not hide.
-      issue,
-      Past(issue, moved * 0.5),
-      waves * t.steps * per_step / 1e3,
-      // Instructions around the loops.
-      launches * turns * warps / 8 * (rows ? t.elements_per_thread / 16.0 : 1),
-      launches * waves *
-          (rows ? t.elements_per_thread / 16.0 : std::ceil(1.0 * t.width / t.threads)),
-      // Registers that spill, edges, and blocks that cannot start early.
-      If(t.elements_per_thread == (task.backward ? 32 : 16) && !t.rereads, issue),
-      If(ragged, moved),
-      If(!t.admits_early),
-      // The merges, during which a lone block leaves memory idle.
-      If(task.reduces && !rows, waves / together),
-      If(task.reduces && !rows, waves * std::max(t.slices * t.width / (1.0 * t.threads),
-                                                 t.slices * t.width / (32.0 * t.groups()))),
-      // The exchange.
-      If(t.tier == Tier::kCluster, waves * cluster / 16),
-      If(t.tier == Tier::kCluster),
-      If(t.tier == Tier::kCluster, moved * std::log2(cluster) / 4),
-      If(t.tier == Tier::kGrid),
-      If(t.tier == Tier::kGrid, together * t.team() * t.groups() / 1e3),
-      If(t.tier == Tier::kSplit && task.reduces),
-      If(t.tier == Tier::kSplit && task.reduces,
-         t.team() / 1e2 + blocks * t.groups() * 48 / bandwidth),
-      // Finishing dscale and dbias.
-      2 * sums / bandwidth,
-      If(t.rereads, memory + static_cast<double>(t.dense.rows) / 128),
-      // Moving packets to registers and back.
-      waves * t.held * t.streams * warps / 256,
-      // A narrow block streams better than its few warps suggest, unless instructions bind it.
-      If(t.hold() != Hold::kNarrowBlock, moved),
-      If(t.hold() == Hold::kNarrowBlock, issue),
-      // It also has too few requests in flight to hide half-used lines.
-      If(t.hold() == Hold::kNarrowBlock, moved * Past(128 / segment, 1)),
+      .memory = memory,
+      .reread_from_dram =
+          again / bandwidth * std::min(1.0, again_live / static_cast<double>(device.l2_bytes)),
+      .idle_multiprocessors = moved * Past(chips / blocks, 1.1),
+      .uneven_multiprocessors = moved * std::min(1.0, turns * chips / blocks - 1),
+      .last_wave = If(waves > 1, moved * (waves * places / blocks - 1)),
+      .too_little_in_flight = moved * Past(48e3 / in_flight, 1),
+      .too_few_warps = moved / (together * warps),
+      .single_stage = If(w.slots == 1 && w.steps > 1, moved),
+      .too_much_in_flight = moved * Past(std::log2(in_flight / 48e3), 0),
+      .few_waves = moved / waves,
+      .few_blocks_together = moved / together,
+      .long_tail = moved / std::sqrt(waves),
+      .many_steps = moved * std::log2(w.steps + 1) / 8,
+      .wide_blocks = moved * warps / 16,
+      .few_slots = If(w.slots < std::min(w.steps, 3), moved),
+      .long_blocks = moved * std::min(w.steps, 12) / 12,
+      .short_segments = moved * 16 / segment,
+      .half_lines = moved * Past(64 / segment, 1),
+      .split_sectors = If(w.splits_sectors, moved * 32 / segment),
+      .issue = issue,
+      .unhidden_issue = Past(issue, moved * 0.5),
+      .serial_steps = waves * w.steps * per_step / 1e3,
+      .block_setup = launches * turns * warps / 8 * w.setup,
+      .serial_setup = launches * waves * w.serial_setup,
+      .spills = If(w.spills, issue),
+      .edges = If(w.ragged, moved),
+      .late_successor = If(!grid.admits_early),
+      .idle_while_merging = If(w.merge_length > 0, waves / together),
+      .merge_length = waves * w.merge_length,
+      .cluster_waves = If(clustered, waves * cluster / 16),
+      .cluster_launch = If(clustered),
+      .cluster_size = If(clustered, moved * std::log2(cluster) / 4),
+      .grid_barrier = If(cooperative),
+      .grid_merge = If(cooperative, together * tiling.team() * w.statistics_per_block / 1e3),
+      .combine_launch = If(combines),
+      .combine_partials =
+          If(combines, tiling.team() / 1e2 + blocks * w.statistics_per_block * 48 / bandwidth),
+      .parameter_sums = 16 * w.parameter_sums / bandwidth,
+      .column_sum = If(w.rereads, memory + static_cast<double>(tiling.dense().rows) / 128),
+      .holding = waves * w.held * (task.backward ? 2 : 1) * warps / 256,
+      .not_narrow = If(!narrow, moved),
+      .narrow_issue = If(narrow, issue),
+      .narrow_short_segments = If(narrow, moved * Past(128 / segment, 1)),
   };
 }
 
 double Cost(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device) {
-  // It is offered only where it wins.
-  if (tiling.slab) return 0;
+  // The slab kernel is offered only where it wins.
+  if (tiling.As<SlabTiling>() != nullptr) return 0;
   const CostTerms terms = TermsOf(task, tiling, device);
-  const CostTerms& weights =
-      kCostWeights[static_cast<int>(tiling.walk)][task.backward ? 1 : (task.reduces ? 0 : 2)];
-  return std::inner_product(terms.begin(), terms.end(), weights.begin(), 0.0);
+  const CostTerms& weights = ModelOf(task, tiling).weights;
+  double cost = 0;
+  for (const NamedTerm& term : kCostTerms) cost += terms.*term.value * weights.*term.value;
+  return cost;
 }
 
 }  // namespace normd::internal

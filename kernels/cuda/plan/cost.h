@@ -1,21 +1,25 @@
-// The planner's model of time: a weighted sum of terms that follow from a
-// tiling's sizes and the device's properties.
+// The planner's model of time: a weighted sum of terms that follow from a tiling's sizes and the
+// device's properties.
 
 #ifndef KERNELS_CUDA_PLAN_COST_H_
 #define KERNELS_CUDA_PLAN_COST_H_
 
-#include <array>
-
-#include "kernels/cuda/plan/candidates.h"
+#include "kernels/cuda/plan/cost_terms.h"
+#include "kernels/cuda/plan/tiling.h"
 
 namespace normd::internal {
 
-inline constexpr int kNumCostTerms = 43;
-using CostTerms = std::array<double, kNumCostTerms>;
+// Each kernel and pass has its own weights, under a name.
+struct CostModel {
+  const char* name;
+  const CostTerms& weights;
+};
+
+CostModel ModelOf(const Task& task, const Tiling& tiling);
 
 CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device);
 
-// Roughly microseconds on an H100, but only meant to rank one task's tilings.
+// This is roughly microseconds on an H100, and is only meant to rank the ways to run one problem.
 double Cost(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device);
 
 }  // namespace normd::internal

@@ -1,7 +1,9 @@
 // dscale and dbias of the rows walk, from a second reading of x and dy. With
 // few rows that moves less than the blocks' partial sums would.
 
+#include "kernels/cuda/pick.h"
 #include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/rows/args.h"
 #include "kernels/cuda/small_operands.cuh"
 
 namespace normd::internal {
@@ -14,29 +16,30 @@ struct alignas(8) Statistic32 {
 
 // A warp's lanes take neighbouring columns, and the warps share the rows.
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads, 2) ColumnSum(const __grid_constant__ WalkArgs args) {
+__global__ void __launch_bounds__(kMaxThreads, 2) ColumnSum(const __grid_constant__ RowsArgs args) {
   constexpr int kWarps = kMaxThreads / kWarp;
   __shared__ Statistic32 statistics[kMaxRereadRows];
   __shared__ Sums partials[kWarps][kWarp];
+  const Operation& op = args.op;
   const int lane = static_cast<int>(threadIdx.x % kWarp);
   const int warp = static_cast<int>(threadIdx.x / kWarp);
   const int column = static_cast<int>(blockIdx.x) * kWarp + lane;
-  const int width = args.tiling.width;
+  const int width = args.width;
   // It reads nothing that the kernel before it writes, and that kernel admits
   // it only after its own wait. So this one waits last, just to end after it.
-  for (int row = static_cast<int>(threadIdx.x); row < args.total; row += kMaxThreads) {
-    const Position at(args, row, 0);
-    const Pending mean(args.mean, at.In(args.mean));
-    const Pending spread(args.spread, at.In(args.spread));
-    statistics[row] = {mean.Get(args.mean), spread.Get(args.spread)};
+  for (int row = static_cast<int>(threadIdx.x); row < args.rows_per_set; row += kMaxThreads) {
+    const Position at(op, row, 0);
+    const Pending mean(op.mean, at);
+    const Pending spread(op.inv_variance, at);
+    statistics[row] = {mean.Get(op.mean), spread.Get(op.inv_variance)};
   }
   __syncthreads();
 
-  const T* x = static_cast<const T*>(args.x) + min(column, width - 1);
-  const T* dy = static_cast<const T*>(args.dy) + min(column, width - 1);
+  const T* x = static_cast<const T*>(op.x.data) + min(column, width - 1);
+  const T* dy = static_cast<const T*>(op.dy.data) + min(column, width - 1);
   Sums own{};
 #pragma unroll 8
-  for (int row = warp; row < args.total; row += kWarps) {
+  for (int row = warp; row < args.rows_per_set; row += kWarps) {
     const auto gradient = static_cast<float>(dy[row * width]);
     const Statistic32 statistic = statistics[row];
     const float x_hat =
@@ -50,17 +53,17 @@ __global__ void __launch_bounds__(kMaxThreads, 2) ColumnSum(const __grid_constan
   Sums::Merger merger;
 #pragma unroll
   for (const auto& partial : partials) merger.Add(partial[lane]);
-  const Position at(args, 0, column);
-  Put(args.dscale, at, merger.moment);
-  Put(args.dbias, at, merger.gradient);
+  const Position at(op, 0, column);
+  Put(op.dscale, at, merger.moment);
+  Put(op.dbias, at, merger.gradient);
 }
 
 }  // namespace
 
-const void* ColumnSumKernel(DType dtype) {
-  if (dtype == DType::kFloat32) return reinterpret_cast<const void*>(ColumnSum<float>);
-  return dtype == DType::kFloat16 ? reinterpret_cast<const void*>(ColumnSum<__half>)
-                                  : reinterpret_cast<const void*>(ColumnSum<__nv_bfloat16>);
+const void* ColumnSumKernel(Types types) {
+  if (types == Types::kFloat32) return EntryPoint(ColumnSum<float>);
+  if (types == Types::kFloat16) return EntryPoint(ColumnSum<__half>);
+  return types == Types::kBFloat16 ? EntryPoint(ColumnSum<__nv_bfloat16>) : nullptr;
 }
 
 }  // namespace normd::internal

@@ -6,28 +6,29 @@
 namespace normd::internal {
 namespace {
 
-template <typename T, int kPerThread, bool kPlain>
-__global__ void __launch_bounds__(kMaxThreads,
-                                  ResidentThreads(Walk::kRows, false, kPerThread) / kMaxThreads)
-    RowsForward(const __grid_constant__ WalkArgs args) {
-  constexpr int kElements = kPacketElements<T>;
+template <Types kTypes, int kPerThread, bool kPlain>
+__global__ void __launch_bounds__(kMaxThreads, RowsResidentThreads(false, kPerThread) / kMaxThreads)
+    RowsForward(const __grid_constant__ RowsArgs args) {
+  using Move = Mover<kTypes, kPlain>;
+  constexpr int kElements = Move::kElements;
   constexpr int kPackets = kPerThread / kElements;
-  using WalkT = RowsWalk<T, kPackets, kPlain>;
+  using WalkT = RowsWalk<kTypes, kPackets, kPlain>;
+  const Operation& op = args.op;
   WalkT walk(args);
-  walk.template Start<1>();
+  walk.template Start<false>();
   float scale[kPackets][kElements], bias[kPackets][kElements];
-  walk.LoadParameters(args.scale, 1, scale);
-  walk.LoadParameters(args.bias, 0, bias);
+  walk.LoadParameters(op.scale, 1, scale);
+  walk.LoadParameters(op.bias, 0, bias);
   const auto held = static_cast<float>(walk.Held());
 
-  walk.template ForEachRow<1>([&](const typename WalkT::Row& row) {
+  walk.template ForEachRow<false>([&](const typename WalkT::Row& row) {
     // A thread has so few values that its first will do as the pivot.
     float pivot = 0, sum = 0, squares = 0;
 #pragma unroll
     for (int k = 0; k < kPackets; ++k) {
       if (!row.exists || !walk.Holds(k)) continue;
       float x[kElements];
-      Read<T>(walk.Slot(row.stage, 0, k), x);
+      Move::Read(op.x, walk.SlotOf(row.stage, k), x);
 #pragma unroll
       for (int j = kPlain ? 0 : kElements - 1; j >= 0 && k == 0; --j) {
         if (kPlain || (walk.Mask(0) >> j & 1)) pivot = x[j];
@@ -38,43 +39,43 @@ __global__ void __launch_bounds__(kMaxThreads,
       for (const float value : x) {
         const float gap = value - pivot;
         sum += gap;
-        subtotal = fmaf(kIsWide<T> ? gap * kSquareScale : gap, gap, subtotal);
+        subtotal = fmaf(kIsWide<kTypes> ? gap * kSquareScale : gap, gap, subtotal);
       }
       squares += subtotal;
     }
     const Moments total = walk.MergeRow(
-        Moments::About(held, pivot, sum, kIsWide<T> ? squares : squares * kSquareScale));
+        Moments::About(held, pivot, sum, kIsWide<kTypes> ? squares : squares * kSquareScale));
     if (!row.exists) return;
-    const float mean = args.centered ? total.mean : 0;
-    const float inv_variance = FastInverseDeviation(total.Spread(args), args.epsilon);
+    const float mean = op.centered ? total.mean : 0;
+    const float inv_variance = FastInverseDeviation(total.Spread(op), op.epsilon);
 #pragma unroll
     for (int k = 0; k < kPackets; ++k) {
-      if (!args.applies || !walk.Holds(k)) continue;
+      if (!op.applies || !walk.Holds(k)) continue;
       float y[kElements];
-      Read<T>(walk.Slot(row.stage, 0, k), y);
+      Move::Read(op.x, walk.SlotOf(row.stage, k), y);
 #pragma unroll
       for (int j = 0; j < kElements; ++j)
         y[j] = fmaf((y[j] - mean) * inv_variance, scale[k][j], bias[k][j]);
-      if (args.tiling.streams > 1) AddResidual<T>(walk.Slot(row.stage, 1, k), y);
-      if (!kPlain) Activate(args, y);
-      walk.Write(args.out, row, k, y);
+      if (op.residual.data != nullptr) Move::AddResidual(op, walk.SlotOf(row.stage, k), y);
+      if (!kPlain) Activate(op, y);
+      walk.Write(op.out, row, k, y);
     }
     if (walk.lane == 0) {
-      const Position at(args, row.statistic, 0);
-      Put(args.mean_out, at, mean);
-      Put(args.inv_variance_out, at, inv_variance);
-      if (args.partials != nullptr) args.partials[row.statistic] = total.Widen(1);
+      const Position at(op, row.statistic, 0);
+      Put(op.mean_out, at, mean);
+      Put(op.inv_variance_out, at, inv_variance);
+      if (op.partials != nullptr) op.partials[row.statistic] = total.Widen(1);
     }
   });
 }
 
 }  // namespace
 
-const void* RowsForwardKernel(DType dtype, int elements_per_thread, bool plain) {
-  return PickRows(dtype, elements_per_thread, plain, []<typename Shape>(Shape) {
-    return reinterpret_cast<const void*>(
-        RowsForward<typename Shape::Element, Shape::kPerThread, Shape::kPlain>);
-  });
+const void* RowsForwardKernel(Types types, int elements_per_thread, bool plain) {
+  return PickRows(types, elements_per_thread, plain,
+                  []<typename T, typename E, typename P>(T, E, P) {
+                    return EntryPoint(RowsForward<T::value, E::value, P::value>);
+                  });
 }
 
 }  // namespace normd::internal

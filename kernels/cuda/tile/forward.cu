@@ -12,97 +12,88 @@ namespace {
 // y = activation((x - mean) * gain + bias + residual).
 enum Column { kMeanColumn, kGainColumn, kBiasColumn, kOldMeanColumn, kOldVarianceColumn };
 
-// An int8 x stays in whole steps, with the size of one inside the gain.
-template <typename In>
-NORMD_DEVICE float Unit(const WalkArgs& args) {
-  return sizeof(In) == 1 ? static_cast<float>(args.x_quant_scale) : 1;
-}
-
 // Fills the table with what is known before x is read.
-template <typename In, typename WalkT>
+template <typename Move, typename WalkT>
 NORMD_DEVICE void LoadChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel) {
-  const WalkArgs& args = tile.args;
+  const Operation& op = tile.op;
   const Position at = tile.PositionOf(channel);
-  const Pending scale(args.scale, at.In(args.scale));
-  const Pending bias(args.bias, at.In(args.bias));
-  float gain = Unit<In>(args);
-  if (args.spread.data != nullptr) {
-    const Pending mean(args.mean, at.In(args.mean));
-    const Pending spread(args.spread, at.In(args.spread));
-    const float given = spread.Get(args.spread);
-    walk.Table(kOldMeanColumn, channel.index) = mean.Get(args.mean);
-    walk.Table(kOldVarianceColumn, channel.index) = given;
-    if (!args.reduces) {
-      const float inv_variance =
-          args.spread_is_variance ? FastInverseDeviation(given, args.epsilon) : given;
-      gain *= inv_variance;
-      walk.Table(kMeanColumn, channel.index) =
-          sizeof(In) == 1 ? static_cast<float>(mean.Get<double>(args.mean) / args.x_quant_scale)
-                          : mean.Get(args.mean);
-      if (channel.depth == 0 && tile.split == 0) {
-        Put(args.mean_out, at, mean.Get(args.mean));
-        Put(args.inv_variance_out, at, inv_variance);
-      }
+  const Pending scale(op.scale, at);
+  const Pending bias(op.bias, at);
+  // The size of a step of an int8 x goes inside the gain.
+  float gain = Move::Unit(op);
+  if (!op.reduces) {
+    const Pending mean(op.mean, at);
+    const float inv_variance = LoadInvVariance(op, at);
+    gain *= inv_variance;
+    walk.Table(kMeanColumn, channel.index) = Move::InSteps(op, mean);
+    if (channel.depth == 0 && tile.split == 0) {
+      Put(op.mean_out, at, mean.Get(op.mean));
+      Put(op.inv_variance_out, at, inv_variance);
     }
+  } else if (op.old_mean.data != nullptr) {
+    const Pending old_mean(op.old_mean, at);
+    const Pending old_variance(op.old_variance, at);
+    walk.Table(kOldMeanColumn, channel.index) = old_mean.Get(op.old_mean);
+    walk.Table(kOldVarianceColumn, channel.index) = old_variance.Get(op.old_variance);
   }
-  walk.Table(kGainColumn, channel.index) = gain * scale.Get(args.scale, 1.0F);
-  walk.Table(kBiasColumn, channel.index) = bias.Get(args.bias);
+  walk.Table(kGainColumn, channel.index) = gain * scale.Get(op.scale, 1.0F);
+  walk.Table(kBiasColumn, channel.index) = bias.Get(op.bias);
 }
 
 // Writes a statistic out, and moves its running values toward it.
-template <typename In, typename WalkT>
+template <typename Move, typename WalkT>
 NORMD_DEVICE void Report(const Tile& tile, const WalkT& walk, const Tile::Channel& channel,
                          const Moments& total) {
-  const WalkArgs& args = tile.args;
+  const Operation& op = tile.op;
   const Position at = tile.PositionOf(channel);
-  const float mean = total.mean * Unit<In>(args);
-  const float spread = total.Spread(args) * Unit<In>(args) * Unit<In>(args);
-  Put(args.mean_out, at, mean);
-  Put(args.inv_variance_out, at, FastInverseDeviation(spread, args.epsilon));
-  if (args.partials != nullptr) {
-    args.partials[tile.first_statistic + channel.group] = total.Widen(args.x_quant_scale);
-  } else if (args.spread.data != nullptr) {
-    Put(args.running_mean_out, at,
-        Blend(walk.Table(kOldMeanColumn, channel.index), mean, args.keep, args.momentum));
-    Put(args.running_variance_out, at,
-        Blend(walk.Table(kOldVarianceColumn, channel.index), spread * args.unbias, args.keep,
-              args.momentum));
+  const float mean = total.mean * Move::Unit(op);
+  const float spread = total.Spread(op) * Move::Unit(op) * Move::Unit(op);
+  Put(op.mean_out, at, mean);
+  Put(op.inv_variance_out, at, FastInverseDeviation(spread, op.epsilon));
+  if (op.partials != nullptr) {
+    op.partials[tile.first_statistic + channel.group] = total.Widen(op.x_quant_scale);
+  } else if (op.old_mean.data != nullptr) {
+    Put(op.new_mean, at,
+        Blend(walk.Table(kOldMeanColumn, channel.index), mean, op.keep, op.momentum));
+    Put(op.new_variance, at,
+        Blend(walk.Table(kOldVarianceColumn, channel.index), spread * op.unbias, op.keep,
+              op.momentum));
   }
 }
 
-template <typename In, typename Out, typename WalkT, Hold kHold>
-__global__ void __launch_bounds__(MostThreads(kHold),
-                                  LeastBlocks(kHold, WalkT::kWalk, false, kPacketElements<In>))
-    TileForward(const __grid_constant__ WalkArgs args) {
-  constexpr int kElements = kPacketElements<In>;
-  constexpr int kChannels = WalkT::kChannels;
-  constexpr bool kPlain = WalkT::kPlain;
+template <TileWalk kWalk, Types kTypes, bool kPlain, Hold kHold>
+__global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes, kHold, false))
+    TileForward(const __grid_constant__ TileArgs args) {
+  using Move = Mover<kTypes, kPlain>;
+  using WalkT = WalkOf<kWalk, kTypes, kPlain>;
   using Cursor = typename WalkT::Cursor;
-  const Tile tile(args, WalkT::kWalk);
+  constexpr int kElements = Move::kElements;
+  constexpr int kChannels = WalkT::kChannels;
+  const Operation& op = args.op;
+  const Tile tile(args);
   const WalkT walk(tile);
-  Ring<In, false, WalkT, kHold> ring(args, walk);
-  const bool has_residual = kHold == Hold::kNone && args.tiling.streams > 1;
-  const auto fetch = [&](int64_t offset, SharedAddress slot, bool stays) {
-    Fetch<In, kPlain>(args, args.x, offset, slot, stays);
-    if (has_residual && stays)
-      Fetch<In, kPlain>(args, args.residual, offset, slot + ring.kStreamBytes, true);
+  Ring<Move, false, WalkT, kHold> ring(args, walk);
+  const bool has_residual = kHold == Hold::kNone && op.residual.data != nullptr;
+  const auto fetch = [&](int64_t offset, Slot slot, bool stays) {
+    Move::Fetch(op, op.x, offset, slot, stays);
+    if (has_residual && stays) Move::Fetch(op, op.residual, offset, slot, true);
   };
   ring.Anticipate();
   tile.Enter();
   ring.Start(fetch);
-  if (args.applies)
+  if (op.applies)
     tile.ForEachChannel(
-        [&](const Tile::Channel& channel) { LoadChannel<In>(tile, walk, channel); });
+        [&](const Tile::Channel& channel) { LoadChannel<Move>(tile, walk, channel); });
 
   const Moments* totals = nullptr;
-  if (args.reduces) {
-    MomentSum<In, kChannels> sum;
-    ring.Down(fetch, [&](const Cursor& at, SharedAddress slot) {
+  if (op.reduces) {
+    MomentSum<kTypes, kChannels> sum;
+    ring.Down(fetch, [&](const Cursor& at, Slot slot) {
       float x[kElements];
-      Read<In>(slot, x);
+      Move::Read(op.x, slot, x);
       sum.Add(x, walk.Mask(at));
     });
-    Moments* partials = SharedAt<Moments>(args.tiling.shared.partials);
+    Moments* partials = SharedAt<Moments>(args.shared.partials);
     walk.template Gather<Moments>(
         tile, [&](int c) { return sum.Result(c); },
         [&](int index, int, const Moments& partial) { partials[index] = partial; });
@@ -110,15 +101,15 @@ __global__ void __launch_bounds__(MostThreads(kHold),
     if (totals == nullptr) return;
     tile.ForEachChannel([&](const Tile::Channel& channel) {
       const Moments total = totals[channel.group];
-      walk.Table(kMeanColumn, channel.index) = args.centered ? total.mean : 0;
+      walk.Table(kMeanColumn, channel.index) = op.centered ? total.mean : 0;
       walk.Table(kGainColumn, channel.index) *=
-          FastInverseDeviation(total.Spread(args) * Unit<In>(args) * Unit<In>(args), args.epsilon);
+          FastInverseDeviation(total.Spread(op) * Move::Unit(op) * Move::Unit(op), op.epsilon);
     });
   }
   __syncthreads();
-  if (args.reduces) {
+  if (op.reduces) {
     tile.ForEachOwnStatistic([&](const Tile::Channel& channel) {
-      Report<In>(tile, walk, channel, totals[channel.group]);
+      Report<Move>(tile, walk, channel, totals[channel.group]);
     });
   }
 
@@ -126,46 +117,33 @@ __global__ void __launch_bounds__(MostThreads(kHold),
   walk.ReadTable(kMeanColumn, mean);
   walk.ReadTable(kGainColumn, gain);
   walk.ReadTable(kBiasColumn, bias);
-  ring.Back(fetch, [&](const Cursor& at, SharedAddress slot) {
+  ring.Back(fetch, [&](const Cursor& at, Slot slot) {
     float y[kElements];
-    Read<In>(slot, y);
+    Move::Read(op.x, slot, y);
 #pragma unroll
     for (int j = 0; j < kElements; ++j) {
       y[j] = fmaf(y[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
     }
-    if (has_residual) AddResidual<In>(slot + ring.kStreamBytes, y);
-    Activate(args, y);
-    if constexpr (sizeof(Out) == 1) {
-#pragma unroll
-      for (float& value : y) value *= args.out_multiplier;
-    }
-    Store<Out, kPlain>(args, args.out, walk.Offset(at), walk.Mask(at), y);
+    if (has_residual) Move::AddResidual(op, slot, y);
+    Activate(op, y);
+    Move::Store(op, op.out, walk.Offset(at), walk.Mask(at), y);
   });
 }
 
-template <typename In, typename Out>
-const void* Pick(Walk walk, bool plain, Hold hold) {
-  return PickTile<In, (sizeof(Out) > 1)>(walk, plain, hold, []<typename Shape>(Shape) {
-    return reinterpret_cast<const void*>(TileForward<In, Out, typename Shape::WalkT, Shape::kHold>);
+template <Types kTypes>
+const void* Pick(TileWalk walk, bool plain, Hold hold) {
+  constexpr bool kCanHold = kTypes != Types::kInt8 && kTypes != Types::kFloat16ToInt8;
+  return PickTile<kCanHold>(walk, plain, hold, []<typename W, typename P, typename H>(W, P, H) {
+    return EntryPoint(TileForward<W::value, kTypes, P::value, H::value>);
   });
 }
 
 }  // namespace
 
-const void* TileForwardKernel(Walk walk, DType in, DType out, bool plain, Hold hold) {
-  if (in == DType::kFloat16 && out == DType::kInt8) return Pick<__half, int8_t>(walk, plain, hold);
-  switch (in == out ? in : DType::kFloat64) {
-    case DType::kFloat32:
-      return Pick<float, float>(walk, plain, hold);
-    case DType::kFloat16:
-      return Pick<__half, __half>(walk, plain, hold);
-    case DType::kBFloat16:
-      return Pick<__nv_bfloat16, __nv_bfloat16>(walk, plain, hold);
-    case DType::kInt8:
-      return Pick<int8_t, int8_t>(walk, plain, hold);
-    default:
-      return nullptr;
-  }
+const void* TileForwardKernel(TileWalk walk, Types types, bool plain, Hold hold) {
+  const auto pick = [&]<typename T>(T) { return Pick<T::value>(walk, plain, hold); };
+  const void* kernel = PickFloatTypes(types, pick);
+  return kernel != nullptr ? kernel : PickAmong<Types::kInt8, Types::kFloat16ToInt8>(types, pick);
 }
 
 }  // namespace normd::internal

@@ -15,19 +15,19 @@
 #ifndef KERNELS_CUDA_TILE_WALKS_CUH_
 #define KERNELS_CUDA_TILE_WALKS_CUH_
 
+#include "kernels/cuda/pick.h"
 #include "kernels/cuda/tile/tile.cuh"
 
 namespace normd::internal {
 
-NORMD_DEVICE float* TableColumn(const WalkArgs& args, int column) {
-  return SharedAt<float>(args.tiling.shared.table) + column * args.tiling.shared.table_pitch;
+NORMD_DEVICE float* TableColumn(const TileArgs& args, int column) {
+  return SharedAt<float>(args.shared.table) + column * args.shared.table_pitch;
 }
 
-// Channels first: `lanes` threads share the runs of one channel.
+// In channels first, several threads share the runs of one channel.
 template <int kElements, bool kIsPlain>
 class RunsWalk {
  public:
-  static constexpr Walk kWalk = Walk::kRuns;
   static constexpr bool kPlain = kIsPlain;
   static constexpr int kChannels = 1;
 
@@ -38,33 +38,32 @@ class RunsWalk {
 
   NORMD_DEVICE explicit RunsWalk(const Tile& tile)
       : args_(tile.args), channel_(static_cast<int>(threadIdx.x)) {
-    const Tiling& t = args_.tiling;
-    const int lane = args_.lanes.Peel(channel_);
-    const int begin = tile.split * t.span;
+    const int lane = shape().threads_per_channel.Peel(channel_);
+    const int begin = tile.split * shape().packets_per_split;
     first_ = begin + lane;
-    steps = channel_ < tile.width
-                ? args_.lanes.Divide(min(t.span, args_.total - begin) - lane + t.lanes - 1)
-                : 0;
+    steps = channel_ < tile.width ? shape().threads_per_channel.Divide(
+                                        min(shape().packets_per_split, shape().packets - begin) -
+                                        lane + shape().threads_per_channel.value - 1)
+                                  : 0;
     channel_ = min(channel_, tile.width - 1);
-    start_ =
-        tile.outer * t.dense.rows * args_.pitch + (tile.first_channel + channel_) * t.dense.length;
+    start_ = tile.outer * args_.outer_pitch + (tile.first_channel + channel_) * shape().length;
   }
 
   NORMD_DEVICE Cursor At(int step) const {
-    int row = first_ + step * args_.tiling.lanes;
-    const int packet = args_.packets_per_run.Peel(row);
-    return {start_ + row * args_.pitch, packet};
+    int row = first_ + step * shape().threads_per_channel.value;
+    const int packet = shape().packets_per_run.Peel(row);
+    return {start_ + row * args_.row_pitch, packet};
   }
 
   NORMD_DEVICE void Advance(Cursor& at) const {
-    at = {at.run + args_.step_pitch, at.packet + args_.step_packets};
-    if (at.packet >= args_.tiling.packets_per_run)
-      at = {at.run + args_.pitch, at.packet - args_.tiling.packets_per_run};
+    at = {at.run + args_.step_pitch, at.packet + shape().packets_per_step};
+    if (at.packet >= shape().packets_per_run.value)
+      at = {at.run + args_.row_pitch, at.packet - shape().packets_per_run.value};
   }
 
   NORMD_DEVICE void Retreat(Cursor& at) const {
-    at = {at.run - args_.step_pitch, at.packet - args_.step_packets};
-    if (at.packet < 0) at = {at.run - args_.pitch, at.packet + args_.tiling.packets_per_run};
+    at = {at.run - args_.step_pitch, at.packet - shape().packets_per_step};
+    if (at.packet < 0) at = {at.run - args_.row_pitch, at.packet + shape().packets_per_run.value};
   }
 
   NORMD_DEVICE int64_t Offset(const Cursor& at) const {
@@ -72,12 +71,11 @@ class RunsWalk {
   }
 
   NORMD_DEVICE uint32_t Mask(const Cursor& at) const {
-    const Tiling& t = args_.tiling;
     const int phase = static_cast<int>(at.run) & (kElements - 1);
     // Counted from the run's end, where lengths past 2^31 do not matter.
-    const int slack = t.packets_per_run * static_cast<uint32_t>(kElements) -
-                      static_cast<uint32_t>(t.dense.length);
-    const int left = min(t.packets_per_run - at.packet, 4) * kElements - slack + phase;
+    const int slack = shape().packets_per_run.value * static_cast<uint32_t>(kElements) -
+                      static_cast<uint32_t>(shape().length);
+    const int left = min(shape().packets_per_run.value - at.packet, 4) * kElements - slack + phase;
     return kPlain ? kFullMask<kElements>
                   : MaskOf<kElements>(0, left) & (at.packet == 0 ? ~0U << phase : ~0U);
   }
@@ -92,9 +90,10 @@ class RunsWalk {
   template <typename P, typename Own, typename Post>
   NORMD_DEVICE void Gather(const Tile& tile, Own own, Post post) const {
     const int thread = static_cast<int>(threadIdx.x);
-    const int shift = args_.tiling.lanes % kWarp == 0 ? 5 : 0;
+    const int shift = shape().threads_per_channel.value % kWarp == 0 ? 5 : 0;
     const P partial = own(0).MergeLanes(shift);
-    if (thread >> shift << shift == thread && thread < tile.width * args_.tiling.lanes) {
+    if (thread >> shift << shift == thread &&
+        thread < tile.width * shape().threads_per_channel.value) {
       post(thread >> shift, channel_, partial);
     }
   }
@@ -102,18 +101,19 @@ class RunsWalk {
   int steps;
 
  private:
-  const WalkArgs& args_;
+  NORMD_DEVICE const TileArgs::Runs& shape() const { return args_.runs; }
+
+  const TileArgs& args_;
   int channel_;
   int first_;
   int64_t start_;
 };
 
-// Channels last: `lanes` threads lie across a row, and the block moves down
+// In channels last, some threads lie across a row, and the block moves down
 // `rows_per_step` rows at a time.
 template <int kElements, bool kIsPlain>
 class InterleavedWalk {
  public:
-  static constexpr Walk kWalk = Walk::kInterleaved;
   static constexpr bool kPlain = kIsPlain;
   static constexpr int kChannels = kElements;
 
@@ -121,16 +121,15 @@ class InterleavedWalk {
 
   NORMD_DEVICE explicit InterleavedWalk(const Tile& tile)
       : args_(tile.args), row_(static_cast<int>(threadIdx.x)) {
-    const Tiling& t = args_.tiling;
-    const int lane = args_.lanes.Peel(row_);
-    const int begin = tile.split * t.span;
+    const int lane = shape().threads_per_row.Peel(row_);
+    const int begin = tile.split * shape().rows_per_split;
     const int64_t start =
-        (int64_t{tile.outer} * args_.total + begin + row_) * args_.pitch + tile.first_channel;
+        (int64_t{tile.outer} * shape().rows + begin + row_) * args_.row_pitch + tile.first_channel;
     column_ = lane * kElements - (kPlain ? 0 : static_cast<int>(start) & (kElements - 1));
     offset_ = start + column_;
     mask_ = kPlain ? (column_ < tile.width ? kFullMask<kElements> : 0)
-                   : MaskOf<kElements>(column_, tile.width * t.fold);
-    if (row_ >= t.rows_per_step) mask_ = 0;
+                   : MaskOf<kElements>(column_, tile.width * shape().fold);
+    if (row_ >= shape().rows_per_step.value) mask_ = 0;
     steps = mask_ == 0 ? 0 : StepsOf(tile, row_);
   }
 
@@ -163,10 +162,9 @@ class InterleavedWalk {
   // several rows of one channel.
   template <typename P, typename Own, typename Post>
   NORMD_DEVICE void Gather(const Tile& tile, Own own, Post post) const {
-    const Tiling& t = args_.tiling;
-    float* scratch = SharedAt<float>(t.shared.scratch);
-    const int pitch = t.shared.scratch_pitch;
-    const int plane = t.shared.scratch_plane;
+    float* scratch = SharedAt<float>(args_.shared.scratch);
+    const int pitch = args_.shared.scratch_pitch;
+    const int plane = args_.shared.scratch_plane;
     float firsts[kElements], seconds[kElements];
 #pragma unroll
     for (int j = 0; j < kElements; ++j) {
@@ -176,7 +174,7 @@ class InterleavedWalk {
       if (kPlain || (mask_ >> j & 1) == 0) continue;
       int folded = column_ + j;
       const int channel = args_.width.Peel(folded);
-      float* to = scratch + (row_ * t.fold + folded) * pitch + channel;
+      float* to = scratch + (row_ * shape().fold + folded) * pitch + channel;
       to[0] = pair.x;
       to[plane] = pair.y;
     }
@@ -187,12 +185,13 @@ class InterleavedWalk {
     // The first rows may have had one more step than the rest.
     const int first_steps = StepsOf(tile, 0);
     const auto most = static_cast<float>(first_steps);
-    const int longer = (Rows(tile) - (first_steps - 1) * t.rows_per_step) * t.fold;
-    const int rows = t.rows_per_step * t.fold;
+    const int longer =
+        (Rows(tile) - (first_steps - 1) * shape().rows_per_step.value) * shape().fold;
+    const int rows = shape().rows_per_step.value * shape().fold;
     __syncthreads();
 #pragma unroll 1
-    for (int item = static_cast<int>(threadIdx.x); item < tile.width * t.slices;
-         item += t.threads) {
+    for (int item = static_cast<int>(threadIdx.x); item < tile.width * args_.slices.value;
+         item += Threads()) {
       int channel = item;
       const int slice = args_.slices.Peel(channel);
       // Counted from this slice's first row, which always exists.
@@ -203,10 +202,10 @@ class InterleavedWalk {
       merger.Start(P::FromPair(longer_left > 0 ? most : most - 1, {from[0], from[plane]}));
 #pragma unroll
       for (int k = 1; k < kRowsPerSlice; ++k) {
-        if (k * t.slices >= left) break;
-        from += t.slices * pitch;
-        merger.AddAfterStart(
-            P::FromPair(k * t.slices < longer_left ? most : most - 1, {from[0], from[plane]}));
+        if (k * args_.slices.value >= left) break;
+        from += args_.slices.value * pitch;
+        merger.AddAfterStart(P::FromPair(k * args_.slices.value < longer_left ? most : most - 1,
+                                         {from[0], from[plane]}));
       }
       post(item, channel, merger.Result());
     }
@@ -217,44 +216,48 @@ class InterleavedWalk {
  private:
   using Floats = Packet<float, kElements>;
 
+  NORMD_DEVICE const TileArgs::Interleaved& shape() const { return args_.interleaved; }
+
   NORMD_DEVICE int Rows(const Tile& tile) const {
-    return min(args_.tiling.span, args_.total - tile.split * args_.tiling.span);
+    return min(shape().rows_per_split, shape().rows - tile.split * shape().rows_per_split);
   }
 
   NORMD_DEVICE int StepsOf(const Tile& tile, int row) const {
-    return args_.rows_per_step.Divide(Rows(tile) - row + args_.tiling.rows_per_step - 1);
+    return shape().rows_per_step.Divide(Rows(tile) - row + shape().rows_per_step.value - 1);
   }
 
-  const WalkArgs& args_;
+  const TileArgs& args_;
   int row_;
   int column_;  // Of the packet's first element; negative if that is not ours.
   uint32_t mask_;
   int64_t offset_;
 };
 
-template <typename AWalk, Hold kAHold>
-struct TileShape {
-  using WalkT = AWalk;
-  static constexpr Hold kHold = kAHold;
-};
+template <TileWalk kWalk, Types kTypes, bool kPlain>
+using WalkOf =
+    std::conditional_t<kWalk == TileWalk::kRuns, RunsWalk<PacketElements(kTypes), kPlain>,
+                       InterleavedWalk<PacketElements(kTypes), kPlain>>;
 
-// Turns the run-time choice of a tile kernel into a TileShape.
-template <typename T, bool kCanHold, typename Pick>
-const void* PickTile(Walk walk, bool plain, Hold hold, Pick pick) {
-  constexpr int kElements = kPacketElements<T>;
-  const auto by_hold = [&]<typename WalkT>(std::type_identity<WalkT>) {
-    if constexpr (kCanHold && WalkT::kPlain) {
-      if (hold == Hold::kWideBlock) return pick(TileShape<WalkT, Hold::kWideBlock>());
-      if (hold == Hold::kNarrowBlock) return pick(TileShape<WalkT, Hold::kNarrowBlock>());
+// A tile kernel's launch bounds ask for this many blocks on a multiprocessor.
+constexpr int LeastBlocks(TileWalk walk, Types types, Hold hold, bool backward) {
+  if (hold != Hold::kNone) return 1;
+  return TileResidentThreads(walk, backward, PacketElements(types)) / kMaxThreads;
+}
+
+// Returns pick(walk, plain, hold), with each as a constant.
+template <bool kCanHold, typename Pick>
+const void* PickTile(TileWalk walk, bool plain, Hold hold, const Pick& pick) {
+  return PickAmong<TileWalk::kRuns, TileWalk::kInterleaved>(walk, [&](auto a_walk) {
+    if constexpr (kCanHold) {
+      if (plain && hold != Hold::kNone) {
+        return PickAmong<Hold::kWideBlock, Hold::kNarrowBlock>(
+            hold, [&](auto a_hold) { return pick(a_walk, std::true_type(), a_hold); });
+      }
     }
-    return pick(TileShape<WalkT, Hold::kNone>());
-  };
-  if (walk == Walk::kRuns) {
-    return plain ? by_hold(std::type_identity<RunsWalk<kElements, true>>())
-                 : by_hold(std::type_identity<RunsWalk<kElements, false>>());
-  }
-  return plain ? by_hold(std::type_identity<InterleavedWalk<kElements, true>>())
-               : by_hold(std::type_identity<InterleavedWalk<kElements, false>>());
+    return PickBool(plain, [&](auto is_plain) {
+      return pick(a_walk, is_plain, std::integral_constant<Hold, Hold::kNone>());
+    });
+  });
 }
 
 }  // namespace normd::internal

@@ -19,6 +19,8 @@ struct DeviceInfo {
   bool cooperative_launch = false;
   // Whether a kernel may start while the one before it drains.
   bool dependent_launch = false;
+  // The peak rate of the device's memory.
+  int64_t memory_bytes_per_second = 0;
 };
 
 // How the threads that share a statistic pool their sums.

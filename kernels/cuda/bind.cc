@@ -1,0 +1,125 @@
+#include "kernels/cuda/bind.h"
+
+#include "kernels/general/formulas.h"
+
+namespace normd::internal {
+namespace {
+
+class OperandBinder {
+ public:
+  OperandBinder(const Program& program, const WalkLaunch& launch)
+      : program_(program),
+        form_(program.form),
+        operands_(launch.operands),
+        dense_(launch.tiling.dense()) {}
+
+  FullOperand Full(Operand operand) const {
+    if (!operands_.has(operand)) return {};
+    const DType dtype = form_.dtype[operand];
+    return {program_.data[operand], 0, dtype, static_cast<uint8_t>(SizeOf(dtype))};
+  }
+
+  SmallOperand Small(Operand operand) const {
+    if (!operands_.has(operand)) return {};
+    return Strided(program_.data[operand], form_.dtype[operand], operand, 1);
+  }
+
+  // A field of the statistics that Step::kCombineMoments left.
+  SmallOperand Combined(double Statistic::* field) const {
+    return Strided(&(program_.statistic->*field), DType::kFloat64, kStatisticId,
+                   sizeof(Statistic) / sizeof(double));
+  }
+
+ private:
+  SmallOperand Strided(void* data, DType dtype, int operand, int spacing) const {
+    SmallOperand small{.data = data, .element_bytes = SizeOf(dtype), .dtype = dtype};
+    for (int i = 0; i < kMaxKeptAxes; ++i)
+      small.kept_stride[i] =
+          static_cast<int32_t>(spacing * StrideOn(form_, dense_.kept_axes[i], operand));
+    small.depth_stride = static_cast<int32_t>(StrideOn(form_, dense_.depth_axis, operand));
+    return small;
+  }
+
+  const Program& program_;
+  const Form& form_;
+  const OperandSet operands_;
+  const Dense& dense_;
+};
+
+void BindStatistics(const OperandBinder& bind, const Form& form, const WalkLaunch& launch,
+                    Operation& op) {
+  const Settings& settings = form.settings;
+  if (launch.reads_combined_statistics) {
+    op.mean = bind.Combined(&Statistic::mean);
+    op.inv_variance = bind.Combined(&Statistic::inv_variance);
+  } else if (settings.source == Source::kRunning) {
+    op.mean = bind.Small(kRunningMean);
+    op.variance = bind.Small(kRunningVariance);
+  } else if (settings.source == Source::kSaved) {
+    op.mean = bind.Small(kSavedMean);
+    op.inv_variance = bind.Small(kSavedInvVariance);
+  } else {
+    op.old_mean = bind.Small(kRunningMean);
+    op.old_variance = bind.Small(kRunningVariance);
+    op.new_mean = bind.Small(kRunningMeanOut);
+    op.new_variance = bind.Small(kRunningVarianceOut);
+    op.keep = static_cast<float>(1 - settings.momentum);
+    op.momentum = static_cast<float>(settings.momentum);
+    op.unbias = static_cast<float>(
+        RunningTarget(1.0, static_cast<double>(form.count), settings.biased_running_variance));
+  }
+  op.mean_out = bind.Small(kSavedMeanOut);
+  op.inv_variance_out = bind.Small(kSavedInvVarianceOut);
+}
+
+}  // namespace
+
+Operation BindOperation(const Program& program, const WalkLaunch& launch, void* parameter_sums) {
+  const Form& form = program.form;
+  const Settings& settings = form.settings;
+  const OperandBinder bind(program, launch);
+  const Dense& dense = launch.tiling.dense();
+  Operation op{
+      .x = bind.Full(kX),
+      .dy = bind.Full(kDy),
+      .residual = bind.Full(kResidual),
+      .out = bind.Full(form.out()),
+      .dresidual = bind.Full(kDresidual),
+      .elements = form.elements(),
+      .early_blocks = launch.tiling.grid.early_blocks,
+      .admits_early = launch.tiling.grid.admits_early,
+      .reduces = launch.reduces,
+      .applies = launch.applies,
+      .exchange = launch.exchange,
+      .activation = settings.activation,
+      .centered = settings.centered,
+      .frozen = settings.frozen,
+      .uniform_scale = settings.uniform_scale,
+      .alpha = static_cast<float>(settings.alpha),
+      .epsilon = static_cast<float>(settings.epsilon),
+      .share = static_cast<float>(1 / static_cast<double>(form.count)),
+      .out_multiplier = static_cast<float>(1 / settings.out_quant_scale),
+      .x_quant_scale = settings.x_quant_scale,
+      .kept_middle = Divisor::Of(ExtentOf(form, dense.kept_axes[1])),
+      .kept_inner = Divisor::Of(ExtentOf(form, dense.kept_axes[2])),
+      .scale = bind.Small(kScale),
+      .bias = bind.Small(kBias),
+      .dscale = bind.Small(kDscale),
+      .dbias = bind.Small(kDbias),
+  };
+  BindStatistics(bind, form, launch, op);
+  const int packet = PacketElements(launch.tiling.types);
+  op.last_whole_packet = op.elements - packet;
+  for (const FullOperand& tensor : {op.x, op.dy, op.residual, op.out, op.dresidual}) {
+    const auto address = reinterpret_cast<uintptr_t>(tensor.data);
+    if (address != 0 && address % (packet * tensor.element_bytes) != 0) op.last_whole_packet = -1;
+  }
+  if (launch.operands.has(kGlobalSums))
+    op.given_sums = static_cast<const Partial*>(program.data[kGlobalSums]);
+  if (launch.reads_combined_sums) op.given_sums = program.totals;
+  if (launch.writes_partials) op.partials = program.partials;
+  if (launch.writes_parameter_sums) op.parameter_sums = parameter_sums;
+  return op;
+}
+
+}  // namespace normd::internal

@@ -1,0 +1,58 @@
+// What the launcher needs of each kernel family. A family's folder defines both of its functions.
+
+#ifndef KERNELS_CUDA_FAMILIES_H_
+#define KERNELS_CUDA_FAMILIES_H_
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "kernels/cuda/operation.h"
+#include "kernels/cuda/plan/launches.h"
+
+namespace normd::internal {
+
+// A WalkLaunch whose operands have their addresses.
+struct BoundLaunch {
+  const Form& form;
+  const WalkLaunch& launch;
+  Operation op;
+  void* exchange_memory;
+  // Enqueues a kernel on the launch's grid, with this as its one argument.
+  absl::FunctionRef<absl::Status(const void* kernel, void* args)> enqueue;
+
+  const Tiling& tiling() const { return launch.tiling; }
+  bool addresses_aligned() const { return op.last_whole_packet >= 0; }
+
+  // Gives each input room for `packets` in shared memory, one input after another.
+  void StageInputs(int packets) {
+    int offset = 0;
+    for (FullOperand* input : {&op.x, &op.dy, &op.residual}) {
+      input->shared_offset = offset;
+      offset += packets * PacketElements(tiling().types) * input->element_bytes;
+    }
+  }
+};
+
+absl::Status Enqueue(const TileTiling& tiling, BoundLaunch& bound);
+absl::Status Enqueue(const SlabTiling& tiling, BoundLaunch& bound);
+absl::Status Enqueue(const RowsTiling& tiling, BoundLaunch& bound);
+absl::Status EnqueueColumnSum(const RowsTiling& tiling, BoundLaunch& bound);
+
+// These append every kernel that takes dynamic shared memory, or null for one that is not built.
+void ListTileKernels(Types types, bool plain, std::vector<const void*>& kernels);
+void ListSlabKernels(Types types, bool plain, std::vector<const void*>& kernels);
+void ListRowsKernels(Types types, bool plain, std::vector<const void*>& kernels);
+
+// The logarithm of the most lanes that each of `outputs` can have and use to merge its `inputs`.
+inline int MergeShift(int threads, int outputs, int inputs) {
+  const unsigned most = std::min(
+      {std::bit_ceil<unsigned>(inputs), static_cast<unsigned>(threads / outputs), unsigned{kWarp}});
+  return std::max(0, static_cast<int>(std::bit_width(most)) - 1);
+}
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_CUDA_FAMILIES_H_

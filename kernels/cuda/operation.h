@@ -1,0 +1,79 @@
+// The arguments that every tuned kernel takes: what to compute, and on which memory. Each family
+// adds a geometry of its own, which says how its threads share the work.
+
+#ifndef KERNELS_CUDA_OPERATION_H_
+#define KERNELS_CUDA_OPERATION_H_
+
+#include <cstdint>
+
+#include "kernels/cuda/divisor.h"
+#include "kernels/cuda/limits.h"
+#include "kernels/problem/dense.h"
+
+namespace normd::internal {
+
+// A tensor of the shape of x. It is absent if `data` is null.
+struct FullOperand {
+  void* data;
+  int32_t shared_offset;  // Where an input's packets start in shared memory, in bytes.
+  DType dtype;
+  uint8_t element_bytes;
+};
+
+// A parameter or a statistic, of any float type and any strides. It is absent if `data` is null.
+struct SmallOperand {
+  void* data;
+  int32_t kept_stride[kMaxKeptAxes];
+  int32_t depth_stride;
+  int32_t element_bytes;  // 0 if absent.
+  DType dtype;
+};
+
+struct Operation {
+  FullOperand x, dy, residual;
+  FullOperand out;  // y or dx.
+  FullOperand dresidual;
+  int64_t elements;
+  // Packets that start past here are moved element by element. That is the tensor's last packet,
+  // or all of them if an address is misaligned.
+  int64_t last_whole_packet;
+
+  // The first so many blocks ask L2 for x while the kernel before this one drains.
+  int32_t early_blocks;
+  bool admits_early;  // The next kernel may start beside this one.
+  bool reduces;
+  bool applies;
+  Exchange exchange;
+
+  Activation activation;
+  bool centered;
+  bool frozen;
+  bool uniform_scale;
+  float alpha;
+  float epsilon;
+  float share;           // One element's share of its statistic.
+  float out_multiplier;  // Turns y into int8 steps.
+  double x_quant_scale;
+
+  // These turn a statistic's number into its position on the kept axes.
+  Divisor kept_middle, kept_inner;
+  SmallOperand scale, bias;
+  // Statistics that the launch is given: a mean, with an inverse variance or a variance.
+  SmallOperand mean, inv_variance, variance;
+  SmallOperand mean_out, inv_variance_out;
+  SmallOperand dscale, dbias;  // Absent if a later launch adds up `parameter_sums`.
+
+  const Partial* given_sums;  // [statistic]
+  Partial* partials;          // [statistic][member] if deferred, and otherwise [statistic].
+  void* parameter_sums;       // [split][outer][channel] of (dbias, dscale)
+
+  // The running statistics that the launch updates.
+  SmallOperand old_mean, old_variance, new_mean, new_variance;
+  float keep;  // 1 - momentum.
+  float momentum;
+  float unbias;  // Turns a variance into the running one's target.
+};
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_CUDA_OPERATION_H_

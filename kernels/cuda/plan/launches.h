@@ -1,0 +1,54 @@
+// The launches that a schedule is made of. They hold no addresses, so a test with no GPU can read
+// them, and the launcher has nothing left to decide.
+
+#ifndef KERNELS_CUDA_PLAN_LAUNCHES_H_
+#define KERNELS_CUDA_PLAN_LAUNCHES_H_
+
+#include <variant>
+
+#include "kernels/cuda/plan/tiling.h"
+#include "kernels/cuda/sum/args.h"
+#include "kernels/general/program.h"
+
+namespace normd::internal {
+
+// A kernel of a tuned family.
+struct WalkLaunch {
+  Tiling tiling;
+  bool backward;
+  bool reduces;
+  bool applies;
+  Exchange exchange;
+  OperandSet operands;             // All that it reads and writes, apart from the workspace.
+  bool reads_combined_statistics;  // From Step::kCombineMoments.
+  bool reads_combined_sums;        // From Step::kCombineGradients.
+  bool writes_partials;            // For either of those steps.
+  bool writes_parameter_sums;      // For a SumLaunch.
+};
+
+// Finds dscale and dbias of the rows walk from a second reading of x and dy. It needs nothing that
+// the WalkLaunch before it writes, and so runs beside it.
+struct ColumnSumLaunch {
+  WalkLaunch walk;
+};
+
+// Adds up the parameter sums that blocks have left, into dscale, dbias or both.
+struct SumLaunch {
+  SumShape shape;
+  OperandSet outputs;
+};
+
+// One step of the general path.
+struct StepLaunch {
+  Step step;
+  int64_t chunks;  // The partials that there are for each statistic.
+};
+
+// All steps of the general path, in one block.
+struct SmallLaunch {};
+
+using Launch = std::variant<WalkLaunch, ColumnSumLaunch, SumLaunch, StepLaunch, SmallLaunch>;
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_CUDA_PLAN_LAUNCHES_H_

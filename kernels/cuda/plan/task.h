@@ -1,0 +1,39 @@
+#ifndef KERNELS_CUDA_PLAN_TASK_H_
+#define KERNELS_CUDA_PLAN_TASK_H_
+
+#include <optional>
+
+#include "kernels/cuda/limits.h"
+#include "kernels/op/operands.h"
+#include "kernels/problem/dense.h"
+
+namespace normd::internal {
+
+// What one tiling has to do.
+struct Task {
+  const Form& form;
+  Dense dense;
+  bool backward;
+  bool reduces;
+  bool applies;
+  // The tensors of the shape of x that it moves.
+  OperandSet reads;
+  OperandSet writes;
+  Types types;
+
+  int packet() const { return PacketElements(types); }
+  // The bytes of one element of each of `operands`, together.
+  int Bytes(OperandSet operands) const;
+  int x_bytes() const { return Bytes({kX}); }
+  bool has_int8() const { return types == Types::kInt8 || types == Types::kFloat16ToInt8; }
+};
+
+// Empty if no tuned kernel can take the form as it is laid out.
+std::optional<Task> FindTask(const Form& form);
+
+// The task that finds the statistics of `task`'s x again, for a backward pass without them.
+Task StatisticsTask(const Task& task);
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_CUDA_PLAN_TASK_H_

@@ -1,0 +1,58 @@
+// The arguments of the tile kernels.
+
+#ifndef KERNELS_CUDA_TILE_ARGS_H_
+#define KERNELS_CUDA_TILE_ARGS_H_
+
+#include "kernels/cuda/operation.h"
+
+namespace normd::internal {
+
+// The names are those of TileTiling and Dense. Pitches count elements.
+struct TileArgs {
+  Divisor team, teams_per_outer, splits, depth, width;
+  int32_t groups;       // Of one outer index.
+  bool divides_groups;  // A tile is a part of one group.
+  // Neighbouring blocks take neighbouring tiles, and not the pieces of one tile.
+  bool tiles_first;
+  int32_t slots;
+  int32_t held;
+  int64_t outer_pitch;
+  int64_t row_pitch;   // After folding.
+  int64_t step_pitch;  // The whole rows that one step moves on.
+
+  struct Runs {
+    Divisor threads_per_channel, packets_per_run;
+    int32_t packets;  // Of one channel.
+    int32_t packets_per_split;
+    int32_t packets_per_step;  // What one step moves on, besides whole rows.
+    int64_t length;
+  };
+  struct Interleaved {
+    Divisor threads_per_row, rows_per_step;
+    int32_t rows;  // After folding.
+    int32_t rows_per_split;
+    int32_t fold;
+  };
+  union {
+    Runs runs;
+    Interleaved interleaved;
+  };
+
+  Divisor slices;
+  // The logarithms of the lanes that share a merge of a channel's, a group's and a team's partials.
+  int32_t channel_shift, group_shift, team_shift;
+  TileShared shared;
+  void* exchange_pairs;    // [statistic][member]
+  float* exchange_counts;  // [statistic][member]
+  int64_t all_channels;    // Of all outer indices.
+
+  Operation op;
+};
+
+// These give null for a kernel that is not built. Only plain kernels hold packets in registers.
+const void* TileForwardKernel(TileWalk walk, Types types, bool plain, Hold hold);
+const void* TileBackwardKernel(TileWalk walk, Types types, bool plain, Hold hold);
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_CUDA_TILE_ARGS_H_

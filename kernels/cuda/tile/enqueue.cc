@@ -1,0 +1,70 @@
+#include "kernels/cuda/families.h"
+#include "kernels/cuda/tile/args.h"
+
+namespace normd::internal {
+
+absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
+  const Dense& dense = t.dense;
+  const int threads = bound.tiling().grid.threads;
+  TileArgs args{
+      .team = Divisor::Of(t.team()),
+      .teams_per_outer = Divisor::Of(t.teams_per_outer),
+      .splits = Divisor::Of(t.splits),
+      .depth = Divisor::Of(dense.depth),
+      .width = Divisor::Of(t.width),
+      .groups = static_cast<int32_t>(dense.groups),
+      .divides_groups = t.parts > 1,
+      // Where no team has to run together, the blocks that do should share DRAM pages.
+      .tiles_first = t.walk == TileWalk::kInterleaved && bound.tiling().tier == cuda::Tier::kSplit,
+      .slots = t.slots,
+      .held = t.held,
+      .outer_pitch = dense.rows * dense.channels() * dense.length,
+      .row_pitch = dense.channels() * dense.length * t.interleaved.fold,
+  };
+  if (t.walk == TileWalk::kRuns) {
+    const auto [lanes, per_run] = t.runs;
+    args.step_pitch = args.row_pitch * (lanes / per_run);
+    args.runs = {.threads_per_channel = Divisor::Of(lanes),
+                 .packets_per_run = Divisor::Of(per_run),
+                 .packets = static_cast<int32_t>(dense.rows * per_run),
+                 .packets_per_split = t.steps * lanes,
+                 .packets_per_step = lanes % per_run,
+                 .length = dense.length};
+  } else {
+    const auto [lanes, rows_per_step, fold] = t.interleaved;
+    args.step_pitch = args.row_pitch * rows_per_step;
+    args.interleaved = {.threads_per_row = Divisor::Of(lanes),
+                        .rows_per_step = Divisor::Of(rows_per_step),
+                        .rows = static_cast<int32_t>(dense.rows / fold),
+                        .rows_per_split = t.steps * rows_per_step,
+                        .fold = fold};
+  }
+  args.slices = Divisor::Of(t.slices);
+  args.channel_shift = MergeShift(threads, t.width, t.slices);
+  args.group_shift = MergeShift(threads, t.groups(), t.slices * (t.width / t.groups()));
+  args.team_shift = MergeShift(threads, t.groups(), t.team());
+  args.shared = t.shared;
+  if (bound.op.exchange == Exchange::kGrid) {
+    args.exchange_pairs = bound.exchange_memory;
+    args.exchange_counts =
+        static_cast<float*>(args.exchange_pairs) + 2 * bound.form.statistics * t.team();
+  }
+  args.all_channels = dense.outer * dense.channels();
+  bound.StageInputs(threads * t.slots);
+  args.op = bound.op;
+
+  const auto kernel = bound.launch.backward ? TileBackwardKernel : TileForwardKernel;
+  const bool plain = !t.ragged() && bound.addresses_aligned();
+  return bound.enqueue(kernel(t.walk, bound.tiling().types, plain, HoldOf(t, threads)), &args);
+}
+
+void ListTileKernels(Types types, bool plain, std::vector<const void*>& kernels) {
+  for (const TileWalk walk : {TileWalk::kRuns, TileWalk::kInterleaved}) {
+    for (const Hold hold : kHolds) {
+      kernels.push_back(TileForwardKernel(walk, types, plain, hold));
+      kernels.push_back(TileBackwardKernel(walk, types, plain, hold));
+    }
+  }
+}
+
+}  // namespace normd::internal
