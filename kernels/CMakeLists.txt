@@ -3,7 +3,7 @@ add_library(normd_kernels
   general/program.cc op/names.cc op/operands.cc
   cuda/plan/cost.cc cuda/plan/rows_tilings.cc cuda/plan/schedule.cc cuda/plan/sequence.cc
   cuda/plan/slab_tilings.cc cuda/plan/task.cc cuda/plan/tile_tilings.cc cuda/plan/tiling.cc
-  problem/dense.cc
+  problem/layouts.cc
   problem/binder.cc problem/checks.cc problem/problem.cc
   problem/shards.cc problem/tensor_spec.cc)
 add_library(normd::kernels ALIAS normd_kernels)

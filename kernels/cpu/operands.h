@@ -6,7 +6,7 @@
 
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/spans.h"
-#include "kernels/problem/dense.h"
+#include "kernels/problem/layouts.h"
 
 namespace normd::internal {
 

@@ -8,7 +8,7 @@
 
 #include "kernels/cuda/divisor.h"
 #include "kernels/cuda/limits.h"
-#include "kernels/problem/dense.h"
+#include "kernels/problem/layouts.h"
 
 namespace normd::internal {
 

@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/limits.h"
 #include "kernels/op/operands.h"
-#include "kernels/problem/dense.h"
+#include "kernels/problem/layouts.h"
 
 namespace normd::internal {
 

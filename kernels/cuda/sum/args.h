@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/divisor.h"
-#include "kernels/problem/dense.h"
+#include "kernels/problem/layouts.h"
 
 namespace normd::internal {
 

@@ -1,4 +1,4 @@
-#include "kernels/problem/dense.h"
+#include "kernels/problem/layouts.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,5 +1,5 @@
-#ifndef KERNELS_PROBLEM_DENSE_H_
-#define KERNELS_PROBLEM_DENSE_H_
+#ifndef KERNELS_PROBLEM_LAYOUTS_H_
+#define KERNELS_PROBLEM_LAYOUTS_H_
 
 #include <cstdint>
 #include <optional>
@@ -52,4 +52,4 @@ int64_t StatisticsPerParameterSet(const Form& form, const Dense& dense);
 
 }  // namespace normd::internal
 
-#endif  // KERNELS_PROBLEM_DENSE_H_
+#endif  // KERNELS_PROBLEM_LAYOUTS_H_
