@@ -1,11 +1,11 @@
 add_library(normd_kernels
-  cpu/cpu.cc cpu/halves.cc cpu/spans.cc cpu/walks.cc
+  cpu/copy.cc cpu/cpu.cc cpu/dense_run.cc cpu/halves.cc cpu/layer_run.cc cpu/spans.cc cpu/walks.cc
   general/program.cc op/names.cc op/operands.cc
-  cuda/plan/cost.cc cuda/plan/rows_tilings.cc cuda/plan/schedule.cc cuda/plan/sequence.cc
-  cuda/plan/slab_tilings.cc cuda/plan/task.cc cuda/plan/tile_tilings.cc cuda/plan/tiling.cc
-  problem/layouts.cc
-  problem/binder.cc problem/checks.cc problem/problem.cc
-  problem/shards.cc problem/tensor_spec.cc)
+  cuda/plan/columns_tilings.cc cuda/plan/cost.cc cuda/plan/repack_tiling.cc cuda/plan/rows_tilings.cc
+  cuda/plan/schedule.cc cuda/plan/sequence.cc cuda/plan/slab_tilings.cc cuda/plan/task.cc
+  cuda/plan/tile_tilings.cc cuda/plan/tiling.cc
+  problem/binder.cc problem/checks.cc problem/collapse.cc problem/layouts.cc problem/problem.cc
+  problem/repacking.cc problem/shards.cc problem/tensor_spec.cc)
 add_library(normd::kernels ALIAS normd_kernels)
 target_include_directories(normd_kernels
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE ${PROJECT_SOURCE_DIR})
@@ -32,11 +32,14 @@ endif()
 if(NORMD_CUDA)
   target_sources(normd_kernels PRIVATE
     cuda/bind.cc cuda/launch.cc cuda/plan.cc
+    cuda/columns/backward.cu cuda/columns/enqueue.cc cuda/columns/forward.cu
     cuda/general/general.cu
-    cuda/rows/backward.cu cuda/rows/column_sum.cu cuda/rows/enqueue.cc cuda/rows/forward.cu
+    cuda/repack/repack.cu
+    cuda/rows/backward.cu cuda/rows/column_sum.cu cuda/rows/direct_forward.cu
+    cuda/rows/enqueue.cc cuda/rows/forward.cu
     cuda/slab/enqueue.cc cuda/slab/forward.cu
     cuda/sum/parameter_sum.cu
-    cuda/tile/backward.cu cuda/tile/enqueue.cc cuda/tile/forward.cu)
+    cuda/tile/backward.cu cuda/tile/enqueue.cc cuda/tile/forward.cu cuda/tile/frozen.cu)
   target_link_libraries(normd_kernels PUBLIC CUDA::cudart_static)
   target_compile_definitions(normd_kernels PUBLIC NORMD_CUDA_ENABLED)
   if(NORMD_TESTS)

@@ -86,6 +86,10 @@ void AddDevices(CLI::App& app, Config& config) {
            "Each device's staging memory for inputs and replies; pinned for a GPU.");
   AddBytes(app, "--device-memory", config.device.device_bytes, kAnySize,
            "Each GPU's memory for inputs, outputs and workspace, taken at start-up.");
+  app.add_flag(
+      "--shared-gpu", config.device.shared_gpu,
+      "Use no launch that waits for the whole GPU, for a GPU that also runs long kernels of "
+      "other programs. Results may round differently.");
   AddCount(app, "--cpu-threads", config.device.cpu_threads, 0,
            "Threads for one large call on the CPU; 0 is one per core.");
   AddBytes(app, "--max-batch-bytes", config.engine.max_batch_bytes, size_t{1} << 30,

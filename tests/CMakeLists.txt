@@ -4,7 +4,7 @@ add_library(normd_examples reference/reference.cc support/example.cc support/ran
 target_include_directories(normd_examples PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(normd_examples PUBLIC normd::kernels absl::str_format)
 if(NORMD_CUDA)
-  target_sources(normd_examples PRIVATE support/gpu.cc)
+  target_sources(normd_examples PRIVATE support/gpu.cc support/other_work.cu)
 endif()
 
 add_library(normd_backends support/backends.cc)
@@ -23,12 +23,12 @@ function(normd_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
-normd_test(kernels_test SOURCES bench/cases.cc
+normd_test(kernels_test LIBRARIES normd_cases SOURCES
   kernels/edges_test.cc kernels/hard_inputs_test.cc kernels/large_test.cc kernels/planner_test.cc
   kernels/problem_test.cc kernels/random_test.cc kernels/shards_test.cc kernels/spans_test.cc
   reference/reference_test.cc)
 if(NORMD_CUDA)
-  target_sources(kernels_test PRIVATE kernels/gpu_test.cc)
+  target_sources(kernels_test PRIVATE kernels/gpu_test.cc kernels/ordering_test.cc)
 endif()
 
 if(NORMD_SERVICE)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/spans.h"
@@ -11,6 +12,22 @@
 namespace normd::internal {
 
 enum class Phase : uint8_t { kMoments, kGradients, kApply };
+
+// A piece of work has this many elements: enough pieces for many threads, each long enough to hide
+// its set-up.
+inline int64_t PieceElements(const Form& form) {
+  return std::clamp<int64_t>(form.elements() / 128, 1 << 13, 1 << 18);
+}
+
+// How many steps of this many elements a walk looks ahead to prefetch. Half or twice the distance
+// does about as well.
+inline int64_t StepsAhead(int64_t elements) { return CeilDiv<int64_t>(spans::kMaxSpan, elements); }
+
+template <typename Body>
+void ForEachSpan(int64_t offset, int64_t length, const Body& body) {
+  for (int64_t done = 0; done < length; done += spans::kMaxSpan)
+    body(offset + done, static_cast<int>(std::min<int64_t>(spans::kMaxSpan, length - done)));
+}
 
 // What one channel needs to be normalized, in float32.
 struct ChannelValues {
@@ -26,18 +43,17 @@ struct ChannelValues {
   }
 };
 
-// Reads and writes a dense problem's tensors, a channel or a span at a time.
+// Reads and writes a problem's tensors, a channel or a span at a time.
 class Operands {
  public:
-  Operands(const Program& program, const Dense& dense)
-      : program_(program), form_(program.form), dense_(dense), prefetch_end_(PrefetchEnd(form_)) {}
+  Operands(const Program& program, const SmallAxes& axes)
+      : program_(program), form_(program.form), axes_(axes), prefetches_(Prefetches(form_)) {}
 
   int64_t Offset(Operand operand, int64_t statistic, int64_t depth) const {
-    int64_t offset =
-        dense_.depth_axis < 0 ? 0 : depth * form_.axes[dense_.depth_axis].stride[operand];
+    int64_t offset = depth * StrideOn(form_, axes_.depth, operand);
     auto rest = static_cast<uint32_t>(statistic);
     for (int i = kMaxKeptAxes; i-- > 0 && rest != 0;) {
-      const Axis& axis = form_.axes[dense_.kept_axes[i]];
+      const Axis& axis = form_.axes[axes_.kept[i]];
       if (rest < axis.extent) return offset + rest * axis.stride[operand];
       offset += rest % static_cast<uint32_t>(axis.extent) * axis.stride[operand];
       rest /= static_cast<uint32_t>(axis.extent);
@@ -65,19 +81,29 @@ class Operands {
     return value;
   }
 
-  // The statistic must have been combined; for `with_sums`, its gradient sums
-  // too. An int8 x stays in whole steps.
-  ChannelValues Channel(int64_t statistic, int64_t depth, bool with_sums) const {
-    const Settings& settings = form_.settings;
+  // From here on, offsets count from the start of this row in each tensor.
+  void StartAtRow(const Rows& rows, int64_t row) {
+    for (const Operand operand : kTensors& OperandSet(form_.present))
+      start_[operand] = rows.gapped ? Offset(operand, row, 0) : row * rows.width;
+  }
+
+  // The mean and the inverse variance of a statistic that has been combined. An int8 x stays in
+  // whole steps.
+  ChannelValues Statistics(int64_t statistic) const {
+    const double unit = form_.settings.x_quant_scale;
     const Statistic& known = program_.statistic[statistic];
     // Past this, x - mean may overflow float32.
     const bool in_range = known.inv_variance == 0 || known.inv_variance > 1e-30;
-    ChannelValues values{
-        .mean = static_cast<float>(known.mean / settings.x_quant_scale),
-        .inv_variance =
-            in_range ? static_cast<float>(known.inv_variance * settings.x_quant_scale) : NAN,
-        .scale = Parameter(kScale, statistic, depth),
-        .bias = Parameter(kBias, statistic, depth)};
+    return {.mean = static_cast<float>(known.mean / unit),
+            .inv_variance = in_range ? static_cast<float>(known.inv_variance * unit) : NAN};
+  }
+
+  // For `with_sums`, the statistic's gradient sums must have been combined too.
+  ChannelValues Channel(int64_t statistic, int64_t depth, bool with_sums) const {
+    const Settings& settings = form_.settings;
+    ChannelValues values = Statistics(statistic);
+    values.scale = Parameter(kScale, statistic, depth);
+    values.bias = Parameter(kBias, statistic, depth);
     if (with_sums && form_.has(kDx) && !settings.frozen) {
       const Partial& sums =
           (form_.has(kGlobalSums) ? static_cast<Partial*>(program_.data[kGlobalSums])
@@ -90,7 +116,7 @@ class Operands {
   }
 
   double First(int64_t offset) const {
-    return LoadElement(program_.data[kX], form_.dtype[kX], offset);
+    return LoadElement(program_.data[kX], form_.dtype[kX], start_[kX] + offset);
   }
 
   // From sums about a pivot, in the units that x is stored in.
@@ -100,14 +126,36 @@ class Operands {
     return {count, (pivot + sum / count) * unit, (centred < 0 ? 0 : centred) * unit * unit};
   }
 
+  // Element i of a span belongs to statistic (first_channel + i % width) / depth. Only frozen
+  // statistics need to know.
+  void PlaceChannels(int64_t first_channel, int width, int64_t depth) {
+    channels_ = {first_channel, width, depth};
+  }
+  int64_t StatisticOf(int i) const {
+    return (channels_.first + i % channels_.width) / channels_.depth;
+  }
+
+  // Calls visit(i, lost) for each gradient of the last span that lost digits in becoming a float.
+  template <typename Visit>
+  void ForEachRounded(const Visit& visit) const {
+    for (int k = 0; k < far_count_; ++k) visit(far_[k].index, far_[k].lost);
+  }
+
+  // Turns float64 sums of the gradient, and of its product with x itself, into the usual ones.
+  Partial Normalized(int64_t statistic, const Partial& sums) const {
+    const Statistic& known = program_.statistic[statistic];
+    return {sums.count, sums.first, (sums.second - known.mean * sums.first) * known.inv_variance};
+  }
+
   // Asks for a span that `phase` will come to. Without it, memory idles while
   // the span before is worked on in L1.
   void Prefetch(Phase phase, int64_t offset, int n) const {
-    if (offset + n > prefetch_end_) return;
+    if (!prefetches_ || offset + n > form_.elements()) return;
     const auto ask = [&](Operand operand) {
       if (!form_.has(operand)) return;
       const int64_t size = SizeOf(form_.dtype[operand]);
-      const char* from = static_cast<const char*>(program_.data[operand]) + offset * size;
+      const char* from =
+          static_cast<const char*>(program_.data[operand]) + (start_[operand] + offset) * size;
       for (int64_t i = 0; i < n * size; i += kCacheLine) {
         __builtin_prefetch(from + i);
         asm volatile("");  // GCC deletes a loop that only prefetches.
@@ -116,7 +164,7 @@ class Operands {
     ask(kX);
     if (phase == Phase::kMoments) return;
     ask(kDy);
-    ask(kResidual);
+    if (!form_.backward() || form_.settings.activation != Activation::kNone) ask(kResidual);
     if (phase == Phase::kApply) ask(form_.out());
   }
 
@@ -131,6 +179,8 @@ class Operands {
     spans::Normalize(c, x, Read(kResidual, offset, n, other_), n, z_);
     spans::ActivationGradient(form_.settings.activation, static_cast<float>(form_.settings.alpha),
                               dy, n, z_);
+    if (form_.settings.frozen && !OnlySelects(form_.settings.activation))
+      RedoFarGradients(c, x, offset, n);
     return z_;
   }
 
@@ -140,7 +190,7 @@ class Operands {
     const Operand out = form_.out();
     float* result = form_.backward() ? other_ : z_;
     if (form_.has(out) && form_.dtype[out] == DType::kFloat32)
-      result = static_cast<float*>(program_.data[out]) + offset;
+      result = static_cast<float*>(program_.data[out]) + start_[out] + offset;
     if (form_.backward()) {
       const float* gradient = Gradient(c, x, offset, n);
       Write(kDresidual, gradient, offset, n);
@@ -154,28 +204,63 @@ class Operands {
 
  private:
   static constexpr int kCacheLine = 64;
+  static constexpr OperandSet kTensors = OperandsOf(OperandShape::kLikeX);
 
   // A small tensor is likely to be in cache, where asking for it only costs time.
-  static int64_t PrefetchEnd(const Form& form) {
-    return form.elements() * SizeOf(form.dtype[kX]) < (4 << 20) ? 0 : form.elements();
+  static bool Prefetches(const Form& form) {
+    return form.elements() * SizeOf(form.dtype[kX]) >= (4 << 20);
+  }
+
+  void RedoFarGradients(const spans::Coefficients& c, const float* x, int64_t offset, int n) {
+    const auto load = [&](Operand operand, int64_t at, double absent) {
+      return form_.has(operand) ? LoadElement(program_.data[operand], form_.dtype[operand], at)
+                                : absent;
+    };
+    uint8_t marks[spans::kMaxSpan];
+    spans::MarkFar(c, x, n, marks);
+    far_count_ = 0;
+    for (int i = 0; const void* found = std::memchr(marks + i, 1, n - i); ++i) {
+      i = static_cast<int>(static_cast<const uint8_t*>(found) - marks);
+      const int64_t statistic = StatisticOf(i);
+      const Statistic& known = program_.statistic[statistic];
+      const double z =
+          (x[i] - known.mean) * known.inv_variance * load(kScale, Offset(kScale, statistic, 0), 1) +
+          load(kBias, Offset(kBias, statistic, 0), 0) + load(kResidual, offset + i, 0);
+      const double exact = ActivationGradient(form_.settings.activation, form_.settings.alpha, z,
+                                              load(kDy, offset + i, 0));
+      z_[i] = static_cast<float>(exact);
+      far_[far_count_++] = {i, static_cast<float>(exact - z_[i])};
+    }
   }
 
   const float* Read(Operand operand, int64_t offset, int n, float* buffer) const {
-    return form_.has(operand)
-               ? spans::Widen(program_.data[operand], form_.dtype[operand], offset, n, buffer)
-               : nullptr;
+    return form_.has(operand) ? spans::Widen(program_.data[operand], form_.dtype[operand],
+                                             start_[operand] + offset, n, buffer)
+                              : nullptr;
   }
 
   void Write(Operand operand, const float* values, int64_t offset, int n) const {
     if (!form_.has(operand)) return;
     spans::Narrow(values, n, static_cast<float>(1 / form_.settings.out_quant_scale),
-                  program_.data[operand], form_.dtype[operand], offset);
+                  program_.data[operand], form_.dtype[operand], start_[operand] + offset);
   }
 
   const Program& program_;
   const Form& form_;
-  const Dense& dense_;
-  const int64_t prefetch_end_;
+  const SmallAxes& axes_;
+  const bool prefetches_;
+  int64_t start_[kNumOperands] = {};
+  struct {
+    int64_t first = 0;
+    int width = 1;
+    int64_t depth = 1;
+  } channels_;
+  struct Far {
+    int index;
+    float lost;
+  };
+  int far_count_ = 0;
+  Far far_[spans::kMaxSpan];
   alignas(64) float x_[spans::kMaxSpan];
   alignas(64) float dy_[spans::kMaxSpan];
   alignas(64) float z_[spans::kMaxSpan];

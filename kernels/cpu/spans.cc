@@ -45,7 +45,8 @@ struct View {
 
 template <typename Body>
 void WithView(const Coefficients& c, const Body& body) {
-  if (c.statistics_vary) return body(View<const float*, const float*>(c));
+  if (c.statistics_vary && c.parameters_vary) return body(View<const float*, const float*>(c));
+  if (c.statistics_vary) return body(View<const float*, Uniform>(c));
   if (c.parameters_vary) return body(View<Uniform, const float*>(c));
   body(View<Uniform, Uniform>(c));
 }
@@ -191,13 +192,38 @@ NORMD_VECTORIZED void SumGradients(const Coefficients& c, const float* x, const 
 }
 
 NORMD_VECTORIZED void AddGradients(const Coefficients& c, const float* x, const float* gradient,
-                                   int n, double* sum, double* moment) {
+                                   int n, float weight, double* sum, double* moment) {
   WithView(c, [=](const auto view) {
 #pragma omp simd
     for (int i = 0; i < n; ++i) {
-      sum[i] += gradient[i];
-      moment[i] += gradient[i] * view.Normalized(x, i);
+      const float weighted = gradient[i] * weight;
+      sum[i] += weighted;
+      moment[i] += weighted * view.Normalized(x, i);
     }
+  });
+}
+
+NORMD_VECTORIZED void SumProducts(const float* x, const float* gradient, int n, double& sum,
+                                  double& product) {
+  SumPairs(n, sum, product, [=](int i, double& first, double& second) {
+    first += gradient[i];
+    second += double{gradient[i]} * x[i];
+  });
+}
+
+NORMD_VECTORIZED void AddProducts(const float* x, const float* gradient, int n, double* sum,
+                                  double* product) {
+#pragma omp simd
+  for (int i = 0; i < n; ++i) {
+    sum[i] += gradient[i];
+    product[i] += double{gradient[i]} * x[i];
+  }
+}
+
+NORMD_VECTORIZED void MarkFar(const Coefficients& c, const float* x, int n, uint8_t* far) {
+  WithView(c, [=](const auto view) {
+#pragma omp simd
+    for (int i = 0; i < n; ++i) far[i] = std::abs(view.Normalized(x, i)) > kFarDeviations ? 1 : 0;
   });
 }
 

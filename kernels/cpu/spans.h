@@ -15,7 +15,7 @@ inline constexpr int kMaxSpan = 1024;
 // Each pointer leads to one value for the whole span, or to one per element.
 struct Coefficients {
   bool statistics_vary;  // mean, inv_variance, offset and slope.
-  bool parameters_vary;  // scale and bias. Must be set if statistics_vary is.
+  bool parameters_vary;  // scale and bias.
   const float* mean;
   const float* inv_variance;
   const float* offset;
@@ -43,11 +43,18 @@ void Activate(Activation activation, float alpha, int n, float* z);
 void ActivationGradient(Activation activation, float alpha, const float* dy, int n, float* z);
 
 // Add the gradient to `sum` and its product with the normalized x to `moment`.
-// SumGradients weights both by the scale where that varies.
+// SumGradients weights both by the scale where that varies, and AddGradients by `weight`.
 void SumGradients(const Coefficients& c, const float* x, const float* gradient, int n, double& sum,
                   double& moment);
-void AddGradients(const Coefficients& c, const float* x, const float* gradient, int n, double* sum,
-                  double* moment);
+void AddGradients(const Coefficients& c, const float* x, const float* gradient, int n, float weight,
+                  double* sum, double* moment);
+
+// These two are the same with x itself in place of the normalized x, and with exact products.
+void SumProducts(const float* x, const float* gradient, int n, double& sum, double& product);
+void AddProducts(const float* x, const float* gradient, int n, double* sum, double* product);
+
+// Sets far[i] to whether x[i] lies more than kFarDeviations from the mean.
+void MarkFar(const Coefficients& c, const float* x, int n, uint8_t* far);
 
 // dx = (gradient * scale - offset - normalized x * slope) * inv_variance, or
 // without the middle terms if `frozen`.

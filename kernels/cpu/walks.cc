@@ -7,22 +7,12 @@ namespace {
 
 using spans::kMaxSpan;
 
-// How many steps of this many elements a walk looks ahead to prefetch. Half or
-// twice the distance does about as well.
-int64_t StepsAhead(int64_t elements) { return CeilDiv<int64_t>(kMaxSpan, elements); }
-
-template <typename Body>
-void ForEachSpan(int64_t offset, int64_t length, const Body& body) {
-  for (int64_t done = 0; done < length; done += kMaxSpan) {
-    body(offset + done, static_cast<int>(std::min<int64_t>(kMaxSpan, length - done)));
-  }
-}
-
 // A piece is part of one channel.
 void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t statistic,
              int64_t piece) {
   const Dense& d = cuts.dense;
-  Operands operands(program, d);
+  Operands operands(program, d.axes);
+  operands.PlaceChannels(statistic, 1, 1);
   const int64_t depth = piece / cuts.splits;
   const int64_t begin = piece % cuts.splits * cuts.span;
   const int64_t end = std::min(begin + cuts.span, d.rows * d.length);
@@ -53,22 +43,28 @@ void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t stat
     const spans::Coefficients c = values.AsUniform();
     if (phase == Phase::kApply)
       return walk([&](int64_t offset, int n) { operands.Apply(c, offset, n); });
+    const bool frozen = program.form.settings.frozen;
     walk([&](int64_t offset, int n) {
       const float* x = operands.X(offset, n);
-      spans::SumGradients(c, x, operands.Gradient(c, x, offset, n), n, sums.first, sums.second);
+      const float* gradient = operands.Gradient(c, x, offset, n);
+      if (!frozen) return spans::SumGradients(c, x, gradient, n, sums.first, sums.second);
+      spans::SumProducts(x, gradient, n, sums.first, sums.second);
+      operands.ForEachRounded(
+          [&](int i, double lost) { sums = MergeSums(sums, {0, lost, lost * x[i]}); });
     });
+    if (frozen) sums = operands.Normalized(statistic, sums);
   }
   program.partials[statistic * cuts.pieces() + piece] = sums;
 }
 
 // A piece is some rows of a block of channels.
-class Columns {
+class Interleaved {
  public:
-  Columns(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece)
+  Interleaved(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece)
       : program_(program),
         cuts_(cuts),
         phase_(phase),
-        operands_(program, cuts.dense),
+        operands_(program, cuts.dense.axes),
         split_(piece % cuts.splits) {
     const Dense& d = cuts.dense;
     const int64_t outer = unit / cuts.units_per_outer();
@@ -77,6 +73,7 @@ class Columns {
     const int64_t begin = unit_begin + piece / cuts.splits * cuts.block_width;
     first_channel_ = outer * d.channels() + begin;
     width_ = static_cast<int>(std::min(cuts.block_width, unit_end - begin));
+    operands_.PlaceChannels(first_channel_, width_, d.depth);
     rows_ = std::min(cuts.span, d.rows - split_ * cuts.span);
     start_ = (outer * d.rows + split_ * cuts.span) * d.channels() + begin;
     // Whole rows lie end to end, so short ones are taken several at a time.
@@ -107,10 +104,11 @@ class Columns {
     for (float* values : {mean, inv_variance, offset, slope, scale, bias}) Repeat(values);
     const spans::Coefficients c{true, true, mean, inv_variance, offset, slope, scale, bias};
     if (phase_ == Phase::kApply) return Walk([&](int64_t at, int n) { operands_.Apply(c, at, n); });
+    if (program_.form.settings.frozen) return SumFrozen(c);
     Sum(
         [&](int64_t at, int n, double* first, double* second) {
           const float* x = operands_.X(at, n);
-          spans::AddGradients(c, x, operands_.Gradient(c, x, at, n), n, first, second);
+          spans::AddGradients(c, x, operands_.Gradient(c, x, at, n), n, 1, first, second);
         },
         [](int, const Partial& sums) { return sums; });
   }
@@ -150,6 +148,22 @@ class Columns {
     }
   }
 
+  void SumFrozen(const spans::Coefficients& c) {
+    Sum(
+        [&](int64_t at, int n, double* first, double* second) {
+          const float* x = operands_.X(at, n);
+          const float* gradient = operands_.Gradient(c, x, at, n);
+          spans::AddProducts(x, gradient, n, first, second);
+          operands_.ForEachRounded([&](int i, double lost) {
+            first[i] += lost;
+            second[i] += lost * x[i];
+          });
+        },
+        [&](int i, const Partial& sums) {
+          return operands_.Normalized(operands_.StatisticOf(i), sums);
+        });
+  }
+
   void ReduceMoments() {
     double pivot[kMaxSpan];
     std::copy_n(operands_.X(start_, width_), width_, pivot);
@@ -175,16 +189,10 @@ class Columns {
 
 }  // namespace
 
-std::optional<Cuts> CutUp(const Form& form) {
-  const std::optional<Dense> found = FindDense(form);
-  if (!found) return std::nullopt;
-  for (const Operand operand : {kDy, kResidual, kY, kDx, kDresidual}) {
-    if (form.has(operand) && form.dtype[operand] == DType::kFloat64) return std::nullopt;
-  }
-  Cuts cuts{.dense = *found, .groups_per_unit = 1, .blocks = 1, .splits = 1};
+Cuts CutUp(const Form& form, const Dense& dense) {
+  Cuts cuts{.dense = dense, .groups_per_unit = 1, .blocks = 1, .splits = 1};
   Dense& d = cuts.dense;
-  // Enough pieces for many threads, each long enough to hide its set-up.
-  const int64_t piece = std::clamp<int64_t>(form.elements() / 128, 1 << 13, 1 << 18);
+  const int64_t piece = PieceElements(form);
   if (d.length < 256 && d.depth == 1 && d.rows >= 16) std::swap(d.depth, d.length);
 
   if (d.length > 1) {
@@ -193,14 +201,6 @@ std::optional<Cuts> CutUp(const Form& form) {
     cuts.blocks = d.depth;
     cuts.span = CeilDiv(d.rows * d.length, CeilDiv(d.rows * d.length, piece));
     cuts.splits = CeilDiv(d.rows * d.length, cuts.span);
-  } else if (const int64_t set = StatisticsPerParameterSet(form, d);
-             d.rows == 1 && d.depth_axis >= 0 && (set >= 4 || d.depth > kMaxSpan)) {
-    cuts.walk = Walk::kRows;
-    d.outer = form.statistics / set;
-    d.groups = set;
-    cuts.groups_per_unit =
-        std::min(set, std::max({int64_t{16}, piece / d.depth, form.statistics / 128}));
-    cuts.units = d.outer * CeilDiv(set, cuts.groups_per_unit);
   } else {
     cuts.walk = Walk::kInterleaved;
     // Wide blocks read memory in order; with few rows, narrow ones share better.
@@ -218,60 +218,7 @@ std::optional<Cuts> CutUp(const Form& form) {
 
 void RunPiece(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece) {
   if (cuts.walk == Walk::kRuns) return RunRuns(program, cuts, phase, unit, piece);
-  Columns(program, cuts, phase, unit, piece).Run();
-}
-
-void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* parameters,
-             double* sums) {
-  const Form& form = program.form;
-  const Dense& d = cuts.dense;
-  Operands operands(program, d);
-  const int64_t set = unit / cuts.units_per_outer() * d.groups;
-  const int64_t begin = set + unit % cuts.units_per_outer() * cuts.groups_per_unit;
-  const int64_t end = std::min(begin + cuts.groups_per_unit, set + d.groups);
-  operands.Parameters(kScale, set, 0, d.depth, parameters);
-  operands.Parameters(kBias, set, 0, d.depth, parameters + d.depth);
-  if (form.backward()) std::fill_n(sums, 2 * d.depth, 0);
-  const int64_t ahead = StepsAhead(d.depth) * d.depth;
-
-  for (int64_t row = begin; row < end; ++row) {
-    const int64_t start = row * d.depth;
-    const auto count = static_cast<double>(d.depth);
-    if (form.settings.source == Source::kData) {
-      const double pivot = operands.First(start);
-      Partial own{};
-      ForEachSpan(start, d.depth, [&](int64_t at, int n) {
-        spans::SumMoments(operands.X(at, n), n, pivot, own.first, own.second);
-      });
-      program.partials[row] = operands.Moments(count, pivot, own.first, own.second);
-    }
-    CombineMoments(program, row);
-    ChannelValues values = operands.Channel(row, 0, false);
-    const auto coefficients = [&](int64_t at) {
-      spans::Coefficients c = values.AsUniform();
-      c.parameters_vary = true;
-      c.scale = parameters + (at - start);
-      c.bias = c.scale + d.depth;
-      return c;
-    };
-    if (form.backward()) {
-      Partial own{};
-      ForEachSpan(start, d.depth, [&](int64_t at, int n) {
-        const spans::Coefficients c = coefficients(at);
-        const float* x = operands.X(at, n);
-        const float* gradient = operands.Gradient(c, x, at, n);
-        spans::SumGradients(c, x, gradient, n, own.first, own.second);
-        spans::AddGradients(c, x, gradient, n, sums + (at - start), sums + d.depth + (at - start));
-      });
-      values.offset = form.settings.centered ? static_cast<float>(own.first / count) : 0;
-      values.slope = static_cast<float>(own.second / count);
-    }
-    if (!form.applies()) continue;
-    ForEachSpan(start, d.depth, [&](int64_t at, int n) {
-      operands.Prefetch(Phase::kApply, at + ahead, n);
-      operands.Apply(coefficients(at), at, n);
-    });
-  }
+  Interleaved(program, cuts, phase, unit, piece).Run();
 }
 
 }  // namespace normd::internal

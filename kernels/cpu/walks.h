@@ -6,7 +6,6 @@
 #define KERNELS_CPU_WALKS_H_
 
 #include <cstdint>
-#include <optional>
 
 #include "kernels/cpu/operands.h"
 #include "kernels/general/program.h"
@@ -16,7 +15,6 @@ namespace normd::internal {
 enum class Walk : uint8_t {
   kRuns,         // A piece is part of one channel.
   kInterleaved,  // A piece is some rows of a block of channels.
-  kRows,         // Every row is a statistic of its own.
 };
 
 struct Cuts {
@@ -33,17 +31,11 @@ struct Cuts {
   int64_t units_per_outer() const { return units / dense.outer; }
 };
 
-std::optional<Cuts> CutUp(const Form& form);
+Cuts CutUp(const Form& form, const Dense& dense);
 
-// Runs and interleaved walks. The two reductions leave a Partial for each
+// The two reductions leave a Partial for each
 // channel and split in program.partials.
 void RunPiece(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece);
-
-// The rows walk does everything for a unit's rows, one row at a time.
-// `parameters` is room for 2 * depth floats. Backward, `sums` gets depth sums
-// for dbias and then depth for dscale.
-void RunRows(const Program& program, const Cuts& cuts, int64_t unit, float* parameters,
-             double* sums);
 
 }  // namespace normd::internal
 

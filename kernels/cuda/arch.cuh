@@ -33,14 +33,23 @@ NORMD_DEVICE void AdmitSuccessor() {
 #endif
 }
 
+// Keeps the compiler from holding on to what it has worked out from `word`, which takes registers.
+NORMD_DEVICE void Forget(uint32_t& word) { asm volatile("" : "+r"(word)); }
+
 // An address in shared memory. As plain numbers, these cost one register and
 // no conversion in the inner loops.
 using SharedAddress = uint32_t;
 
 NORMD_DEVICE SharedAddress AddressOf(const void* shared) {
   auto address = static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
-  asm volatile("" : "+r"(address));  // Or it is worked out again at every use.
+  // Otherwise the address is worked out again at every use.
+  Forget(address);
   return address;
+}
+
+// The address of the block's first byte.
+NORMD_DEVICE SharedAddress SharedBase() {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(SharedAt<char>(0)));
 }
 
 template <int kWords>
@@ -50,6 +59,8 @@ NORMD_DEVICE void LoadShared(SharedAddress from, uint32_t (&words)[kWords]) {
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "r"(from)
                  : "memory");
+  } else if constexpr (kWords == 1) {
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(words[0]) : "r"(from) : "memory");
   } else {
     asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
                  : "=r"(words[0]), "=r"(words[1])
@@ -58,10 +69,16 @@ NORMD_DEVICE void LoadShared(SharedAddress from, uint32_t (&words)[kWords]) {
   }
 }
 
-NORMD_DEVICE void StoreShared(SharedAddress to, const uint32_t (&words)[4]) {
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]),
-               "r"(words[2]), "r"(words[3])
-               : "memory");
+template <int kWords>
+NORMD_DEVICE void StoreShared(SharedAddress to, const uint32_t (&words)[kWords]) {
+  if constexpr (kWords == 4) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]),
+                 "r"(words[2]), "r"(words[3])
+                 : "memory");
+  } else {
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(words[0]), "r"(words[1])
+                 : "memory");
+  }
 }
 
 #if __CUDA_ARCH__ >= 800
@@ -88,8 +105,9 @@ NORMD_DEVICE void PrefetchLine([[maybe_unused]] const void* line) {
 template <int kBytes>
 NORMD_DEVICE void CopyAsync(SharedAddress to, const void* from, [[maybe_unused]] bool last_use) {
 #if __CUDA_ARCH__ >= 800
-  if constexpr (kBytes == 8) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(from) : "memory");
+  if constexpr (kBytes < 16) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes)
+                 : "memory");
   } else if (last_use) {
     // The mask changes nothing. It keeps ptxas 13.0 from folding a uniform
     // offset into this instruction, which it then encodes illegally.
@@ -101,7 +119,8 @@ NORMD_DEVICE void CopyAsync(SharedAddress to, const void* from, [[maybe_unused]]
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
   }
 #else
-  using Words = std::conditional_t<kBytes == 8, uint2, uint4>;
+  using Words =
+      std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, uint32_t> >;
   *static_cast<Words*>(__cvta_shared_to_generic(to)) = *static_cast<const Words*>(from);
 #endif
 }

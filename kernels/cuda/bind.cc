@@ -11,7 +11,7 @@ class OperandBinder {
       : program_(program),
         form_(program.form),
         operands_(launch.operands),
-        dense_(launch.tiling.dense()) {}
+        axes_(launch.tiling.axes()) {}
 
   FullOperand Full(Operand operand) const {
     if (!operands_.has(operand)) return {};
@@ -35,15 +35,15 @@ class OperandBinder {
     SmallOperand small{.data = data, .element_bytes = SizeOf(dtype), .dtype = dtype};
     for (int i = 0; i < kMaxKeptAxes; ++i)
       small.kept_stride[i] =
-          static_cast<int32_t>(spacing * StrideOn(form_, dense_.kept_axes[i], operand));
-    small.depth_stride = static_cast<int32_t>(StrideOn(form_, dense_.depth_axis, operand));
+          static_cast<int32_t>(spacing * StrideOn(form_, axes_.kept[i], operand));
+    small.depth_stride = static_cast<int32_t>(StrideOn(form_, axes_.depth, operand));
     return small;
   }
 
   const Program& program_;
   const Form& form_;
   const OperandSet operands_;
-  const Dense& dense_;
+  const SmallAxes& axes_;
 };
 
 void BindStatistics(const OperandBinder& bind, const Form& form, const WalkLaunch& launch,
@@ -78,7 +78,7 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
   const Form& form = program.form;
   const Settings& settings = form.settings;
   const OperandBinder bind(program, launch);
-  const Dense& dense = launch.tiling.dense();
+  const SmallAxes& axes = launch.tiling.axes();
   Operation op{
       .x = bind.Full(kX),
       .dy = bind.Full(kDy),
@@ -99,9 +99,10 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
       .epsilon = static_cast<float>(settings.epsilon),
       .share = static_cast<float>(1 / static_cast<double>(form.count)),
       .out_multiplier = static_cast<float>(1 / settings.out_quant_scale),
+      .x_unit = static_cast<float>(settings.x_quant_scale),
       .x_quant_scale = settings.x_quant_scale,
-      .kept_middle = Divisor::Of(ExtentOf(form, dense.kept_axes[1])),
-      .kept_inner = Divisor::Of(ExtentOf(form, dense.kept_axes[2])),
+      .kept_middle = Divisor::Of(ExtentOf(form, axes.kept[1])),
+      .kept_inner = Divisor::Of(ExtentOf(form, axes.kept[2])),
       .scale = bind.Small(kScale),
       .bias = bind.Small(kBias),
       .dscale = bind.Small(kDscale),

@@ -26,7 +26,8 @@ struct BoundLaunch {
   const Tiling& tiling() const { return launch.tiling; }
   bool addresses_aligned() const { return op.last_whole_packet >= 0; }
 
-  // Gives each input room for `packets` in shared memory, one input after another.
+  // Gives each input room for `packets` in shared memory, one input after another. The residual
+  // comes last, so it may have less.
   void StageInputs(int packets) {
     int offset = 0;
     for (FullOperand* input : {&op.x, &op.dy, &op.residual}) {
@@ -39,12 +40,15 @@ struct BoundLaunch {
 absl::Status Enqueue(const TileTiling& tiling, BoundLaunch& bound);
 absl::Status Enqueue(const SlabTiling& tiling, BoundLaunch& bound);
 absl::Status Enqueue(const RowsTiling& tiling, BoundLaunch& bound);
+absl::Status Enqueue(const DirectTiling& tiling, BoundLaunch& bound);
+absl::Status Enqueue(const ColumnsTiling& tiling, BoundLaunch& bound);
 absl::Status EnqueueColumnSum(const RowsTiling& tiling, BoundLaunch& bound);
 
-// These append every kernel that takes dynamic shared memory, or null for one that is not built.
+// These append every kernel of a family, or null for one that is not built.
 void ListTileKernels(Types types, bool plain, std::vector<const void*>& kernels);
 void ListSlabKernels(Types types, bool plain, std::vector<const void*>& kernels);
 void ListRowsKernels(Types types, bool plain, std::vector<const void*>& kernels);
+void ListColumnsKernels(Types types, bool plain, std::vector<const void*>& kernels);
 
 // The logarithm of the most lanes that each of `outputs` can have and use to merge its `inputs`.
 inline int MergeShift(int threads, int outputs, int inputs) {

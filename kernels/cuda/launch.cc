@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "kernels/cuda/bind.h"
 #include "kernels/cuda/families.h"
@@ -17,9 +16,11 @@ class Launcher {
   Launcher(const Schedule& schedule, const Buffers& buffers, void* workspace, cudaStream_t stream)
       : schedule_(schedule),
         program_(schedule.program),
+        buffers_(buffers),
         workspace_(static_cast<char*>(workspace)),
         stream_(stream) {
-    Bind(buffers, workspace, program_);
+    Bind(Redirect(buffers, schedule.copies, workspace), workspace_ + schedule.program_offset,
+         program_);
   }
 
   absl::Status operator()(const WalkLaunch& launch) const {
@@ -29,13 +30,13 @@ class Launcher {
                       launch.exchange == Exchange::kGrid};
     const auto enqueue = [&](const void* kernel, void* args) { return Start(kernel, shape, args); };
     BoundLaunch bound{program_.form, launch, BindOperation(program_, launch, ParameterSums()),
-                      workspace_ + schedule_.exchange, enqueue};
+                      workspace_ + schedule_.program_offset + schedule_.exchange, enqueue};
     return std::visit([&](const auto& family) { return Enqueue(family, bound); }, tiling.family);
   }
 
   absl::Status operator()(const ColumnSumLaunch& launch) const {
     const RowsTiling& rows = *launch.walk.tiling.As<RowsTiling>();
-    const Shape shape{CeilDiv<int64_t>(rows.dense.depth, kWarp), kMaxThreads};
+    const Shape shape{CeilDiv<int64_t>(rows.rows.width, kWarp), kMaxThreads};
     const auto enqueue = [&](const void* kernel, void* args) { return Start(kernel, shape, args); };
     BoundLaunch bound{program_.form, launch.walk, BindOperation(program_, launch.walk, nullptr),
                       nullptr, enqueue};
@@ -44,15 +45,28 @@ class Launcher {
 
   absl::Status operator()(const SumLaunch& launch) const {
     const auto output = [&](Operand operand) {
-      return launch.outputs.has(operand) ? static_cast<float*>(program_.data[operand]) : nullptr;
+      void* data = launch.repacked_offset ? buffers_[operand] : program_.data[operand];
+      return launch.outputs.has(operand) ? static_cast<float*>(data) : nullptr;
     };
-    SumArgs args{launch.shape, ParameterSums(), output(kDscale), output(kDbias)};
-    constexpr int kOutputs = SumArgs::kOutputsPerBlock;
-    // A thread loads four terms at once. Many outputs fill the chip anyway.
-    const unsigned most = launch.shape.outputs >= 2048 ? 32 : 128;
-    const auto sharers = static_cast<int>(
-        std::clamp(std::bit_ceil(CeilDiv<unsigned>(launch.shape.terms, 4)), 4U, most));
-    return Start(SumKernel(), {CeilDiv(launch.shape.outputs, kOutputs), sharers * kOutputs}, &args);
+    SumArgs args{launch.repacked_offset ? workspace_ + *launch.repacked_offset : ParameterSums(),
+                 output(kDscale), output(kDbias), launch.sharers() > 1, launch.shape};
+    const int outputs = args.shares ? SumArgs::kSharedOutputs : 4 * kWarp;
+    return Start(SumKernel(launch.term),
+                 {CeilDiv(launch.shape.outputs, outputs), launch.sharers() * outputs}, &args);
+  }
+
+  absl::Status operator()(const RepackLaunch& launch) const {
+    void* own = buffers_[launch.operand];
+    void* packed = workspace_ + launch.offset;
+    RepackArgs args = IsInput(launch.operand) ? RepackArgs{own, packed, launch.shape}
+                                              : RepackArgs{packed, own, launch.shape};
+    const auto aligned = [&](const void* address) {
+      return reinterpret_cast<uintptr_t>(address) % (kRepackVector * launch.element_bytes) == 0;
+    };
+    const void* kernel =
+        RepackKernel(launch.element_bytes, launch.reads_vectors && aligned(args.from),
+                     launch.writes_vectors && aligned(args.to));
+    return Start(kernel, {launch.blocks, kRepackThreads}, &args);
   }
 
   absl::Status operator()(StepLaunch launch) {
@@ -78,7 +92,9 @@ class Launcher {
     bool cooperative = false;
   };
 
-  void* ParameterSums() const { return workspace_ + schedule_.parameter_sums; }
+  void* ParameterSums() const {
+    return workspace_ + schedule_.program_offset + schedule_.parameter_sums;
+  }
 
   absl::Status Start(const void* kernel, const Shape& shape, void* first,
                      void* second = nullptr) const {
@@ -107,6 +123,7 @@ class Launcher {
 
   const Schedule& schedule_;
   Program program_;
+  const Buffers& buffers_;
   char* workspace_;
   cudaStream_t stream_;
 };

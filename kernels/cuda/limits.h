@@ -20,13 +20,16 @@ enum class Types : uint8_t {
   kBFloat16,
   kInt8,
   kFloat16ToInt8,
+  // Each tensor has a type of its own, which the kernel learns at run time.
+  kMixed,
 };
-inline constexpr Types kAllTypes[] = {Types::kFloat32, Types::kFloat16, Types::kBFloat16,
-                                      Types::kInt8, Types::kFloat16ToInt8};
+inline constexpr Types kAllTypes[] = {Types::kFloat32, Types::kFloat16,       Types::kBFloat16,
+                                      Types::kInt8,    Types::kFloat16ToInt8, Types::kMixed};
 
-// The elements in a packet, which is the unit in which threads read and write.
+// The elements in a packet, which is the unit in which threads read and write. The widest tensor
+// has 16-byte packets, so that every access of a warp is contiguous.
 NORMD_HOST_DEVICE constexpr int PacketElements(Types types) {
-  return types == Types::kFloat32 ? 4 : 8;
+  return types == Types::kFloat32 || types == Types::kMixed ? 4 : 8;
 }
 
 // How the blocks that share a statistic pool their sums.
@@ -35,6 +38,9 @@ enum class Exchange : uint8_t {
   kCluster,
   kGrid,
   kDeferred,  // Each block leaves a Partial, which a step of the general path merges.
+  // These are the two halves of kGrid, with the end of a launch in place of its barrier.
+  kPost,
+  kCollect,
 };
 
 // An early block asks L2 for this many steps of x. More would leave L2 before their turn.
@@ -49,6 +55,9 @@ enum class TileWalk : uint8_t {
 
 // The steps whose packets a thread keeps in flight.
 NORMD_HOST_DEVICE constexpr int StepsInFlight(bool backward) { return backward ? 4 : 8; }
+
+// The residual is never kept on the chip. It passes through this many slots of its own.
+inline constexpr int kResidualSlots = 4;
 
 // The rows that one thread merges when the interleaved walk gathers its sums.
 inline constexpr int kRowsPerSlice = 8;
@@ -65,6 +74,10 @@ NORMD_HOST_DEVICE constexpr int MostThreads(Hold hold) {
   return hold == Hold::kNarrowBlock ? kMaxThreads / 2 : kMaxThreads;
 }
 
+NORMD_HOST_DEVICE constexpr bool CanHold(Types types) {
+  return types == Types::kFloat32 || types == Types::kFloat16 || types == Types::kBFloat16;
+}
+
 // With any more, the compiler would spill.
 NORMD_HOST_DEVICE constexpr int MostHeldSteps(Hold hold, bool backward) {
   if (hold == Hold::kNarrowBlock) return backward ? 18 : 42;
@@ -78,6 +91,8 @@ NORMD_HOST_DEVICE constexpr int TileResidentThreads(TileWalk walk, bool backward
   return walk == TileWalk::kInterleaved && backward && packet > 4 ? kMaxThreads : 2 * kMaxThreads;
 }
 
+inline constexpr int kFrozenResidentThreads = kMaxThreads;
+
 // Byte offsets into a block's shared memory, which starts with its packets.
 struct TileShared {
   int table;
@@ -89,6 +104,7 @@ struct TileShared {
   int inbox;          // [group][member], filled by the cluster.
   int arrivals;       // The barrier that counts the inbox's bytes.
   int totals;         // [group]
+  int exact_table;    // [channel] of four float64 values, for frozen statistics.
 };
 
 // The rows family.
@@ -96,8 +112,58 @@ struct TileShared {
 inline constexpr int kMaxRowStages = 4;
 inline constexpr int kMaxRereadRows = 4096;
 
-NORMD_HOST_DEVICE constexpr int RowsResidentThreads(bool backward, int elements_per_thread) {
-  return !backward && elements_per_thread <= 16 ? 2 * kMaxThreads : kMaxThreads;
+// The elements of a row that one thread can take. Backward also keeps two sums for each.
+NORMD_HOST_DEVICE constexpr int RowsElementsPerThread(bool backward) { return backward ? 16 : 32; }
+inline constexpr int kRowsResidentThreads = kMaxThreads;
+
+// Byte offsets into a block's shared memory, which starts with its packets.
+struct RowsShared {
+  int warps;     // Two areas of a partial for each warp.
+  int inboxes;   // Two of a partial for each part.
+  int arrivals;  // Their barriers.
+  int bias;      // [column / 4][thread] of four floats.
+};
+
+// The direct kernel holds a row in registers. With few packets, it has room to load the parameters
+// along with x.
+inline constexpr int kDirectFewPackets = 2;
+inline constexpr int kDirectMostPackets = 4;
+
+NORMD_HOST_DEVICE constexpr int DirectMostThreads(int packets) {
+  return packets <= kDirectFewPackets ? kMaxThreads : kMaxThreads / 2;
+}
+
+NORMD_HOST_DEVICE constexpr int DirectResidentThreads(int packets) {
+  return packets <= kDirectFewPackets ? 1024 : 1280;
+}
+
+// The columns family.
+
+NORMD_HOST_DEVICE constexpr int ColumnsResidentThreads(bool backward, int packet) {
+  return backward && packet > 4 ? kMaxThreads : 2 * kMaxThreads;
+}
+
+// Byte offsets into a block's shared memory, which starts with its packets.
+struct ColumnsShared {
+  int parameters;     // [depth] of (scale, bias)
+  int table;          // Four arrays of [position].
+  int table_pitch;    // In floats.
+  int scratch;        // Two planes of [row][position].
+  int scratch_pitch;  // In floats.
+  int scratch_plane;  // In floats.
+  int sums;           // [step][thread] of (dbias, dscale)
+};
+
+// The repacking kernel.
+
+inline constexpr int kRepackThreads = 256;
+inline constexpr int kRepackElementsPerThread = 16;
+inline constexpr int kRepackVector = 4;
+
+// A side without vectors needs registers for the place of every element.
+NORMD_HOST_DEVICE constexpr int RepackResidentBlocks(bool reads_vectors, bool writes_vectors) {
+  if (reads_vectors && writes_vectors) return 5;
+  return reads_vectors || writes_vectors ? 4 : 3;
 }
 
 }  // namespace normd::internal

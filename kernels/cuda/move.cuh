@@ -17,10 +17,16 @@ using BitsOf = std::conditional_t<sizeof(T) == 4, uint32_t,
 // A place for one packet of each input in shared memory.
 using Slot = uint32_t;
 
+// A packet in registers, not yet converted. A narrow type leaves the last words unused.
+struct RawPacket {
+  uint32_t word[4];
+};
+
 // A plain kernel leaves out the code for edges and misaligned addresses, and gives the same bits as
 // the other.
 template <Types kTypes, bool kPlain>
 class Mover {
+  static constexpr bool kMixed = kTypes == Types::kMixed;
   using In = std::conditional_t<
       kTypes == Types::kFloat32, float,
       std::conditional_t<kTypes == Types::kBFloat16, __nv_bfloat16,
@@ -31,27 +37,44 @@ class Mover {
   static constexpr int kElements = PacketElements(kTypes);
   using Values = float[kElements];
 
-  // Each thread's slot is this far from its neighbour's.
-  static constexpr int kSlotPitch = sizeof(Packet<In, kElements>);
+  // Each thread's slot is this far from its neighbour's. Where all packets have one size a slot is
+  // an address, and otherwise it counts packets.
+  static constexpr int kSlotPitch = kMixed ? 1 : sizeof(Packet<In, kElements>);
 
   NORMD_DEVICE static Slot FirstSlot() {
-    return AddressOf(SharedAt<char>(threadIdx.x * kSlotPitch));
-  }
-
-  NORMD_DEVICE static SharedAddress Locate(const FullOperand& input, Slot slot) {
-    return slot + input.shared_offset;
+    return kMixed ? threadIdx.x : AddressOf(SharedAt<char>(threadIdx.x * kSlotPitch));
   }
 
   // Starts to copy the packet at `offset` of an input into its slot.
   NORMD_DEVICE static void Fetch(const Operation& op, const FullOperand& input, int64_t offset,
                                  Slot slot, bool last_use) {
-    FetchAs<In>(op, input.data, offset, Locate(input, slot), last_use);
+    const SharedAddress to = Locate(input, slot);
+    WithBits(input, [&]<typename Bits>(Bits) {
+      const Bits* from = static_cast<const Bits*>(input.data) + offset;
+      if (kPlain || offset <= op.last_whole_packet) {
+        CopyAsync<sizeof(Bits) * kElements>(to, from, last_use);
+      } else {
+#pragma unroll 1
+        for (int j = 0; j < kElements && offset + j < op.elements; ++j)
+          static_cast<Bits*>(__cvta_shared_to_generic(to))[j] = from[j];
+      }
+    });
   }
 
   NORMD_DEVICE static void Read(const FullOperand& input, Slot slot, Values& values) {
-    Packet<In, kElements> packet;
-    LoadShared(Locate(input, slot), packet.word);
-    packet.Unpack(values);
+    WithType<In>(input, [&]<typename T>(T) {
+      Packet<T, kElements> packet;
+      LoadShared(Locate(input, slot), packet.word);
+      packet.Unpack(values);
+    });
+  }
+
+  // Puts other values in the place of a float input's packet.
+  NORMD_DEVICE static void Replace(const FullOperand& input, Slot slot, const Values& values) {
+    WithType<In>(input, [&]<typename T>(T) {
+      if constexpr (sizeof(T) > 1)
+        StoreShared(Locate(input, slot), Packet<T, kElements>::Pack(values).word);
+    });
   }
 
   NORMD_DEVICE static void AddResidual(const Operation& op, Slot slot, Values& z) {
@@ -61,46 +84,99 @@ class Mover {
     for (int j = 0; j < kElements; ++j) z[j] += residual[j];
   }
 
+  // Starts to load a whole packet straight into registers.
+  NORMD_DEVICE static RawPacket Load(const FullOperand& input, int64_t offset) {
+    RawPacket raw{};
+    WithBits(input, [&]<typename Bits>(Bits) {
+      const Bits* from = static_cast<const Bits*>(input.data) + offset;
+      if constexpr (!kPlain) {
+        constexpr int kPerWord = 4 / sizeof(Bits);
+#pragma unroll
+        for (int j = 0; j < kElements; ++j)
+          raw.word[j / kPerWord] |= uint32_t{from[j]} << (j % kPerWord * 8 * sizeof(Bits));
+      } else if constexpr (sizeof(Bits) * kElements == 16) {
+        const uint4 words = __ldcs(reinterpret_cast<const uint4*>(from));
+        raw = {words.x, words.y, words.z, words.w};
+      } else if constexpr (sizeof(Bits) * kElements == 8) {
+        const uint2 words = __ldcs(reinterpret_cast<const uint2*>(from));
+        raw = {words.x, words.y};
+      } else {
+        raw = {__ldcs(reinterpret_cast<const uint32_t*>(from))};
+      }
+    });
+    return raw;
+  }
+
+  NORMD_DEVICE static void Unpack(const FullOperand& input, const RawPacket& raw, Values& values) {
+    WithType<In>(input, [&]<typename T>(T) {
+      Packet<T, kElements> packet;
+#pragma unroll
+      for (int i = 0; i < packet.kWords; ++i) packet.word[i] = raw.word[i];
+      packet.Unpack(values);
+    });
+  }
+
   // Writes the elements that `mask` names.
   NORMD_DEVICE static void Store(const Operation& op, const FullOperand& output, int64_t offset,
                                  uint32_t mask, const Values& values) {
-    StoreAs<Out>(op, output.data, offset, mask, values);
+    WithType<Out>(output,
+                  [&]<typename T>(T) { StoreAs<T>(op, output.data, offset, mask, values); });
   }
 
   // Asks L2 for the packet at `offset` of x. Requests go one lane at a time, so the packet that
   // starts a line asks for all of it. This may come before Enter.
   NORMD_DEVICE static void Anticipate(const Operation& op, int64_t offset) {
-    const In* packet = static_cast<const In*>(op.x.data) + offset;
+    const int size = kMixed ? op.x.element_bytes : sizeof(In);
+    const char* packet = static_cast<const char*>(op.x.data) + offset * size;
     if (reinterpret_cast<uintptr_t>(packet) % kLineBytes == 0 &&
-        offset + static_cast<int>(kLineBytes / sizeof(In)) <= op.elements) {
+        (op.elements - offset) * size >= kLineBytes)
       PrefetchLine(packet);
-    }
   }
 
   // An int8 x stays in whole steps, and this is the size of one.
   NORMD_DEVICE static float Unit(const Operation& op) {
-    return kTypes == Types::kInt8 ? static_cast<float>(op.x_quant_scale) : 1;
+    return kTypes == Types::kInt8 || kMixed ? op.x_unit : 1;
   }
 
   // A mean that the launch is given, in those steps.
   NORMD_DEVICE static float InSteps(const Operation& op, const Pending& mean) {
-    if (kTypes != Types::kInt8) return mean.Get(op.mean);
+    if (kMixed ? op.x.dtype != DType::kInt8 : kTypes != Types::kInt8) return mean.Get(op.mean);
     return static_cast<float>(mean.Get<double>(op.mean) / op.x_quant_scale);
   }
 
  private:
-  template <typename T>
-  NORMD_DEVICE static void FetchAs(const Operation& op, const void* tensor, int64_t offset,
-                                   SharedAddress to, bool last_use) {
-    const BitsOf<T>* from = static_cast<const BitsOf<T>*>(tensor) + offset;
-    if (kPlain || offset <= op.last_whole_packet) {
-      CopyAsync<sizeof(T) * kElements>(to, from, last_use);
+  // Calls body with a value of the tensor's type, which is `Fixed` unless the types are mixed.
+  template <typename Fixed, typename Body>
+  NORMD_DEVICE static void WithType(const FullOperand& tensor, const Body& body) {
+    if constexpr (!kMixed) {
+      body(Fixed());
+    } else if (tensor.element_bytes == 4) {
+      body(float());
+    } else if (tensor.element_bytes == 1) {
+      body(int8_t());
+    } else if (tensor.dtype == DType::kFloat16) {
+      body(__half());
     } else {
-#pragma unroll 1
-      for (int j = 0; j < kElements && offset + j < op.elements; ++j) {
-        static_cast<BitsOf<T>*>(__cvta_shared_to_generic(to))[j] = from[j];
-      }
+      body(__nv_bfloat16());
     }
+  }
+
+  template <typename Body>
+  NORMD_DEVICE static void WithBits(const FullOperand& input, const Body& body) {
+    if constexpr (!kMixed) {
+      body(BitsOf<In>());
+    } else if (input.element_bytes == 4) {
+      body(uint32_t());
+    } else if (input.element_bytes == 2) {
+      body(uint16_t());
+    } else {
+      body(uint8_t());
+    }
+  }
+
+  NORMD_DEVICE static SharedAddress Locate(const FullOperand& input, Slot slot) {
+    if (!kMixed) return slot + input.shared_offset;
+    return SharedBase() + input.shared_offset + slot * (kElements * input.element_bytes);
   }
 
   // Streaming stores leave L2 to the inputs that will be read again.
@@ -117,8 +193,10 @@ class Mover {
     if (kPlain || (mask == kFullMask<kElements> && op.last_whole_packet >= 0)) {
       if constexpr (packet.kWords == 4) {
         __stcs(reinterpret_cast<uint4*>(to), make_uint4(word[0], word[1], word[2], word[3]));
-      } else {
+      } else if constexpr (packet.kWords == 2) {
         __stcs(reinterpret_cast<uint2*>(to), make_uint2(word[0], word[1]));
+      } else {
+        __stcs(reinterpret_cast<uint32_t*>(to), word[0]);
       }
     } else {
       constexpr int kPerWord = 4 / sizeof(T);

@@ -53,6 +53,7 @@ struct Operation {
   float epsilon;
   float share;           // One element's share of its statistic.
   float out_multiplier;  // Turns y into int8 steps.
+  float x_unit;          // The size of a step of an int8 x, and otherwise 1.
   double x_quant_scale;
 
   // These turn a statistic's number into its position on the kept axes.

@@ -24,7 +24,8 @@ inline constexpr uint32_t kFullMask = (1U << kElements) - 1;
 
 // Whether squares of x can leave float32's range.
 template <Types kTypes>
-inline constexpr bool kIsWide = kTypes == Types::kFloat32 || kTypes == Types::kBFloat16;
+inline constexpr bool kIsWide =
+    kTypes == Types::kFloat32 || kTypes == Types::kBFloat16 || kTypes == Types::kMixed;
 
 // The elements j of a packet for which 0 <= first + j < length.
 template <int kElements>
@@ -35,7 +36,7 @@ NORMD_DEVICE uint32_t MaskOf(int first, int length) {
 }
 
 template <typename T, int kElements>
-struct alignas(sizeof(T) * kElements < 16 ? 8 : 16) Packet {
+struct alignas(sizeof(T) * kElements < 16 ? sizeof(T) * kElements : 16) Packet {
   static constexpr int kWords = sizeof(T) * kElements / 4;
   uint32_t word[kWords];
 

@@ -22,9 +22,10 @@ const void* PickBool(bool value, const Pick& pick) {
   return PickAmong<false, true>(value, pick);
 }
 
+// Every family is built for these. Only forward tiles have kernels of their own for int8.
 template <typename Pick>
-const void* PickFloatTypes(Types types, const Pick& pick) {
-  return PickAmong<Types::kFloat32, Types::kFloat16, Types::kBFloat16>(types, pick);
+const void* PickTypes(Types types, const Pick& pick) {
+  return PickAmong<Types::kFloat32, Types::kFloat16, Types::kBFloat16, Types::kMixed>(types, pick);
 }
 
 // The form in which cudaLaunchKernel takes a kernel.

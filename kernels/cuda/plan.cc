@@ -17,19 +17,55 @@ using internal::CheckWorkspace;
 using internal::Hold;
 using internal::Types;
 
-std::vector<const void*> TunedKernels() {
+std::vector<const void*> Distinct(std::vector<const void*> kernels) {
+  std::erase(kernels, nullptr);
+  std::sort(kernels.begin(), kernels.end());
+  kernels.erase(std::unique(kernels.begin(), kernels.end()), kernels.end());
+  return kernels;
+}
+
+// The kernels that take dynamic shared memory.
+std::vector<const void*> WalkKernels() {
   std::vector<const void*> kernels;
   for (const Types types : internal::kAllTypes) {
     for (const bool plain : {false, true}) {
       internal::ListTileKernels(types, plain, kernels);
       internal::ListSlabKernels(types, plain, kernels);
       internal::ListRowsKernels(types, plain, kernels);
+      internal::ListColumnsKernels(types, plain, kernels);
     }
   }
-  std::erase(kernels, nullptr);
-  std::sort(kernels.begin(), kernels.end());
-  kernels.erase(std::unique(kernels.begin(), kernels.end()), kernels.end());
-  return kernels;
+  return Distinct(kernels);
+}
+
+std::vector<const void*> OtherKernels() {
+  std::vector<const void*> kernels = {internal::StepKernel(), internal::SmallKernel(),
+                                      internal::SmallTableKernel()};
+  for (const Types types : internal::kAllTypes) kernels.push_back(internal::ColumnSumKernel(types));
+  for (const internal::SumTerm term : internal::kSumTerms)
+    kernels.push_back(internal::SumKernel(term));
+  for (const DType dtype : kDTypes) {
+    for (const bool reads_vectors : {false, true}) {
+      for (const bool writes_vectors : {false, true})
+        kernels.push_back(internal::RepackKernel(SizeOf(dtype), reads_vectors, writes_vectors));
+    }
+  }
+  return Distinct(kernels);
+}
+
+// Some devices that report cooperative launches refuse them, depending on how they are shared.
+absl::StatusOr<bool> AcceptsCooperativeLaunch() {
+  cudaStream_t created = nullptr;
+  NORMD_CUDA(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking));
+  const std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> stream(created,
+                                                                          cudaStreamDestroy);
+  internal::Program no_steps{};
+  void* argument = &no_steps;
+  const cudaError_t error = cudaLaunchCooperativeKernel(
+      internal::SmallKernel(), dim3(1), dim3(internal::kWarp), &argument, 0, stream.get());
+  // The caller's own next check must not find this error.
+  if (error != cudaSuccess) cudaGetLastError();
+  return error == cudaSuccess;
 }
 
 }  // namespace
@@ -53,17 +89,15 @@ absl::StatusOr<DeviceInfo> Initialize() {
   info.memory_bytes_per_second = int64_t{2000} * kilohertz * properties.memoryBusWidth / 8;
   // Asking about a kernel loads it, so no launch has to.
   cudaFuncAttributes attributes{};
-  for (const void* kernel :
-       {internal::SumKernel(), internal::StepKernel(), internal::SmallKernel(),
-        internal::SmallTableKernel(), internal::ColumnSumKernel(Types::kFloat32),
-        internal::ColumnSumKernel(Types::kFloat16), internal::ColumnSumKernel(Types::kBFloat16)}) {
-    NORMD_CUDA(cudaFuncGetAttributes(&attributes, kernel));
+  for (const void* kernel : OtherKernels()) NORMD_CUDA(cudaFuncGetAttributes(&attributes, kernel));
+  if (info.cooperative_launch) {
+    NORMD_ASSIGN_OR_RETURN(info.cooperative_launch, AcceptsCooperativeLaunch());
   }
   // What counts is the architecture that the code was built for.
   info.dependent_launch = attributes.ptxVersion >= 90;
   const bool clusters = attributes.ptxVersion >= 90 && properties.clusterLaunch != 0;
   if (clusters) info.max_cluster_blocks = 16;
-  for (const void* kernel : TunedKernels()) {
+  for (const void* kernel : WalkKernels()) {
     NORMD_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     info.shared_bytes_per_block));
     if (!clusters) continue;
@@ -85,10 +119,10 @@ struct Plan::State {
 };
 
 absl::StatusOr<Plan> Plan::Create(const Problem& problem, const DeviceInfo& device,
-                                  std::optional<Tier> tier) {
+                                  std::optional<Tier> tier, PlanOptions options) {
   if (device.multiprocessors < 1)
     return Invalid("the device has no multiprocessors; expected the result of Initialize");
-  const auto schedule = internal::MakeSchedule(problem.form(), device, tier);
+  const auto schedule = internal::MakeSchedule(problem.form(), device, tier, options);
   if (!schedule) {
     return absl::FailedPreconditionError(
         absl::StrCat("the ", Name(tier.value_or(Tier::kGeneral)),

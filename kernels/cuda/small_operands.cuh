@@ -24,6 +24,10 @@ class Position {
            inner_ * operand.kept_stride[2] + depth_ * operand.depth_stride;
   }
 
+  NORMD_DEVICE int64_t Along(const int64_t (&kept_stride)[kMaxKeptAxes]) const {
+    return outer_ * kept_stride[0] + middle_ * kept_stride[1] + inner_ * kept_stride[2];
+  }
+
  private:
   int outer_, middle_, inner_, depth_;
 };

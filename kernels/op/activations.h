@@ -2,7 +2,8 @@
 //
 // Value(z) is the activation of z, and Gradient(z, dy) is the gradient at its input z. Both are
 // written so that NaN passes through. `Math` supplies the arithmetic of a back end, as ExactMath
-// below does for the general path.
+// below does for the general path. kOnlySelects says that the gradient is always dy or 0, and so
+// is exact in any type.
 
 #ifndef KERNELS_OP_ACTIVATIONS_H_
 #define KERNELS_OP_ACTIVATIONS_H_
@@ -24,6 +25,7 @@ struct ExactMath {
 
 struct Identity {
   static constexpr const char* kName = "none";
+  static constexpr bool kOnlySelects = true;
 
   template <typename Math, typename Real>
   NORMD_HOST_DEVICE static Real Value(Math, Real z, Real /*alpha*/) {
@@ -37,6 +39,7 @@ struct Identity {
 
 struct Relu {
   static constexpr const char* kName = "relu";
+  static constexpr bool kOnlySelects = true;
 
   template <typename Math, typename Real>
   NORMD_HOST_DEVICE static Real Value(Math, Real z, Real /*alpha*/) {
@@ -50,6 +53,7 @@ struct Relu {
 
 struct LeakyRelu {
   static constexpr const char* kName = "leaky_relu";
+  static constexpr bool kOnlySelects = false;
 
   template <typename Math, typename Real>
   NORMD_HOST_DEVICE static Real Value(Math, Real z, Real alpha) {
@@ -63,6 +67,7 @@ struct LeakyRelu {
 
 struct Silu {
   static constexpr const char* kName = "silu";
+  static constexpr bool kOnlySelects = false;
 
   template <typename Math, typename Real>
   NORMD_HOST_DEVICE static Real Value(Math, Real z, Real /*alpha*/) {
@@ -98,6 +103,17 @@ NORMD_HOST_DEVICE void WithActivation(Activation activation, const Body& body) {
   }
 }
 #pragma GCC diagnostic pop
+
+NORMD_HOST_DEVICE bool OnlySelects(Activation activation) {
+  bool only_selects = false;
+  WithActivation(activation, [&](auto function) { only_selects = function.kOnlySelects; });
+  return only_selects;
+}
+
+// Frozen statistics may lie any distance from the data, and that distance multiplies the
+// rounding errors in z and in dscale. Past this many deviations, the gradient is worked out in
+// float64.
+inline constexpr float kFarDeviations = 4;
 
 NORMD_HOST_DEVICE double Activate(Activation activation, double alpha, double z) {
   WithActivation(activation, [&](auto function) { z = function.Value(ExactMath(), z, alpha); });

@@ -5,6 +5,7 @@
 #define KERNELS_OP_OPERANDS_H_
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <initializer_list>
 #include <utility>
@@ -35,6 +36,12 @@ class EnumSet {
   constexpr EnumSet& operator-=(EnumSet other) { return *this = *this - other; }
   constexpr void insert(Enum value) { *this |= EnumSet{value}; }
   constexpr bool operator==(const EnumSet&) const = default;
+
+  // A set is its own iterator, which gives its members by their numbers.
+  constexpr EnumSet begin() const { return *this; }
+  constexpr EnumSet end() const { return {}; }
+  constexpr Enum operator*() const { return static_cast<Enum>(std::countr_zero(bits_)); }
+  constexpr void operator++() { bits_ &= bits_ - 1; }
 
  private:
   uint32_t bits_ = 0;

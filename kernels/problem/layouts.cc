@@ -3,87 +3,163 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 namespace normd::internal {
 namespace {
 
 constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
 
-bool VariesParameters(const Axis& axis) {
-  return (axis.stride[kScale] | axis.stride[kBias] | axis.stride[kDscale] | axis.stride[kDbias]) !=
-         0;
-}
-
-// Full-size operands must be packed alike; the rest get 32-bit offsets.
-bool StridesFit(const Form& form) {
-  for (const Operand operand : AllOperands()) {
-    if (!form.has(operand)) continue;
-    const bool full_size = ShapeOf(operand) == OperandShape::kLikeX;
-    int64_t packed = 1;
-    int64_t furthest = 0;
-    for (int i = form.rank; i-- > 0;) {
-      const Axis& axis = form.axes[i];
-      if (full_size && axis.stride[operand] != packed) return false;
-      packed *= axis.extent;
-      furthest += (axis.extent - 1) * axis.stride[operand];
-    }
-    if (!full_size && furthest > kMaxIndex) return false;
+bool IsPacked(const Form& form, Operand operand) {
+  int64_t packed = 1;
+  for (int i = form.rank; i-- > 0;) {
+    if (form.axes[i].stride[operand] != packed) return false;
+    packed *= form.axes[i].extent;
   }
   return true;
 }
 
-// The tuned paths work in float32.
-bool NeedsFloat64(const Form& form) {
-  const Settings& settings = form.settings;
-  // Below this epsilon, squares that underflow would matter. The other limits
-  // keep products of the settings within range.
-  const auto moderate = [](double scale) { return scale > 1e-15 && scale < 1e15; };
-  const bool in_range = settings.epsilon >= 1e-20 && settings.epsilon < 1e30 &&
-                        std::abs(settings.alpha) < 1e30 && moderate(settings.x_quant_scale) &&
-                        moderate(settings.out_quant_scale);
-  // Frozen statistics may lie any distance from the data, and float32's error
-  // in dscale grows with that distance.
-  return form.dtype[kX] == DType::kFloat64 || !in_range || (settings.frozen && form.has(kDscale));
+// Parameters and statistics get 32-bit offsets.
+bool SmallOperandsFit(const Form& form) {
+  return std::ranges::all_of(AllOperands(), [&](Operand operand) {
+    if (!form.has(operand) || ShapeOf(operand) == OperandShape::kLikeX) return true;
+    int64_t furthest = 0;
+    for (int i = 0; i < form.rank; ++i)
+      furthest += (form.axes[i].extent - 1) * form.axes[i].stride[operand];
+    return furthest <= kMaxIndex;
+  });
+}
+
+// Takes a form's axes from the innermost outward.
+class AxisReader {
+ public:
+  explicit AxisReader(const Form& form) : form_(form), next_(form.rank - 1) {}
+
+  // Each of these returns the extent that it took, which is 1 if the next axis does not suit it.
+
+  int64_t TakeUniform() { return NextIsReduced() && !VariesParameters(Next()) ? Take() : 1; }
+
+  int64_t TakeDepth() { return NextIsReduced() && VariesParameters(Next()) ? TakeReduced() : 1; }
+
+  int64_t TakeReduced() {
+    if (!NextIsReduced()) return 1;
+    axes_.depth = next_;
+    return Take();
+  }
+
+  // With `shared`, it stops at an axis along which parameters vary.
+  int64_t TakeKept(bool shared = false) {
+    int64_t extent = 1;
+    while (next_ >= 0 && !Next().reduced && kept_ > 0 && !(shared && VariesParameters(Next()))) {
+      axes_.kept[--kept_] = next_;
+      extent *= Take();
+    }
+    return extent;
+  }
+
+  bool done() const { return next_ < 0; }
+  const SmallAxes& axes() const { return axes_; }
+
+ private:
+  const Axis& Next() const { return form_.axes[next_]; }
+  bool NextIsReduced() const { return next_ >= 0 && Next().reduced; }
+  int64_t Take() { return form_.axes[next_--].extent; }
+
+  const Form& form_;
+  int next_;
+  int kept_ = kMaxKeptAxes;
+  SmallAxes axes_;
+};
+
+std::optional<Dense> FindDense(const Form& form) {
+  AxisReader reader(form);
+  Dense dense;
+  dense.length = reader.TakeUniform();
+  dense.depth = reader.TakeDepth();
+  dense.groups = reader.TakeKept();
+  dense.rows = reader.TakeUniform();
+  if (dense.rows > 1) dense.outer = reader.TakeKept();
+  dense.axes = reader.axes();
+  if (!reader.done() || dense.outer * dense.channels() > kMaxIndex / 2) return std::nullopt;
+  return dense;
+}
+
+// The rows and columns walks keep no running statistics and share none with other ranks. They hold
+// a parameter for each element of a statistic, so those must vary there, or be absent.
+bool SuitsLayerWalks(const Form& form, const SmallAxes& axes) {
+  const OperandSet present(form.present);
+  if (axes.depth < 0 || form.settings.frozen || form.statistics > kMaxIndex / 2 ||
+      form.count > kMaxIndex / 2 ||
+      present.has_any(OperandsOf(OperandShape::kRunning) | OperandsOf(OperandShape::kShard))) {
+    return false;
+  }
+  return VariesParameters(form.axes[axes.depth]) ||
+         !present.has_any(OperandsOf(OperandShape::kParameter));
+}
+
+std::optional<Rows> FindRows(const Form& form, bool packed) {
+  AxisReader reader(form);
+  Rows rows{.gapped = !packed};
+  rows.alignment = rows.width = reader.TakeReduced();
+  rows.rows_per_set = reader.TakeKept(/*shared=*/true);
+  rows.sets = reader.TakeKept();
+  rows.axes = reader.axes();
+  if (!reader.done() || !SuitsLayerWalks(form, rows.axes) || rows.sets * rows.width > kMaxIndex / 2)
+    return std::nullopt;
+  for (const Operand operand : MovedTensors(form)) {
+    if (StrideOn(form, rows.axes.depth, operand) != 1) return std::nullopt;
+    for (const int axis : rows.axes.kept)
+      rows.alignment = std::gcd(rows.alignment, StrideOn(form, axis, operand));
+  }
+  return rows;
+}
+
+std::optional<Columns> FindColumns(const Form& form) {
+  AxisReader reader(form);
+  Columns columns{};
+  columns.inner = reader.TakeKept(/*shared=*/true);
+  columns.depth = reader.TakeReduced();
+  columns.outer = reader.TakeKept(/*shared=*/true);
+  columns.axes = reader.axes();
+  if (!reader.done() || columns.inner == 1 || !SuitsLayerWalks(form, columns.axes))
+    return std::nullopt;
+  return columns;
 }
 
 }  // namespace
 
-std::optional<Dense> FindDense(const Form& form) {
-  if (form.elements() == 0 || NeedsFloat64(form) || !StridesFit(form)) {
-    return std::nullopt;
-  }
-  Dense dense;
-  int next = form.rank - 1;
-  int kept = kMaxKeptAxes;
-  const auto take_reduced = [&](bool with_parameters, int64_t& extent) {
-    if (next < 0 || !form.axes[next].reduced ||
-        VariesParameters(form.axes[next]) != with_parameters)
-      return false;
-    extent = form.axes[next--].extent;
-    return true;
-  };
-  const auto take_kept = [&](int64_t& extent) {
-    for (; next >= 0 && !form.axes[next].reduced && kept > 0; --next) {
-      extent *= form.axes[next].extent;
-      dense.kept_axes[--kept] = next;
-    }
-  };
-  take_reduced(false, dense.length);
-  if (take_reduced(true, dense.depth)) dense.depth_axis = next + 1;
-  take_kept(dense.groups);
-  if (take_reduced(false, dense.rows)) take_kept(dense.outer);
-  if (next >= 0 || dense.outer * dense.channels() > kMaxIndex / 2) return std::nullopt;
-  return dense;
+bool VariesParameters(const Axis& axis) {
+  return std::ranges::any_of(AllOperands(), [&](Operand operand) {
+    return axis.stride[operand] != 0 && InfoOf(operand).shape == OperandShape::kParameter;
+  });
 }
 
-int64_t StatisticsPerParameterSet(const Form& form, const Dense& dense) {
-  int64_t count = 1;
-  for (int i = kMaxKeptAxes - 1; i >= 0 && dense.kept_axes[i] >= 0; --i) {
-    const Axis& axis = form.axes[dense.kept_axes[i]];
-    if (VariesParameters(axis)) break;
-    count *= axis.extent;
+OperandSet MovedTensors(const Form& form) {
+  OperandSet tensors = OperandSet(form.present) & OperandsOf(OperandShape::kLikeX);
+  // Backward, the residual matters only to undo an activation.
+  if (form.backward() ? form.settings.activation == Activation::kNone : !form.applies())
+    tensors -= {kResidual};
+  return tensors;
+}
+
+bool SuitsFloat32(const Form& form) {
+  for (const Operand operand : MovedTensors(form)) {
+    if (form.dtype[operand] == DType::kFloat64) return false;
   }
-  return count;
+  const Settings& settings = form.settings;
+  // Below this epsilon, squares that underflow would matter. The other limits keep products of the
+  // settings within range.
+  const auto moderate = [](double scale) { return scale > 1e-15 && scale < 1e15; };
+  return settings.epsilon >= 1e-20 && settings.epsilon < 1e30 && std::abs(settings.alpha) < 1e30 &&
+         moderate(settings.x_quant_scale) && moderate(settings.out_quant_scale);
+}
+
+Layouts FindLayouts(const Form& form) {
+  if (form.elements() == 0 || !SuitsFloat32(form) || !SmallOperandsFit(form)) return {};
+  bool packed = true;
+  for (const Operand operand : MovedTensors(form)) packed &= IsPacked(form, operand);
+  if (!packed) return {.rows = FindRows(form, false)};
+  return {FindDense(form), FindRows(form, true), FindColumns(form)};
 }
 
 }  // namespace normd::internal

@@ -1,41 +1,87 @@
+// The arrangements of memory that the tuned paths can walk, on either processor.
+
 #ifndef KERNELS_PROBLEM_LAYOUTS_H_
 #define KERNELS_PROBLEM_LAYOUTS_H_
 
 #include <cstdint>
 #include <optional>
 
+#include "kernels/op/operands.h"
 #include "normd/kernels/form.h"
 
 namespace normd::internal {
 
 inline constexpr int kMaxKeptAxes = 3;
 
-// A problem that the tuned paths can take: x and every tensor of its shape are
-// one packed array
+// The axes of the form along which parameters and statistics can vary; -1 is no axis.
+struct SmallAxes {
+  int kept[kMaxKeptAxes] = {-1, -1, -1};  // Outermost first.
+  int depth = -1;                         // The reduced one.
+};
+
+// x and every tensor of its shape are one packed array
 //
 //     [outer][rows][groups][depth][length]
 //
-// with a statistic for each (outer, group). Parameters never vary along rows
-// or length. A "channel" is one (group, depth) pair.
+// with a statistic for each (outer, group). Parameters never vary along rows or length. A channel
+// is one (group, depth) pair.
 //
 //                        outer  rows  groups  depth  length
 //   batch, NCHW            .     N      C       .      HW
 //   batch, NHWC            .    NHW     C       .      .
 //   group, NCHW            .     .     N*G     C/G     HW
 //   group, NHWC            N     HW     G      C/G     .
-//   layer                  .     .    tokens  hidden   .
 struct Dense {
   int64_t outer = 1;
   int64_t rows = 1;
   int64_t groups = 1;
   int64_t depth = 1;
   int64_t length = 1;
-  // Indices into the form's axes, outermost first; -1 for none.
-  int kept_axes[kMaxKeptAxes] = {-1, -1, -1};
-  int depth_axis = -1;
+  SmallAxes axes;
 
   int64_t channels() const { return groups * depth; }
 };
+
+// Every statistic is one row of `width` neighbouring elements, as in layer norm over the last axis.
+// The rows of a set share their parameters.
+struct Rows {
+  int64_t sets;
+  int64_t rows_per_set;
+  int64_t width;
+  // Whether any tensor has its rows apart, or in an order of its own.
+  bool gapped;
+  // Every row of every tensor starts at a multiple of this many elements.
+  int64_t alignment;
+  SmallAxes axes;
+};
+
+// The tensors are one packed array [outer][depth][inner], with a statistic for each (outer, inner)
+// and parameters along depth, as in layer norm over the C of NCHW.
+struct Columns {
+  int64_t outer;
+  int64_t depth;
+  int64_t inner;
+  SmallAxes axes;
+};
+
+// A form may fit several layouts, or none.
+struct Layouts {
+  std::optional<Dense> dense;
+  std::optional<Rows> rows;
+  std::optional<Columns> columns;
+
+  bool any() const { return dense || rows || columns; }
+};
+
+Layouts FindLayouts(const Form& form);
+
+// Whether float32 arithmetic can meet the error bound, as every tuned path needs.
+bool SuitsFloat32(const Form& form);
+
+// The tensors of the shape of x that the problem reads or writes.
+OperandSet MovedTensors(const Form& form);
+
+bool VariesParameters(const Axis& axis);
 
 // These take -1 for an axis that is not there.
 inline int64_t ExtentOf(const Form& form, int axis) {
@@ -44,11 +90,6 @@ inline int64_t ExtentOf(const Form& form, int axis) {
 inline int64_t StrideOn(const Form& form, int axis, int operand) {
   return axis < 0 ? 0 : form.axes[axis].stride[operand];
 }
-
-std::optional<Dense> FindDense(const Form& form);
-
-// How many consecutive statistics share all their parameters.
-int64_t StatisticsPerParameterSet(const Form& form, const Dense& dense);
 
 }  // namespace normd::internal
 

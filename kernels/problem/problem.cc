@@ -4,6 +4,7 @@
 
 #include "kernels/problem/binder.h"
 #include "kernels/problem/checks.h"
+#include "kernels/problem/collapse.h"
 #include "normd/kernels/status.h"
 
 namespace normd {
@@ -13,42 +14,8 @@ using internal::Axis;
 using internal::Form;
 using internal::Source;
 
-bool CanMerge(const Axis& outer, const Axis& inner) {
-  if (outer.reduced != inner.reduced || outer.extent == 0 || inner.extent == 0) return false;
-  for (const Operand operand : AllOperands()) {
-    if (outer.stride[operand] != inner.stride[operand] * inner.extent) return false;
-  }
-  return true;
-}
-
-// Puts the axes in memory order and merges neighbours, so that one memory
-// layout has one form however the caller described it.
-void Collapse(Form& form) {
-  Axis* const begin = form.axes;
-  Axis* const end =
-      std::remove_if(begin, begin + form.rank, [](const Axis& axis) { return axis.extent == 1; });
-  // An insertion sort: stable, and unlike std::stable_sort it never allocates.
-  const auto outside = [](const Axis& a, const Axis& b) { return a.stride[kX] > b.stride[kX]; };
-  for (Axis* axis = begin; axis != end; ++axis) {
-    std::rotate(std::upper_bound(begin, axis, *axis, outside), axis, axis + 1);
-  }
-  form.rank = 0;
-  for (const Axis* axis = begin; axis != end; ++axis) {
-    Axis merged = *axis;
-    if (form.rank > 0 && CanMerge(form.axes[form.rank - 1], merged)) {
-      merged.extent *= form.axes[--form.rank].extent;
-    }
-    form.axes[form.rank++] = merged;
-  }
-  form.statistics = form.count = 1;
-  form.settings.uniform_scale = true;
-  for (int i = form.rank; i-- > 0;) {
-    Axis& axis = form.axes[i];
-    axis.stride[internal::kStatisticId] = axis.reduced ? 0 : form.statistics;
-    (axis.reduced ? form.count : form.statistics) *= axis.extent;
-    if (axis.reduced && axis.stride[kScale] != 0) form.settings.uniform_scale = false;
-  }
-}
+// A broadcast x can be far larger once it is packed, so repacking has a limit even by default.
+int64_t DefaultRepackLimit(const Problem& problem) { return 8 * problem.bytes() + (64 << 20); }
 
 void Configure(const ProblemSpec& spec, const TensorSpec& x, Form& form) {
   const Descriptor& norm = spec.norm;
@@ -85,8 +52,24 @@ absl::StatusOr<Problem> Problem::Create(const ProblemSpec& spec) {
   NORMD_ASSIGN_OR_RETURN(problem.form_.present, internal::CheckFields(spec));
   NORMD_RETURN_IF_ERROR(internal::BindOperands(spec, problem.specs_, problem.form_));
   Configure(spec, problem.specs_[kX], problem.form_);
-  Collapse(problem.form_);
+  // One memory layout has one form, however the caller described it.
+  internal::SortAxes(problem.form_,
+                     [](const Axis& a, const Axis& b) { return a.stride[kX] > b.stride[kX]; });
+  internal::MergeAxes(problem.form_);
+  problem.form_.most_repacked_bytes = DefaultRepackLimit(problem);
   return problem;
+}
+
+int64_t Problem::bytes() const {
+  int64_t total = 0;
+  for (const Operand operand : AllOperands()) total += has(operand) ? specs_[operand].Bytes() : 0;
+  return total;
+}
+
+Problem Problem::WithRepackLimit(int64_t bytes) const {
+  Problem limited = *this;
+  limited.form_.most_repacked_bytes = std::clamp<int64_t>(bytes, 0, form_.most_repacked_bytes);
+  return limited;
 }
 
 absl::Status Problem::CheckBuffers(const Buffers& buffers) const {

@@ -49,10 +49,12 @@ absl::StatusOr<size_t> SizeOfAllocation(void* start) {
 
 class CudaDevice : public Device {
  public:
-  CudaDevice(int index, const cuda::DeviceInfo& info) : index_(index), info_(info) {}
+  CudaDevice(int index, const cuda::DeviceInfo& info, cuda::PlanOptions options)
+      : index_(index), info_(info), options_(options) {}
 
   absl::StatusOr<std::unique_ptr<Kernel>> Plan(const Problem& problem) const override {
-    NORMD_ASSIGN_OR_RETURN(cuda::Plan plan, cuda::Plan::Create(problem, info_));
+    NORMD_ASSIGN_OR_RETURN(cuda::Plan plan,
+                           cuda::Plan::Create(problem, info_, std::nullopt, options_));
     return std::make_unique<CudaKernel>(std::move(plan));
   }
 
@@ -126,6 +128,7 @@ class CudaDevice : public Device {
  private:
   const int index_;
   const cuda::DeviceInfo info_;
+  const cuda::PlanOptions options_;
   const std::shared_ptr<Heap> heap_ = std::make_shared<Heap>();
 };
 
@@ -156,7 +159,8 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpu(int index, const DeviceOptions& 
         absl::StrCat("the kernels do not load on compute ", properties.major, ".", properties.minor,
                      "; build with NORMD_CUDA_ARCHS=release (", info.status().message(), ")"));
   }
-  auto device = std::make_unique<CudaDevice>(index, *info);
+  auto device = std::make_unique<CudaDevice>(index, *info,
+                                             cuda::PlanOptions{.shared_gpu = options.shared_gpu});
   device->name = absl::StrCat("cuda:", index);
   device->description = properties.name;
   device->total_bytes = properties.totalGlobalMem;

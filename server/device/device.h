@@ -100,6 +100,7 @@ struct DeviceOptions {
   size_t device_bytes = size_t{2} << 30;
   // For one large problem on the CPU; 0 takes one for each core.
   int cpu_threads = 0;
+  bool shared_gpu = false;
 };
 
 int UsableCores();

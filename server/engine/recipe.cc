@@ -61,10 +61,17 @@ ProblemSpec ShardPass(const ProblemSpec& spec, Pass pass) {
   return shard;
 }
 
+// Repacking must not push a call past the default pools, where it could not run at all. The limit
+// is a constant so that neither the flags nor the transport can change a call's bits.
+Problem WithinDefaultPools(const Problem& problem) {
+  constexpr int64_t kMostBytes = int64_t{1792} << 20;
+  return problem.WithRepackLimit(kMostBytes - problem.bytes());
+}
+
 absl::Status AddPhases(ProblemSpec spec, bool synchronized, std::vector<Problem>& phases) {
   const auto add = [&](const ProblemSpec& phase) -> absl::Status {
     NORMD_ASSIGN_OR_RETURN(Problem problem, Problem::Create(phase));
-    phases.push_back(std::move(problem));
+    phases.push_back(WithinDefaultPools(problem));
     return absl::OkStatus();
   };
   if (!synchronized) return add(spec);
@@ -76,7 +83,7 @@ absl::Status AddPhases(ProblemSpec spec, bool synchronized, std::vector<Problem>
   NORMD_ASSIGN_OR_RETURN(const Problem moments, Problem::Create(ShardPass(spec, Pass::kMoments)));
   const TensorSpec& shard = moments.spec(kShardOut);
   if (!spec.inputs[kSavedMean]) {
-    phases.push_back(moments);
+    phases.push_back(WithinDefaultPools(moments));
     spec.inputs[kGlobalMoments] = shard;
   }
   if (spec.pass == Pass::kBackward) {

@@ -11,26 +11,40 @@
 
 namespace normd::bench {
 
-struct Case {
+inline constexpr const char* kCaseColumns =
+    "name,kind,dtype,layout,shape,groups,activation,variant";
+
+// A row of a case list. docs/performance.md explains the columns.
+struct Row {
   std::string name;
   Descriptor norm;
   DType dtype;
-  Dims shape;  // N, C, spatial, whatever the layout.
+  Dims shape;
+  std::string variant;
 
-  // `variant` is forward, backward, inference, or int8 (forward, in and out).
-  // All have a scale and, except RMS, a bias; batch norm has running statistics.
-  absl::StatusOr<ProblemSpec> Spec(const std::string& variant) const;
-  // As a row of a case list.
   std::string ToCsv() const;
 };
 
-// Columns: name, kind, dtype, layout, shape, groups, activation.
+struct Case {
+  std::string name;
+  std::string csv;  // Its values of kCaseColumns.
+  ProblemSpec forward;
+  TensorSpec dy;
+
+  // `pass` is forward, backward, inference, or int8 (forward, in and out).
+  absl::StatusOr<ProblemSpec> Spec(const std::string& pass) const;
+};
+
+// Every case has a scale and, except RMS, a bias. Batch norm has running statistics.
+absl::StatusOr<Case> MakeCase(const Row& row);
+
+// `line` may leave out the variant, or go on past it.
+absl::StatusOr<Case> ParseCase(absl::string_view line);
+
 absl::StatusOr<std::vector<Case>> ReadCases(const std::string& path);
 
-// Dense layers of 1 to 256 MiB. Half of the channel counts are arbitrary
-// numbers, and so are all spatial extents.
-// With `usual`, every extent is instead one that models often have.
-std::vector<Case> RandomCases(int count, uint64_t seed, bool usual = false);
+// The bytes of the tensors of the shape of x, each counted once.
+int64_t MovedBytes(const Problem& problem);
 
 }  // namespace normd::bench
 

@@ -19,12 +19,17 @@ import torch_peers
 from layer import Layer, keep_freed_memory
 
 HERE = Path(__file__).parent
+LISTS = [HERE / "cases.csv", HERE / "model_cases.csv"]
 Row = dict[str, str]
 
 
-def rows_from(*command: str | Path) -> list[Row]:
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return list(csv.DictReader(io.StringIO(output)))
+def rows_from(lists: list[Path], *command: str | Path) -> list[Row]:
+    """Runs the command on each case list, which is its last argument."""
+    rows = []
+    for path in lists:
+        output = subprocess.run([*command, path], check=True, stdout=subprocess.PIPE, text=True)
+        rows += [row | {"list": path.name} for row in csv.DictReader(io.StringIO(output.stdout))]
+    return rows
 
 
 def compile_ahead(row: Row) -> None:
@@ -60,13 +65,13 @@ def time_gpu_peers(rows: list[Row]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, required=True, help="where kernel_bench is")
-    parser.add_argument("--cases", type=Path, default=HERE / "cases.csv")
+    parser.add_argument("--cases", type=Path, nargs="+", default=LISTS)
     parser.add_argument("--out", type=Path, default=Path("docs/results"))
     parser.add_argument("--cpu", type=int, metavar="THREADS", help="time the CPU back end instead")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     if args.cpu:
-        rows = rows_from(args.bin / "cpu_bench", args.cases, str(args.cpu))
+        rows = rows_from(args.cases, args.bin / "cpu_bench", str(args.cpu))
         torch.set_num_threads(args.cpu)
         keep_freed_memory()
         for row in rows:
@@ -74,7 +79,7 @@ def main() -> None:
             row["eager_us"] = f"{time:.1f}"
         title = f"CPU, {args.cpu} threads, PyTorch {torch.__version__}"
     else:
-        rows = rows_from(args.bin / "kernel_bench", "--cases", args.cases)
+        rows = rows_from(args.cases, args.bin / "kernel_bench", "--cases")
         time_gpu_peers(rows)
         versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
         title = f"{torch.cuda.get_device_name()}, {versions}"

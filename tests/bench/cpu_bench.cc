@@ -23,7 +23,8 @@ absl::StatusOr<double> Time(const Problem& problem, int threads) {
   for (const Operand operand : AllOperands()) {
     if (!problem.has(operand)) continue;
     tensors[operand] = test::HostTensor::Make(
-        problem.spec(operand), test::Uniform(operand, IsRequired(operand) ? -2 : 0.5, 2));
+        problem.spec(operand),
+        test::Uniform(operand, ShapeOf(operand) == OperandShape::kLikeX ? -2 : 0.5, 2));
     buffers.Set(operand, tensors[operand].bytes.data());
   }
   std::vector<char> workspace(cpu::WorkspaceBytes(problem));
@@ -41,14 +42,14 @@ absl::StatusOr<double> Time(const Problem& problem, int threads) {
 
 absl::Status Run(const std::string& path, int threads) {
   NORMD_ASSIGN_OR_RETURN(const std::vector<Case> cases, ReadCases(path));
-  std::cout << "name,kind,dtype,layout,shape,groups,activation,pass,normd_us\n";
+  std::cout << kCaseColumns << ",pass,normd_us\n";
   for (const char* pass : {"forward", "backward"}) {
     for (const Case& c : cases) {
       NORMD_ASSIGN_OR_RETURN(const ProblemSpec spec, c.Spec(pass));
       NORMD_ASSIGN_OR_RETURN(const Problem problem, Problem::Create(spec));
-      if (problem.spec(kX).Bytes() > kMostBytes) continue;
+      if (problem.elements() * SizeOf(problem.spec(kX).dtype) > kMostBytes) continue;
       NORMD_ASSIGN_OR_RETURN(const double time, Time(problem, threads));
-      absl::PrintF("%s,%s,%.1f\n", c.ToCsv(), pass, time);
+      absl::PrintF("%s,%s,%.1f\n", c.csv, pass, time);
     }
   }
   return absl::OkStatus();
@@ -59,9 +60,9 @@ absl::Status Run(const std::string& path, int threads) {
 
 int main(int argc, char** argv) {
   int threads = 0;
-  const bool usable = argc == 3 && absl::SimpleAtoi(argv[2], &threads);
-  const absl::Status status = usable ? normd::bench::Run(argv[1], threads)
-                                     : normd::Invalid("usage: cpu_bench CASES.csv THREADS");
+  const bool usable = argc == 3 && absl::SimpleAtoi(argv[1], &threads);
+  const absl::Status status = usable ? normd::bench::Run(argv[2], threads)
+                                     : normd::Invalid("usage: cpu_bench THREADS CASES.csv");
   if (!status.ok()) std::cerr << status.message() << '\n';
   return status.ok() ? 0 : 1;
 }

@@ -57,6 +57,8 @@ def persistent(layer: Layer, backward: bool) -> float | None:
     """The persistent batch norm with fused ReLU. It has no bfloat16, so float16 stands in."""
     if layer.kind != "batch" or not layer.channels_last or layer.dtype == torch.float32:
         return None
+    if layer.variant:
+        return None
     layer = dataclasses.replace(layer, dtype=torch.float16)
     samples, channels, *spatial = layer.shape
     data, small = _create("CreateTensorDescriptor"), _create("CreateTensorDescriptor")
@@ -118,7 +120,10 @@ def _get(descriptor: ctypes.c_void_p, name: str, type_name: str, into: Any) -> i
 def _operands(layer: Layer, backward: bool) -> dict[str, torch.Tensor]:
     """One set of a norm operation's tensors, by attribute."""
     # The engines want at least four axes.
-    layer = dataclasses.replace(layer, shape=layer.shape + (1,) * (4 - len(layer.shape)))
+    shape = layer.shape
+    if layer.reduces_last_axis:
+        shape = (math.prod(shape[:-1]), shape[-1])
+    layer = dataclasses.replace(layer, shape=shape + (1,) * (4 - len(shape)), variant="over_c")
     samples, channels, *spatial = layer.shape
     ones = [1] * len(spatial)
     kept = {"batch": (1, channels), "instance": (samples, channels)}.get(layer.kind, (samples, 1))
@@ -141,7 +146,7 @@ def graph(layer: Layer, backward: bool) -> float | None:
 
     It runs without the activation and the running statistics, which favours cuDNN.
     """
-    if layer.kind not in NORM_MODES:
+    if layer.kind not in NORM_MODES or layer.variant:
         return None
     sets = [_operands(layer, backward) for _ in range(layer.sets(backward))]
     prefix = "OPERATION_NORM_BWD_" if backward else "OPERATION_NORM_FWD_"

@@ -46,6 +46,8 @@ __global__ void CopyKernel(const uint4* a, const uint4* b, uint4* out, int64_t p
   out[i] = {first.x ^ second.x, first.y ^ second.y, first.z ^ second.z, first.w ^ second.w};
 }
 
+__global__ void IncrementKernel(float* cell) { *cell += 1; }
+
 __global__ void KinkKernel(DeviceArray z, DeviceArray dy) {
   ForEach(z.size, [&](int64_t i) {
     if (fabsf(Get(z, i)) < 1e-3F) Set(dy, i, 0);
@@ -71,6 +73,7 @@ __global__ void CompareKernel(DeviceArray actual, DeviceArray expected, float to
       tolerance * __uint_as_float(largest) + (actual.dtype == DType::kInt8 ? 1 : 0);
   ForEach(actual.size, [&](int64_t i) {
     const float want = Get(expected, i);
+    if (isnan(want) && isnan(Get(actual, i))) return;
     if (!(fabsf(Get(actual, i) - want) <= relative * fabsf(want) + allowance)) atomicAdd(&wrong, 1);
   });
 }
@@ -87,6 +90,8 @@ void Copy(const void* a, const void* b, void* out, int64_t bytes, cudaStream_t s
       static_cast<const uint4*>(a), static_cast<const uint4*>(b), static_cast<uint4*>(out),
       packets);
 }
+
+void Increment(float* cell, cudaStream_t stream) { IncrementKernel<<<1, 1, 0, stream>>>(cell); }
 
 void ZeroNearKink(DeviceArray z, DeviceArray dy, cudaStream_t stream) {
   KinkKernel<<<kBlocks, kThreads, 0, stream>>>(z, dy);

@@ -24,11 +24,15 @@ void Fill(DeviceArray array, uint64_t seed, float low, float high, cudaStream_t 
 // is null, and writes `out`, 16 bytes a thread.
 void Copy(const void* a, const void* b, void* out, int64_t bytes, cudaStream_t stream);
 
+// Adds 1 to one element. This is the kernel, not normd's, that runs before every timed call.
+void Increment(float* cell, cudaStream_t stream);
+
 // Zeroes dy where z is near 0, and either branch of a ReLU would be right.
 void ZeroNearKink(DeviceArray z, DeviceArray dy, cudaStream_t stream);
 
 // How many elements differ by more than an ulp plus `tolerance` times the
-// largest magnitude in `expected` or `also`. NaN always counts. Waits for the stream.
+// largest magnitude in `expected` or `also`. NaN counts, except in the gaps of a strided output,
+// where both have it. Waits for the stream.
 int64_t CountWrong(DeviceArray actual, DeviceArray expected, DeviceArray also, float tolerance,
                    cudaStream_t stream);
 

@@ -1,5 +1,5 @@
-// Times the GPU kernels beside a plain copy and checks their outputs. Prints
-// CSV, which compare.py and fit_cost.py read.
+// Times the GPU kernels beside a plain copy and checks their outputs. It prints CSV, which
+// compare.py and fit_cost.py read.
 
 #include <CLI/CLI.hpp>
 #include <cmath>
@@ -7,89 +7,87 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
-#include "kernels/cuda/plan/cost.h"
-#include "tests/bench/cases.h"
+#include "tests/bench/random_cases.h"
 #include "tests/bench/rig.h"
+#include "tests/bench/sweep.h"
 
 namespace normd::bench {
 namespace {
 
-constexpr int kReplays = 9;
-
 struct Options {
   std::vector<std::string> passes = {"forward", "backward"};
-  double sweep = 0;
+  int sweep = 0;
   std::string only;
-  bool serial = false;
+  cuda::PlanOptions plan;
+  bool back_to_back = false;
+  bool beside_another = false;
 };
 
+// Returns the time over the floor.
 absl::StatusOr<double> Measure(const Case& c, const std::string& pass, const Rig& rig,
-                               const cuda::DeviceInfo& device) {
-  NORMD_ASSIGN_OR_RETURN(const double copy, rig.TimeCopy(kReplays));
-  NORMD_ASSIGN_OR_RETURN(const cuda::Plan plan, cuda::Plan::Create(rig.problem(), device));
+                               const cuda::DeviceInfo& device, const Options& options) {
+  const Problem& problem = rig.problem();
+  NORMD_ASSIGN_OR_RETURN(const double copy, rig.TimeCopy());
+  const int64_t copied =
+      problem.elements() * SizeOf(problem.spec(kX).dtype) * (problem.has(kDy) ? 3 : 2);
+  const double floor =
+      copy * static_cast<double>(MovedBytes(problem)) / static_cast<double>(copied);
+  NORMD_ASSIGN_OR_RETURN(const cuda::Plan plan,
+                         cuda::Plan::Create(problem, device, std::nullopt, options.plan));
   const auto call = [&](const Buffers& set, void* workspace, cudaStream_t stream) {
     return plan.Launch(set, workspace, stream);
   };
-  NORMD_ASSIGN_OR_RETURN(const double time, rig.Time(call, plan.workspace_bytes(), kReplays));
+  NORMD_ASSIGN_OR_RETURN(const double time,
+                         options.beside_another
+                             ? rig.TimeBesideAnother(call, plan.workspace_bytes())
+                             : rig.Time(call, plan.workspace_bytes()));
   NORMD_RETURN_IF_ERROR(rig.Check());
-  absl::PrintF("%s,%s,%d,%.2f,%.2f,%d,%s\n", c.ToCsv(), pass, rig.problem().spec(kX).Bytes(), copy,
-               time, plan.workspace_bytes(), plan.Describe());
-  return time / copy;
+  absl::PrintF("%s,%s,%.2f,%.2f,%.2f,%d,%s\n", c.csv, pass, copy, floor, time,
+               plan.workspace_bytes(), plan.Describe());
+  return time / floor;
 }
 
-// Times every tiling that the planner could choose. Returns the best.
+// Times tilings that the planner could choose, and returns the time of its choice over the best.
 absl::StatusOr<double> Sweep(const Case& c, const std::string& pass, const Rig& rig,
                              const cuda::DeviceInfo& device, const Options& options) {
-  NORMD_ASSIGN_OR_RETURN(const double copy, rig.TimeCopy(3));
   const auto task = internal::FindTask(rig.problem().form());
-  if (!task) return Invalid("no tuned path takes this case");
-  std::vector<std::pair<double, internal::Tiling>> tilings;
-  internal::ForEachTiling(*task, device, [&](const auto& t) {
-    tilings.emplace_back(internal::Cost(*task, t, device), t);
-  });
-  std::stable_sort(tilings.begin(), tilings.end(),
-                   [](const auto& a, const auto& b) { return a.first < b.first; });
+  if (!task) return 1;
+  std::vector<double> times;
   double best = 1e30;
-  const auto run = [&](const internal::Tiling& t) -> absl::StatusOr<double> {
+  for (const internal::Tiling& t : TilingsToSweep(*task, device, options.sweep)) {
+    if (!absl::StrContains(Describe(t), options.only)) continue;
     const internal::Schedule schedule = *internal::MakeSchedule(*task, t, device);
     const auto call = [&](const Buffers& set, void* workspace, cudaStream_t stream) {
       return internal::Enqueue(schedule, set, workspace, stream);
     };
-    auto time = rig.Time(call, schedule.workspace_bytes, 2, best * 1.2);
+    auto time = rig.Time(call, schedule.workspace_bytes, best * 1.2);
     if (time.ok() && *time < best * 1.05) {
       if (absl::Status status = rig.Check(); !status.ok()) time = status;
     }
-    if (!time.ok()) {
-      std::cerr << c.ToCsv() << ' ' << pass << ' ' << internal::Describe(schedule) << ": "
-                << time.status() << '\n';
-      return time;
-    }
-    absl::PrintF("%s,%s,%d,%.2f,%.2f,%d,%s,%s\n", c.ToCsv(), pass, rig.problem().spec(kX).Bytes(),
-                 copy, *time, schedule.workspace_bytes, internal::Describe(schedule),
-                 absl::StrJoin(internal::kCostTerms, " ", [&](std::string* out, const auto& term) {
-                   absl::StrAppend(out, internal::TermsOf(*task, t, device).*term.value);
-                 }));
-    return time;
-  };
-  for (const auto& [cost, t] : tilings) {
-    if (cost > tilings[0].first * options.sweep) break;
-    if (!absl::StrContains(internal::Describe(*internal::MakeSchedule(*task, t, device)),
-                           options.only))
-      continue;
-    const auto time = run(t);
-    if (time.ok()) best = std::min(best, *time);
+    if (!time.ok()) return Invalid(Describe(t), ": ", time.status().message());
+    absl::PrintF("%s,%s,%.2f,%s\n", c.csv, pass, *time, Describe(t));
+    best = std::min(best, times.emplace_back(*time));
   }
-  if (best == 1e30) return Invalid("nothing ran");
-  return best / copy;
+  return times.empty() ? 1 : times[0] / best;
+}
+
+void Summarize(const std::string& pass, std::vector<double> ratios, const char* baseline) {
+  std::sort(ratios.begin(), ratios.end());
+  double logs = 0;
+  for (const double ratio : ratios) logs += std::log(ratio);
+  absl::FPrintF(stderr,
+                "%s: %d cases take %.3fx %s (geometric mean); 95%% are within %.2fx, and the worst "
+                "takes %.2fx\n",
+                pass, ratios.size(), std::exp(logs / static_cast<double>(ratios.size())), baseline,
+                ratios[(ratios.size() * 95 + 99) / 100 - 1], ratios.back());
 }
 
 absl::Status Run(const std::vector<Case>& cases, const Options& options) {
-  NORMD_ASSIGN_OR_RETURN(cuda::DeviceInfo device, test::Gpu());
-  if (options.serial) device.dependent_launch = false;
-  std::cout << "name,kind,dtype,layout,shape,groups,activation,pass,bytes,copy_us,normd_us,"
-               "workspace_bytes,plan"
-            << (options.sweep > 0 ? ",terms\n" : "\n");
+  NORMD_ASSIGN_OR_RETURN(const cuda::DeviceInfo device, test::Gpu());
+  const bool sweeps = options.sweep > 0;
+  std::cout << kCaseColumns << ','
+            << (sweeps ? kSweepColumns : "pass,copy_us,floor_us,normd_us,workspace_bytes,plan")
+            << '\n';
   absl::Status failure;
   for (const std::string& pass : options.passes) {
     std::vector<double> ratios;
@@ -97,23 +95,18 @@ absl::Status Run(const std::vector<Case>& cases, const Options& options) {
       NORMD_ASSIGN_OR_RETURN(const ProblemSpec spec, c.Spec(pass));
       NORMD_RETURN_IF_ERROR(Problem::Create(spec).status());
       if (pass == "inference" && !spec.inputs[kRunningMean]) continue;
-      if (pass == "int8" && c.norm.kind != Kind::kInstance) continue;
-      const Rig rig(spec);
+      if (pass == "int8" && spec.norm.kind != Kind::kInstance) continue;
+      const Rig rig(spec, {.quick = sweeps, .back_to_back = options.back_to_back});
       const auto ratio =
-          options.sweep > 0 ? Sweep(c, pass, rig, device, options) : Measure(c, pass, rig, device);
+          sweeps ? Sweep(c, pass, rig, device, options) : Measure(c, pass, rig, device, options);
       if (ratio.ok()) {
         ratios.push_back(*ratio);
       } else {
-        std::cerr << c.name << ' ' << pass << ": " << ratio.status() << '\n';
+        std::cerr << c.csv << ' ' << pass << ": " << ratio.status() << '\n';
         failure = absl::InternalError("some cases failed");
       }
     }
-    if (ratios.empty()) continue;
-    double logs = 0;
-    for (const double ratio : ratios) logs += std::log(ratio);
-    absl::FPrintF(stderr, "%s: %d cases, %.3fx the copy (geometric mean), worst %.2fx\n", pass,
-                  ratios.size(), std::exp(logs / static_cast<double>(ratios.size())),
-                  *std::max_element(ratios.begin(), ratios.end()));
+    if (!ratios.empty()) Summarize(pass, ratios, sweeps ? "the best tiling" : "their floor");
   }
   return failure;
 }
@@ -122,27 +115,38 @@ absl::Status Run(const std::vector<Case>& cases, const Options& options) {
 }  // namespace normd::bench
 
 int main(int argc, char** argv) try {
+  using normd::bench::Draw;
   CLI::App app("Times normd's GPU kernels beside a plain copy.");
   std::string path;
   int random = 0;
   uint64_t seed = 1;
-  bool usual = false;
+  std::string draw = "odd";
+  const std::map<std::string, Draw> draws = {{"odd", Draw::kOdd},
+                                             {"usual", Draw::kUsual},
+                                             {"variants", Draw::kVariants},
+                                             {"anything", Draw::kAnything}};
   normd::bench::Options options;
   auto* source = app.add_option_group("cases")->require_option(1);
   source->add_option("--cases", path, "A case list, such as tests/bench/cases.csv");
-  source->add_option("--random", random, "This many random dense shapes");
-  app.add_option("--seed", seed, "Of the random shapes");
-  app.add_flag("--usual", usual, "Draw the random shapes from extents that models often have");
+  source->add_option("--random", random, "This many random problems");
+  app.add_option("--seed", seed, "Of the random problems");
+  app.add_option("--draw", draw, "What they are drawn from; see tests/bench/random_cases.h")
+      ->check(CLI::IsMember(draws));
   app.add_option("--passes", options.passes, "Any of forward, backward, inference, int8")
       ->delimiter(',');
-  app.add_option("--sweep", options.sweep,
-                 "Time every tiling predicted to be within this factor of the best");
+  app.add_option("--sweep", options.sweep, "Time up to this many tilings of each problem");
   app.add_option("--only", options.only,
                  "Sweep only the plans that contain this text, as for a profiler");
-  app.add_flag("--serial", options.serial, "Start no kernel until the one before it has ended");
+  app.add_flag("--shared-gpu", options.plan.shared_gpu,
+               "Plan for a GPU that other streams use too");
+  app.add_flag("--launched-alone", options.plan.launched_alone,
+               "Give even tiny problems a tuned kernel");
+  app.add_flag("--back-to-back", options.back_to_back, "Put no other kernel between the calls");
+  app.add_flag("--beside-another", options.beside_another,
+               "Time one call while another stream holds 16 multiprocessors for 5 ms");
   CLI11_PARSE(app, argc, argv);
-  const auto cases =
-      path.empty() ? normd::bench::RandomCases(random, seed, usual) : normd::bench::ReadCases(path);
+  const auto cases = path.empty() ? normd::bench::RandomCases(random, seed, draws.at(draw))
+                                  : normd::bench::ReadCases(path);
   const absl::Status status = cases.ok() ? normd::bench::Run(*cases, options) : cases.status();
   if (!status.ok()) std::cerr << status.message() << '\n';
   return status.ok() ? 0 : 1;

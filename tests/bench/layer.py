@@ -1,6 +1,7 @@
 """A benchmark case as tensors, and the two ways of timing a call on them."""
 
 import ctypes
+import functools
 import math
 import statistics
 import time
@@ -14,7 +15,7 @@ Call = Callable[[], object]
 
 @dataclass(frozen=True)
 class Layer:
-    """A row of a case list. The shape is N, C, spatial, whatever the layout."""
+    """A row of a case list. docs/performance.md explains its columns."""
 
     kind: str
     dtype: torch.dtype
@@ -22,6 +23,7 @@ class Layer:
     shape: tuple[int, ...]
     groups: int
     activation: str
+    variant: str
 
     @staticmethod
     def from_row(row: dict[str, str]) -> "Layer":
@@ -32,10 +34,18 @@ class Layer:
             tuple(int(extent) for extent in row["shape"].split("x")),
             int(row["groups"] or 0),
             row["activation"],
+            row["variant"],
         )
 
+    @property
+    def reduces_last_axis(self) -> bool:
+        return self.kind in ("layer", "rms") and self.variant != "over_c"
+
     def random(self, device: str) -> torch.Tensor:
-        if not self.channels_last:
+        if self.variant == "qk":
+            fused = (*self.shape[:2], 3, *self.shape[2:])
+            return torch.randn(fused, dtype=self.dtype, device=device)[:, :, 0]
+        if not self.channels_last or self.reduces_last_axis:
             return torch.randn(self.shape, dtype=self.dtype, device=device)
         stored = (self.shape[0], *self.shape[2:], self.shape[1])
         return torch.randn(stored, dtype=self.dtype, device=device).movedim(-1, 1)
@@ -46,8 +56,20 @@ class Layer:
         return int(min(max(math.ceil(300e6 / size), 3), 200))
 
 
+@functools.cache
+def _spacer() -> tuple[Call, float]:
+    """The one-element kernel that runs before every call, and its own time."""
+    call = functools.partial(torch.zeros(1, device="cuda").add_, 1)
+    return call, _time_in_graph([call] * 200, lambda: None)
+
+
 def time_gpu(calls: Sequence[Call]) -> float:
     """The median microseconds of one call in a replayed graph, on the current stream."""
+    spacer, spacer_time = _spacer()
+    return _time_in_graph(calls, spacer) - spacer_time
+
+
+def _time_in_graph(calls: Sequence[Call], before: Call) -> float:
     for call in calls[:3]:
         call()
     rounds = math.ceil(12 / len(calls))
@@ -55,7 +77,7 @@ def time_gpu(calls: Sequence[Call]) -> float:
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         for _ in range(rounds):
             # Holding a round's results gives each call its own output memory.
-            results = [call() for call in calls]
+            results = [(before(), call()) for call in calls]
             del results
     times = []
     for _ in range(9):

@@ -5,6 +5,7 @@
 #include <deque>
 #include <set>
 
+#include "tests/kernels/families.h"
 #include "tests/support/backends.h"
 #include "tests/support/random_example.h"
 
@@ -49,20 +50,18 @@ std::vector<internal::Tiling> ShuffledTilings(const internal::Task& task,
   return tilings;
 }
 
-std::string WalkOf(const internal::Tiling& t) {
-  if (const auto* tile = t.As<internal::TileTiling>())
-    return tile->walk == internal::TileWalk::kRuns ? "runs" : "interleaved";
-  return t.As<internal::SlabTiling>() != nullptr ? "slab" : "rows";
-}
-
 // Tilings with the same traits run the same code.
 std::string TraitsOf(const internal::Tiling& t) {
-  std::string traits = absl::StrCat(WalkOf(t), Name(t.tier));
+  std::string traits = KindOfTiling(t);
   if (const auto* tile = t.As<internal::TileTiling>())
     absl::StrAppend(&traits, tile->slots < tile->steps, tile->parts > 1,
                     tile->interleaved.fold > 1);
   if (const auto* rows = t.As<internal::RowsTiling>())
     absl::StrAppend(&traits, rows->stages < rows->steps, rows->rereads);
+  if (const auto* direct = t.As<internal::DirectTiling>())
+    absl::StrAppend(&traits, direct->packets_per_thread);
+  if (const auto* columns = t.As<internal::ColumnsTiling>())
+    absl::StrAppend(&traits, columns->rounds > 1, columns->steps > 1);
   return traits;
 }
 
@@ -73,40 +72,65 @@ absl::StatusOr<Tensors> RunSchedule(const internal::Schedule& schedule,
   return loaded.TakeOutputs();
 }
 
-// The planner's choice depends on sizes that tests cannot afford, so this runs
-// the tilings that it passes over. With little shared memory, small problems
-// also wrap their rings.
-TEST_F(GpuTest, EveryKindOfTilingMeetsTheBound) {
-  std::set<std::tuple<std::string, Tier, bool>> seen;
+// The planner's choice depends on sizes that tests cannot afford, so this runs the tilings that it
+// passes over. With little shared memory, small problems also wrap their rings.
+TEST_F(GpuTest, EveryKindOfTilingMeetsTheBoundAndKeepsItsBitsWhenMisaligned) {
+  std::set<std::string> seen;
   std::mt19937 random(1);
-  for (int seed = 0; seed < Thinned(500); ++seed) {
-    const Example example = RandomExample(10000 + seed, seed % 5 == 0 ? 400000 : 40000, true);
+  const std::vector<Example> examples = ExamplesOfEachFamily();
+  const int fixed = std::ssize(examples);
+  for (int i = 0; i < fixed + Thinned(500); ++i) {
+    const Example example =
+        i < fixed ? examples[i] : RandomExample(10000 + i, i % 5 == 0 ? 400000 : 40000, true);
     const Problem problem = *Problem::Create(example.spec);
     const auto task = internal::FindTask(problem.form());
     if (!task) continue;
     cuda::DeviceInfo device = *Gpu();
-    if (seed % 2 == 0) {
-      device.multiprocessors = 6;
-      device.shared_bytes_per_block = 40 << 10;
-    }
+    if (i < fixed || i % 2 == 0) device.multiprocessors = 6;
+    if (i >= fixed && i % 2 == 0) device.shared_bytes_per_block = 40 << 10;
     const reference::Result expected = example.Expected();
     const DeviceExample loaded(example, problem);
+    const DeviceExample shifted(example, problem, 1);
     std::set<std::string> tried;
     for (const internal::Tiling& t : ShuffledTilings(*task, device, random)) {
       if (!tried.insert(TraitsOf(t)).second) continue;
       const auto schedule = internal::MakeSchedule(*task, t, device);
       if (!schedule) continue;
-      SCOPED_TRACE(
-          absl::StrCat(seed, " ", internal::Describe(*schedule), ": ", example.Describe()));
+      SCOPED_TRACE(absl::StrCat(i, " ", internal::Describe(*schedule), ": ", example.Describe()));
       const auto outputs = RunSchedule(*schedule, loaded);
       ASSERT_OK(outputs.status());
       ASSERT_OK(Check(expected, *outputs));
-      seen.emplace(WalkOf(t), t.tier, task->backward);
+      if (i < fixed || i % 4 == 0) {
+        ASSERT_OK(CheckSameBits(*outputs, *RunSchedule(*schedule, shifted)));
+      }
+      seen.insert(absl::StrCat(task->backward ? "backward " : "forward ", KindOfTiling(t)));
     }
   }
-  // Two walks in every tier and the rows walk, for each pass, and the slab kernel.
-  if (Thinned(10) == 10) {
-    EXPECT_EQ(seen.size(), Gpu()->max_cluster_blocks > 1 ? 19 : 15);
+  EXPECT_THAT(seen, testing::UnorderedElementsAreArray(KindsOfTiling(*Gpu())));
+}
+
+TEST_F(GpuTest, NoTilingLosesTheVarianceToAnOutlierAtTheStartOfAStatistic) {
+  cuda::DeviceInfo device = *Gpu();
+  device.multiprocessors = 8;
+  std::mt19937 random(3);
+  for (const int64_t width : {4096, 16383, 32768}) {
+    Example example = MakeExample(Kind::kLayer, Layout::kChannelsFirst, DType::kFloat32, {2, width},
+                                  Noise(2, 100));
+    for (const int64_t start : {int64_t{0}, width}) example.inputs[kX].Set(start, 1e7);
+    const Problem problem = *Problem::Create(example.spec);
+    const internal::Task task = *internal::FindTask(problem.form());
+    const DeviceExample loaded(example, problem);
+    const double expected = example.Expected().outputs.at(kSavedInvVarianceOut).array.values[0];
+    std::set<std::string> tried;
+    for (const internal::Tiling& t : ShuffledTilings(task, device, random)) {
+      if (!tried.insert(TraitsOf(t)).second) continue;
+      const auto outputs = RunSchedule(*internal::MakeSchedule(task, t, device), loaded);
+      ASSERT_OK(outputs.status());
+      // Half of the bound is left for the steps that follow.
+      EXPECT_THAT(outputs->at(kSavedInvVarianceOut).Values().values,
+                  testing::Each(testing::DoubleNear(expected, 5e-6 * expected)))
+          << Describe(t);
+    }
   }
 }
 
@@ -122,6 +146,10 @@ TEST_F(GpuTest, PacketsHeldInRegistersChangeNoBit) {
         MakeExample(Kind::kGroup, seed % 2 == 0 ? Layout::kChannelsLast : Layout::kChannelsFirst,
                     kTypes[seed / 4 % 3], {1, 32, seed < 12 ? 211 : 123, 88}, Noise(seed), 2);
     example.Affine({32});
+    if (seed % 5 == 0) {
+      example.spec.norm.activation = seed % 3 == 0 ? Activation::kSilu : Activation::kRelu;
+      example.Set(kResidual, example.inputs.at(kX).spec, Noise(seed + 200));
+    }
     if (seed % 4 >= 2) example.Backward(seed + 100);
     const Problem problem = *Problem::Create(example.spec);
     const auto task = internal::FindTask(problem.form());
@@ -222,21 +250,6 @@ TEST_F(GpuTest, EightStreamsRunGridTiersAtOnce) {
     EXPECT_OK(CheckSameBits(alone[i], *all[i].device.TakeOutputs()));
     EXPECT_OK(Check(all[i].example.Expected(), alone[i]));
     Must(cudaStreamDestroy(streams[i]));
-  }
-}
-
-// A kernel may start before its predecessor ends, and must not read early.
-TEST_F(GpuTest, BackToBackLaunchesSeeEachOthersOutputs) {
-  for (const Tier tier : {Tier::kBlock, Tier::kGrid, Tier::kSplit}) {
-    const Loaded first(MediumBatchNorm(0), tier);
-    const Loaded second(MediumBatchNorm(4), tier);
-    Buffers chained = second.device.buffers();
-    chained.Set(kX, first.device.buffers()[kY]);
-    ASSERT_OK(first.Launch(nullptr));
-    ASSERT_OK(second.plan.Launch(chained, second.workspace.get(), nullptr));
-    Example expected = second.example;
-    expected.Set(kX, first.device.TakeOutputs()->at(kY));
-    EXPECT_OK(Check(expected.Expected(), *second.device.TakeOutputs())) << Name(tier);
   }
 }
 

@@ -146,6 +146,25 @@ TEST_P(HardInputsTest, DyLaidOutUnlikeX) {
   Verify(example.Affine({3}).Backward({DType::kFloat32, {2, 3, 4, 1}, {12, 1, 3, 3}}, Noise(7)));
 }
 
+TEST_P(HardInputsTest, LayerNormOverAnOuterAxisOrAVeryWideRow) {
+  for (const Dims& shape : {Dims{2, 96, 49}, Dims{3, 200, 64}, Dims{3, 150000, 1}}) {
+    Example example =
+        MakeExample(Kind::kLayer, Layout::kChannelsFirst, DType::kFloat32, shape, Noise(19, 1000));
+    example.spec.norm.axes = {1};
+    example.inputs[kX].Set(0, 1e7);
+    VerifyBothPasses(example.Affine({shape[1], 1}));
+  }
+}
+
+// No order of these axes merges them, so the parameters and statistics are repacked too.
+TEST_P(HardInputsTest, ScaleAndBiasThatVaryAlongDifferentAxes) {
+  Example example = MakeExample(Kind::kLayer, Layout::kChannelsFirst, DType::kFloat16,
+                                {3, 4, 5, 6, 2, 7, 3}, Noise(20));
+  example.spec.norm.axes = {1, 3, 5};
+  example.Set(kScale, {DType::kFloat32, {3, 4, 1, 1, 2, 7, 1}}, Noise(21));
+  VerifyBothPasses(example.Set(kBias, {DType::kFloat64, {5, 6, 1, 1, 1}}, Noise(22)));
+}
+
 TEST_P(HardInputsTest, ParametersOfAnotherType) {
   for (const Layout layout : kLayouts) {
     VerifyBothPasses(MakeExample(Kind::kGroup, layout, DType::kFloat16, {2, 16, 24}, Noise(8), 4)
@@ -194,10 +213,24 @@ TEST_P(HardInputsTest, FrozenStatisticsAreConstants) {
 }
 
 TEST_P(HardInputsTest, FrozenStatisticsFarFromTheData) {
-  Example example =
-      MakeExample(Kind::kBatch, Layout::kChannelsLast, DType::kFloat32, {3, 4000}, Noise(15, 500));
-  example.spec.norm.activation = Activation::kSilu;
-  Verify(WithRunning(example, {4000}, Mode::kInference).Affine({4000}).Backward(16));
+  for (const Activation activation : kActivations) {
+    for (const Dims& shape : {Dims{3, 4000}, Dims{2, 3000, 2}, Dims{2, 40, 300}}) {
+      Example example =
+          MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, shape, Noise(15, 500));
+      example.spec.norm.activation = activation;
+      example = WithRunning(example, {shape[1]}, Mode::kInference).Affine({shape[1]});
+      Verify(Example(example).Backward(16));
+      // This bias brings z back near 0, where the activation's slope depends on every digit of it.
+      const Tensors in = example.inputs;
+      example.Set(kBias, {DType::kFloat32, {shape[1]}}, [&](int64_t c) {
+        return (in.at(kRunningMean).Get(c) - 500) / std::sqrt(in.at(kRunningVariance).Get(c)) *
+               in.at(kScale).Get(c);
+      });
+      Verify(example.Backward(16));
+      example.spec.outputs = {kDx};
+      Verify(example);
+    }
+  }
 }
 
 TEST_P(HardInputsTest, NanAndInfinityStayInTheirStatisticThroughRelu) {

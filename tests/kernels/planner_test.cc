@@ -1,43 +1,157 @@
 // The planner is a pure function, so this needs no GPU.
 
 #include "kernels/cuda/plan/schedule.h"
-#include "tests/bench/cases.h"
+#include "normd/kernels/cpu.h"
+#include "tests/bench/random_cases.h"
+#include "tests/bench/sweep.h"
 #include "tests/support/backends.h"
+#include "tests/support/random_example.h"
 
 namespace normd::test {
 namespace {
 
-constexpr cuda::DeviceInfo kH100{132, 233472, 232448, 2048, 50 << 20, 16, true, true};
-constexpr cuda::DeviceInfo kT4{40, 65536, 65536, 1024, 4 << 20, 1, true, false};
+using bench::kH100;
+constexpr cuda::DeviceInfo kT4{40, 65536, 65536, 1024, 4 << 20, 1, true, false, 320'000'000'000};
 
-internal::Schedule ScheduleOf(const ProblemSpec& spec, const cuda::DeviceInfo& device = kH100) {
-  return internal::MakeSchedule(Problem::Create(spec)->form(), device, std::nullopt)
+internal::Schedule ScheduleOf(const ProblemSpec& spec, const cuda::DeviceInfo& device = kH100,
+                              cuda::PlanOptions options = {}) {
+  return internal::MakeSchedule(Problem::Create(spec)->form(), device, std::nullopt, options)
       .value_or(internal::Schedule{});
 }
 
-TEST(PlannerTest, DenseShapesGetTunedPlansThatFitTheDevice) {
-  for (const bench::Case& c : bench::RandomCases(300, 11)) {
-    for (const char* pass : {"forward", "backward"}) {
-      for (const cuda::DeviceInfo& device : {kH100, kT4}) {
-        const ProblemSpec spec = *c.Spec(pass);
-        const internal::Schedule schedule = ScheduleOf(spec, device);
-        SCOPED_TRACE(c.ToCsv() + " " + pass + " " + Describe(schedule));
-        ASSERT_TRUE(schedule.tiling);
-        const internal::Tiling& t = *schedule.tiling;
-        ASSERT_LE(t.grid.shared_bytes, device.shared_bytes_per_block);
-        ASSERT_LE(t.tier == cuda::Tier::kCluster ? t.team() : 1, device.max_cluster_blocks);
-        ASSERT_LE(t.tier == cuda::Tier::kGrid ? t.grid.blocks : 0,
-                  device.multiprocessors * t.grid.resident);
-        if (const auto* tile = t.As<internal::TileTiling>()) {
-          ASSERT_LE(tile->held,
-                    MostHeldSteps(HoldOf(*tile, t.grid.threads), spec.pass == Pass::kBackward));
-        }
-        const size_t allowed = Problem::Create(spec)->spec(kX).Bytes() / 20 + (4 << 20);
-        ASSERT_LT(device.multiprocessors == kH100.multiprocessors ? schedule.workspace_bytes : 0,
-                  allowed);
+template <typename Visit>
+void ForEachRandomCase(std::initializer_list<bench::Draw> draws, const Visit& visit) {
+  for (const bench::Draw draw : draws) {
+    for (const bench::Case& c : bench::RandomCases(Thinned(200), 11, draw)) {
+      for (const char* pass : {"forward", "backward"}) {
+        SCOPED_TRACE(c.csv + " " + pass);
+        visit(*c.Spec(pass));
       }
     }
   }
+}
+
+TEST(PlannerTest, LayersOfEveryFormGetTunedPlansThatFitTheDevice) {
+  ForEachRandomCase(
+      {bench::Draw::kOdd, bench::Draw::kVariants, bench::Draw::kAnything},
+      [](const ProblemSpec& spec) {
+        for (const cuda::DeviceInfo& device : {kH100, kT4}) {
+          const internal::Schedule schedule = ScheduleOf(spec, device);
+          SCOPED_TRACE(Describe(schedule));
+          ASSERT_TRUE(schedule.tiling);
+          const internal::Tiling& t = *schedule.tiling;
+          ASSERT_LE(t.grid.shared_bytes, device.shared_bytes_per_block);
+          ASSERT_LE(t.grid.threads, internal::kMaxThreads);
+          ASSERT_LE(t.tier == cuda::Tier::kCluster ? t.team() : 1, device.max_cluster_blocks);
+          ASSERT_LE(t.tier == cuda::Tier::kGrid ? t.grid.blocks : 0,
+                    device.multiprocessors * t.grid.resident);
+          if (const auto* tile = t.As<internal::TileTiling>()) {
+            ASSERT_LE(tile->held,
+                      MostHeldSteps(HoldOf(*tile, t.grid.threads), spec.pass == Pass::kBackward));
+          }
+        }
+      });
+}
+
+TEST(PlannerTest, DenseLayersNeedLittleWorkspace) {
+  ForEachRandomCase({bench::Draw::kOdd}, [](const ProblemSpec& spec) {
+    const internal::Schedule schedule = ScheduleOf(spec);
+    EXPECT_LT(schedule.workspace_bytes, spec.inputs[kX]->Bytes() / 20 + (4 << 20))
+        << Describe(schedule);
+  });
+}
+
+TEST(PlannerTest, OnlyFloat64TakesTheGeneralPath) {
+  for (int seed = 0; seed < Thinned(600); ++seed) {
+    const Example example = RandomExample(30000 + seed, 20000, false);
+    const Problem problem = *Problem::Create(example.spec);
+    const bool float64 = std::ranges::any_of(AllOperands(), [&](Operand operand) {
+      return ShapeOf(operand) == OperandShape::kLikeX && problem.has(operand) &&
+             problem.spec(operand).dtype == DType::kFloat64;
+    });
+    // Given its statistics and asked only for them, a call has nothing to tune.
+    if (float64 || problem.elements() == 0 || !problem.form().applies()) continue;
+    EXPECT_NE(ScheduleOf(example.spec).tier, cuda::Tier::kGeneral) << example.Describe();
+  }
+}
+
+TEST(PlannerTest, APlanForASharedGpuNeverWaitsForTheWholeChip) {
+  cuda::DeviceInfo refusing = kH100;
+  refusing.cooperative_launch = false;
+  int waiting_by_default = 0;
+  ForEachRandomCase({bench::Draw::kUsual}, [&](const ProblemSpec& spec) {
+    waiting_by_default += ScheduleOf(spec).tier == cuda::Tier::kGrid ? 1 : 0;
+    const internal::Schedule shared = ScheduleOf(spec, kH100, {.shared_gpu = true});
+    EXPECT_EQ(Describe(ScheduleOf(spec, refusing)), Describe(shared));
+    for (const internal::Launch& launch : shared.launches) {
+      const auto* walk = std::get_if<internal::WalkLaunch>(&launch);
+      EXPECT_TRUE(walk == nullptr || walk->exchange != internal::Exchange::kGrid);
+    }
+  });
+  EXPECT_GT(waiting_by_default, 0);
+}
+
+// Each launch as its kind and the tensors of the shape of x that it moves.
+std::vector<std::string> LaunchesOf(const std::string& row, const char* pass, cuda::Tier tier) {
+  const Problem problem = *Problem::Create(*bench::ParseCase(row)->Spec(pass));
+  std::vector<std::string> names;
+  const internal::Schedule schedule = *internal::MakeSchedule(problem.form(), kH100, tier);
+  for (const internal::Launch& launch : schedule.launches) {
+    if (const auto* repack = std::get_if<internal::RepackLaunch>(&launch))
+      names.push_back(absl::StrCat("repack ", Name(repack->operand)));
+    if (std::holds_alternative<internal::SumLaunch>(launch)) names.emplace_back("sum");
+    if (std::holds_alternative<internal::StepLaunch>(launch)) names.emplace_back("combine");
+    const auto* walk = std::get_if<internal::WalkLaunch>(&launch);
+    if (walk == nullptr) continue;
+    names.emplace_back(WalkName(walk->tiling));
+    for (const Operand operand : walk->operands& internal::OperandsOf(OperandShape::kLikeX))
+      absl::StrAppend(&names.back(), " ", Name(operand));
+  }
+  return names;
+}
+
+TEST(PlannerTest, TheFormsThatModelsUseMoveEachTensorNoMoreThanTheyMust) {
+  using cuda::Tier;
+  using testing::ElementsAre;
+  EXPECT_THAT(
+      LaunchesOf("a,batch,float16,channels_last,8x64x28x28,,relu,frozen", "backward", Tier::kSplit),
+      ElementsAre("interleaved x dy dx", "sum"));
+  EXPECT_THAT(
+      LaunchesOf("a,batch,float16,channels_last,8x64x28x28,,,dy_nchw", "backward", Tier::kGrid),
+      ElementsAre("repack dy", "interleaved x dy dx"));
+  EXPECT_THAT(
+      LaunchesOf("a,rms,bfloat16,channels_last,1x4608x8x128,,,qk", "backward", Tier::kBlock),
+      ElementsAre("rows x dy dx", "sum"));
+  EXPECT_THAT(
+      LaunchesOf("a,layer,float16,channels_first,8x96x28x28,,,over_c", "forward", Tier::kBlock),
+      ElementsAre("columns x y"));
+  EXPECT_THAT(
+      LaunchesOf("a,layer,float32,channels_last,64x32768,,,out16", "forward", Tier::kCluster),
+      ElementsAre("rows x y"));
+  // Under ReLU the second launch reads dresidual, and not the residual again.
+  const auto split = LaunchesOf("a,batch,float16,channels_last,8x64x28x28,,relu,residual",
+                                "backward", Tier::kSplit);
+  EXPECT_EQ(split.front(), "interleaved x dy residual dresidual");
+  EXPECT_THAT(split, testing::Contains("interleaved x dy dx dresidual"));
+}
+
+TEST(PlannerTest, RepackingKeepsToItsLimit) {
+  const Problem problem = *Problem::Create(
+      *bench::ParseCase("a,batch,float16,channels_last,8x64x28x28,,,dy_nchw")->Spec("backward"));
+  const int64_t bytes = problem.spec(kDy).Bytes();
+  const auto tier = [](const Problem& one) {
+    return internal::MakeSchedule(one.form(), kH100, std::nullopt)->tier;
+  };
+  EXPECT_NE(tier(problem.WithRepackLimit(bytes)), cuda::Tier::kGeneral);
+  EXPECT_EQ(tier(problem.WithRepackLimit(bytes - 1)), cuda::Tier::kGeneral);
+  EXPECT_GT(cpu::WorkspaceBytes(problem), bytes);
+  EXPECT_LT(cpu::WorkspaceBytes(problem.WithRepackLimit(bytes - 1)), bytes / 10);
+
+  // A few bytes that broadcast to a huge tensor must not become that tensor.
+  ProblemSpec broadcast{.outputs = {kSavedMeanOut}};
+  broadcast.inputs[kX] = {DType::kFloat32, {1 << 14, 2, 1 << 14}, {0, 1, 0}};
+  EXPECT_LT(cpu::WorkspaceBytes(*Problem::Create(broadcast)), 64 << 20);
+  EXPECT_LT(ScheduleOf(broadcast).workspace_bytes, 64 << 20);
 }
 
 TEST(PlannerTest, OneMemoryLayoutHasOnePlanHoweverItIsDescribed) {
@@ -51,7 +165,7 @@ TEST(PlannerTest, OneMemoryLayoutHasOnePlanHoweverItIsDescribed) {
   const std::string last =
       plan({.kind = Kind::kGroup, .layout = Layout::kChannelsLast, .groups = 8},
            {DType::kFloat16, {4, 32, 32, 64}}, {64});
-  EXPECT_THAT(last, testing::HasSubstr("interleaved"));
+  EXPECT_THAT(last, testing::ContainsRegex("interleaved|slab"));
   EXPECT_EQ(plan({.kind = Kind::kGroup, .groups = 8},
                  {DType::kFloat16, {4, 64, 32, 32}, {65536, 1, 2048, 64}}, {64}),
             last);
@@ -64,6 +178,12 @@ TEST(PlannerTest, OneMemoryLayoutHasOnePlanHoweverItIsDescribed) {
               testing::HasSubstr("interleaved"));
   EXPECT_EQ(plan({}, {DType::kFloat64, {4, 64, 32, 32}}, {64}), "general");
   EXPECT_EQ(plan({}, {DType::kFloat16, {4, 64, 4}}, {64}), "small");
+}
+
+TEST(PlannerTest, ATinyProblemThatIsLaunchedAloneGetsATunedKernel) {
+  const ProblemSpec spec = bench::ParseCase("a,rms,bfloat16,channels_last,1x4096,,")->forward;
+  EXPECT_EQ(ScheduleOf(spec).tier, cuda::Tier::kSmall);
+  EXPECT_EQ(ScheduleOf(spec, kH100, {.launched_alone = true}).tier, cuda::Tier::kBlock);
 }
 
 }  // namespace

@@ -57,6 +57,11 @@ class Solver {
     } else {
       Backward();
     }
+    result_.promised = {spec.outputs.begin(), spec.outputs.end()};
+    if (!spec.outputs.empty()) return;
+    for (const auto& [output, expectation] : result_.outputs) result_.promised.insert(output);
+    if (norm_.kind == Kind::kRms) result_.promised.erase(kSavedMeanOut);
+    if (!Has(kResidual)) result_.promised.erase(kDresidual);
   }
 
   Result Take() { return std::move(result_); }

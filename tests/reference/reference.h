@@ -5,6 +5,7 @@
 #define TESTS_REFERENCE_REFERENCE_H_
 
 #include <map>
+#include <set>
 #include <vector>
 
 #include "normd/kernels/problem.h"
@@ -27,6 +28,8 @@ using Inputs = std::map<Operand, Array>;
 
 struct Result {
   std::map<Operand, Expectation> outputs;
+  // The outputs that the call must give, and no others.
+  std::set<Operand> promised;
   // Elements whose activation input is within its bound of 0.
   std::vector<int64_t> near_kink;
 };

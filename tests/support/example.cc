@@ -152,10 +152,13 @@ Example MakeExample(Kind kind, Layout layout, DType dtype, Dims shape, const Fil
 }
 
 absl::Status Check(const reference::Result& expected, const Tensors& outputs) {
-  if (outputs.empty()) return absl::InternalError("there are no outputs");
+  for (const Operand output : expected.promised) {
+    if (!outputs.contains(output))
+      return absl::InternalError(absl::StrCat(Name(output), " is missing"));
+  }
   for (const auto& [operand, tensor] : outputs) {
     const auto found = expected.outputs.find(operand);
-    if (found == expected.outputs.end())
+    if (found == expected.outputs.end() || !expected.promised.contains(operand))
       return absl::InternalError(absl::StrCat("unexpected ", Name(operand)));
     const reference::Expectation& wanted = found->second;
     if (tensor.spec.shape != wanted.array.shape) {

@@ -28,7 +28,7 @@ class Generator {
     ChooseX();
     if (!OneIn(5)) example_.Set(kScale, Small(ParameterShape()), Noise(random_(), 1, 0.7));
     if (!OneIn(4)) example_.Set(kBias, Small(ParameterShape()), Noise(random_()));
-    if (OneIn(4) && x_.dtype != DType::kInt8) example_.Set(kResidual, Like(), Noise(random_()));
+    if (OneIn(4)) example_.Set(kResidual, Like(), Noise(random_()));
     ChooseRunning();
     if (backward_) {
       if (OneIn(2)) example_.Saved();
@@ -70,6 +70,12 @@ class Generator {
     if (norm_.kind == Kind::kGroup)
       norm_.groups = channels == 0 ? 1 : std::gcd(channels, Pick<int64_t>({1, 2, 6, 32, 420}));
     if (!by_axes()) return;
+    if (packed_ && rank > 2 && OneIn(3)) {
+      norm_.axes = {1};
+      parameter_shape_ = {shape_[1]};
+      parameter_shape_.resize(rank - 1, 1);
+      return;
+    }
     if (packed_ || OneIn(2)) {
       const int64_t last = UpTo(rank - 1);
       for (int64_t i = 1; i <= last; ++i) norm_.axes.push_back(-i);
@@ -115,12 +121,21 @@ class Generator {
     return Pick({DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat64});
   }
 
+  DType Tuned() { return Pick({DType::kFloat32, DType::kFloat16, DType::kBFloat16}); }
+
   void ChooseX() {
-    x_ = {packed_ ? Pick({DType::kFloat32, DType::kFloat16, DType::kBFloat16}) : Float(), shape_};
+    x_ = {packed_ || OneIn(2) ? Tuned() : Float(), shape_};
     if (!backward_ && OneIn(8)) x_ = {DType::kInt8, shape_, {}, 0.04};
     if (OneIn(packed_ ? 6 : 2)) x_.strides = Strides(shape_, !packed_, !packed_);
+    mixed_ = packed_ && OneIn(4);
     if (!packed_ && OneIn(4)) norm_.output_dtype = Float();
-    if (!backward_ && (x_.dtype == DType::kFloat16 || !packed_) && OneIn(6))
+    if (mixed_ && OneIn(2)) norm_.output_dtype = Tuned();
+    // Layer norm reads rows of whole packets where they lie.
+    if (packed_ && by_axes() && x_.strides.empty() && shape_.back() % 8 == 0 && OneIn(3)) {
+      x_.strides = x_.EffectiveStrides();
+      for (size_t i = 0; i + 1 < shape_.size(); ++i) x_.strides[i] *= 2;
+    }
+    if (!backward_ && (x_.dtype == DType::kFloat16 || mixed_ || !packed_) && OneIn(6))
       norm_.output_dtype = DType::kInt8;
     if (norm_.output_dtype.value_or(x_.dtype) == DType::kInt8) norm_.output_quant_scale = 0.025;
     const double mean = Pick({0.0, 0.5, x_.dtype == DType::kInt8 ? -1.0 : -30.0});
@@ -128,8 +143,9 @@ class Generator {
   }
 
   TensorSpec Like() {
+    if (mixed_ || (packed_ && x_.dtype == DType::kInt8)) return {Tuned(), shape_, x_.strides};
     if (packed_ || (OneIn(2) && x_.dtype != DType::kInt8)) return x_;
-    return {Float(), shape_, OneIn(2) ? Dims{} : Strides(shape_, true, true)};
+    return {OneIn(2) ? Tuned() : Float(), shape_, OneIn(2) ? Dims{} : Strides(shape_, true, true)};
   }
 
   TensorSpec Small(const Dims& shape) {
@@ -163,6 +179,7 @@ class Generator {
   Example example_;
   Descriptor& norm_ = example_.spec.norm;
   bool backward_ = false;
+  bool mixed_ = false;
   Dims shape_;
   Dims parameter_shape_;
   TensorSpec x_;

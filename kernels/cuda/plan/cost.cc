@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/plan/cost_weights.h"
 #include "kernels/cuda/plan/fit.h"
+#include "kernels/cuda/plan/sequence.h"
 
 namespace normd::internal {
 namespace {
@@ -25,32 +26,34 @@ double Bandwidth(const cuda::DeviceInfo& device) {
 
 // A tiling of any family, as the cost terms see it.
 struct Workload {
-  int steps;                 // Of the busiest thread.
-  int slots;                 // The steps that have a place in shared memory.
-  double packets_per_step;   // For one thread and one tensor.
-  double packets_in_flight;  // Likewise.
-  double step_overhead;      // The instructions of a step, apart from those of its packets.
-  double dropped;            // The share of the inputs that is read twice.
-  double segment_packets;    // What neighbouring threads read side by side.
-  double setup;              // A block's set-up, against that of a plain tile.
-  double serial_setup;       // Likewise for one of its threads.
-  double merge_length;       // 0 if there is no merge between the passes.
-  double parameter_sums;     // The pairs that all blocks leave.
-  int statistics_per_block;
+  int steps = 1;                // Of the busiest thread.
+  int slots = 1;                // The steps that have a place on the chip.
+  int merges = 1;               // How often a block pools its sums.
+  double packets_per_step = 1;  // For one thread and one tensor.
+  double packets_in_flight;     // Likewise.
+  double step_overhead;         // The instructions of a step, apart from those of its packets.
+  double dropped;               // The share of the inputs that is read twice.
+  double segment_packets;       // What neighbouring threads read side by side.
+  double setup = 1;             // A block's set-up, against that of a plain tile.
+  double serial_setup = 1;      // Likewise for one of its threads.
+  double merge_length;          // The partials that one thread merges while memory waits.
+  double step_use = 1;          // The share of the blocks' steps that have work.
+  double lane_use = 1;          // The share of a step's packets that exist.
+  double parameter_bytes;       // What is read of scale and bias for each element.
+  int statistics_per_block = 1;
   int held;
   Hold hold;
   bool ragged;
   bool splits_sectors;
-  bool spills;
   bool rereads;
 };
 
 Workload WorkloadOf(const Task& task, const TileTiling& t, const Tiling& tiling) {
   const Dense& d = t.dense;
   const int threads = tiling.grid.threads;
-  Workload w{.steps = t.steps, .slots = t.slots, .packets_per_step = 1};
+  Workload w{.steps = t.steps, .slots = t.slots};
   w.packets_in_flight = std::min(t.steps, StepsInFlight(task.backward));
-  if (task.reduces && task.applies)
+  if (task.reduces && task.applies && !t.frozen)
     w.dropped = tiling.tier == Tier::kSplit ? 1 : 1 - 1.0 * (t.slots + t.held) / t.steps;
   if (t.walk == TileWalk::kInterleaved) {
     w.segment_packets = t.width == d.channels() ? threads : t.interleaved.threads_per_row;
@@ -61,12 +64,9 @@ Workload WorkloadOf(const Task& task, const TileTiling& t, const Tiling& tiling)
     w.segment_packets = lanes >= per_run ? t.width * per_run : lanes;
     w.splits_sectors = lanes % 2 != 0;
   }
-  w.setup = 1;
   w.serial_setup = std::ceil(1.0 * t.width / threads);
   w.merge_length =
       If(task.reduces, t.slices * t.width / (1.0 * std::min(threads, kWarp * t.groups())));
-  w.parameter_sums =
-      If(task.backward, 1.0 * t.splits * static_cast<double>(d.outer * d.channels()));
   w.statistics_per_block = t.groups();
   w.held = t.held;
   w.hold = HoldOf(t, threads);
@@ -74,52 +74,93 @@ Workload WorkloadOf(const Task& task, const TileTiling& t, const Tiling& tiling)
   return w;
 }
 
-Workload WorkloadOf(const Task&, const SlabTiling&, const Tiling&) { return {}; }
+Workload WorkloadOf(const Task& /*task*/, const SlabTiling& /*t*/, const Tiling& /*tiling*/) {
+  return {};
+}
 
-Workload WorkloadOf(const Task& task, const RowsTiling& t, const Tiling&) {
-  const Dense& d = t.dense;
-  Workload w{.steps = t.steps, .slots = t.stages};
-  w.packets_per_step = t.packets_per_thread;
-  w.packets_in_flight = t.stages * t.packets_per_thread;
-  w.step_overhead = 170;
-  const int64_t per_row = PacketsToCover(d.depth, d.depth, task.packet());
+Workload WorkloadOf(const RowShare& t, const Tiling& tiling) {
+  const auto packets =
+      static_cast<double>(PacketsToCover(t.rows.width, t.rows.width, PacketElements(tiling.types)));
+  Workload w{};
+  w.packets_per_step = w.packets_in_flight = t.packets_per_thread;
+  w.step_overhead = t.threads_per_row > kWarp ? 220 : 110 + 12 * std::log2(t.threads_per_row);
   w.segment_packets =
-      t.threads_per_row >= per_row ? static_cast<double>(d.depth * per_row) : t.threads_per_row;
-  w.setup = w.serial_setup = t.elements_per_thread / 16.0;
-  w.parameter_sums =
-      If(task.backward && !t.rereads, 1.0 * t.splits * static_cast<double>(d.outer * d.depth));
-  w.ragged = !t.aligned;
-  w.splits_sectors = t.threads_per_row % 2 != 0;
-  w.spills = t.elements_per_thread == (task.backward ? 32 : 16) && !t.rereads;
+      t.threads_per_row >= packets && !t.rows.gapped ? tiling.grid.threads : t.threads_per_row;
+  w.lane_use = packets / (tiling.team() * t.threads_per_row * t.packets_per_thread);
+  w.ragged = !t.aligned || !t.parameters_packed;
+  w.splits_sectors = t.threads_per_row == 1 && packets > 1;
+  return w;
+}
+
+Workload WorkloadOf(const Task& /*task*/, const RowsTiling& t, const Tiling& tiling) {
+  Workload w = WorkloadOf(t, tiling);
+  w.steps = w.merges = t.steps;
+  w.slots = t.stages;
+  w.packets_in_flight *= t.stages;
+  w.dropped = If(tiling.tier == Tier::kSplit);
+  w.step_use =
+      static_cast<double>(t.rows.rows_per_set) / (1.0 * t.splits * t.steps * t.rows_per_step);
+  w.parameter_bytes = 8.0 / t.steps;
   w.rereads = t.rereads;
   return w;
 }
 
+Workload WorkloadOf(const Task& task, const DirectTiling& t, const Tiling& tiling) {
+  Workload w = WorkloadOf(t, tiling);
+  // With more packets, each one's parameters are waited for in turn.
+  w.serial_setup = If(t.packets_per_thread > kDirectFewPackets, t.packets_per_thread);
+  w.parameter_bytes = task.Bytes(OperandSet(task.form.present) & OperandSet{kScale, kBias});
+  return w;
+}
+
+Workload WorkloadOf(const Task& task, const ColumnsTiling& t, const Tiling& tiling) {
+  Workload w{.steps = t.steps * t.rounds, .slots = t.steps, .merges = t.rounds};
+  w.packets_in_flight = t.steps;
+  w.step_overhead = 300.0 / t.steps;
+  w.segment_packets = t.width == t.columns.inner ? tiling.grid.threads
+                                                 : 1.0 * t.width / PacketElements(tiling.types);
+  w.serial_setup = std::ceil(static_cast<double>(t.columns.depth) / tiling.grid.threads);
+  w.merge_length =
+      t.rows_per_step * t.width / (1.0 * std::min(tiling.grid.threads, kWarp * t.width));
+  w.step_use = static_cast<double>(t.tiles()) / static_cast<double>(tiling.grid.blocks * t.rounds);
+  w.lane_use = static_cast<double>(t.columns.depth * t.columns.inner) /
+               static_cast<double>(t.tiles_per_outer() * t.steps * tiling.grid.threads *
+                                   PacketElements(tiling.types));
+  w.ragged = !t.aligned;
+  w.splits_sectors = t.width < t.columns.inner &&
+                     std::gcd<int64_t>(t.width, t.columns.inner) * task.x_bytes() % 32 != 0;
+  return w;
+}
+
 // One thread's instructions for one step, counted from the disassembly.
-double Instructions(const Task& task, const Workload& w) {
-  const int passes = task.reduces && task.applies ? 2 : 1;
-  double per_element = task.backward ? 6 : 4;
+double Instructions(const Task& task, const Tiling& tiling, const Workload& w) {
+  const int passes = task.reduces && task.applies && !tiling.frozen() ? 2 : 1;
+  double per_element = tiling.frozen() ? 12 : task.backward ? 6 : 4;
   if (task.form.settings.activation == Activation::kSilu) per_element += task.backward ? 9 : 3;
-  return passes * w.packets_per_step * (per_element * task.packet() + (w.ragged ? 55 : 22)) +
+  const double per_packet =
+      (w.ragged ? 55 : 22) + If(tiling.types == Types::kMixed, task.backward ? 30 : 16);
+  return passes * w.packets_per_step * (per_element * PacketElements(tiling.types) + per_packet) +
          w.step_overhead;
 }
 
 }  // namespace
 
+#define NORMD_MODEL(name) \
+  CostModel { #name, k##name }
+
 CostModel ModelOf(const Task& task, const Tiling& tiling) {
+  if (tiling.As<DirectTiling>() != nullptr) return NORMD_MODEL(Direct);
+  if (tiling.As<ColumnsTiling>() != nullptr)
+    return task.backward ? NORMD_MODEL(ColumnsBackward) : NORMD_MODEL(ColumnsForward);
   const auto* tile = tiling.As<TileTiling>();
-  if (tile == nullptr) {
-    return task.backward ? CostModel{"RowsBackward", kRowsBackward}
-                         : CostModel{"RowsForward", kRowsForward};
-  }
+  if (tile == nullptr) return task.backward ? NORMD_MODEL(RowsBackward) : NORMD_MODEL(RowsForward);
+  if (tile->frozen) return NORMD_MODEL(Frozen);
   if (tile->walk == TileWalk::kRuns) {
-    if (task.backward) return {"RunsBackward", kRunsBackward};
-    return task.reduces ? CostModel{"RunsForward", kRunsForward}
-                        : CostModel{"RunsInference", kRunsInference};
+    if (task.backward) return NORMD_MODEL(RunsBackward);
+    return task.reduces ? NORMD_MODEL(RunsForward) : NORMD_MODEL(RunsInference);
   }
-  if (task.backward) return {"InterleavedBackward", kInterleavedBackward};
-  return task.reduces ? CostModel{"InterleavedForward", kInterleavedForward}
-                      : CostModel{"InterleavedInference", kInterleavedInference};
+  if (task.backward) return NORMD_MODEL(InterleavedBackward);
+  return task.reduces ? NORMD_MODEL(InterleavedForward) : NORMD_MODEL(InterleavedInference);
 }
 
 CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device) {
@@ -128,9 +169,10 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
   const Grid& grid = tiling.grid;
   const bool clustered = tiling.tier == Tier::kCluster;
   const bool cooperative = tiling.tier == Tier::kGrid;
-  const bool combines = tiling.tier == Tier::kSplit && task.reduces;
+  const bool combines =
+      tiling.tier == Tier::kSplit && task.reduces && !tiling.collects() && !tiling.frozen();
   const bool narrow = w.hold == Hold::kNarrowBlock;
-  const double launches = combines && task.applies ? 2 : 1;
+  const double launches = (combines && task.applies) || tiling.collects() ? 2 : 1;
   const double chips = device.multiprocessors;
   const double bandwidth = Bandwidth(device);
 
@@ -148,16 +190,17 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
   const double warps = grid.threads / static_cast<double>(kWarp);
 
   const auto elements = static_cast<double>(task.form.elements());
+  const int packet = PacketElements(tiling.types);
   const int read_bytes = task.Bytes(task.reads);
-  const double memory = elements * (read_bytes + If(task.applies, task.x_bytes())) / bandwidth;
-  const double again = elements * read_bytes * w.dropped;
+  const auto parameter_sums = static_cast<double>(ParameterSumBytes(task, tiling));
+  const double memory = elements * task.Bytes(task.reads | task.writes) / bandwidth;
+  const double again = elements * task.Bytes(task.reads - OperandSet{kResidual}) * w.dropped;
   const double again_live = launches > 1 ? again : again * std::min(1.0, places / blocks);
   const double moved = memory + again / bandwidth;
-  const double per_step = Instructions(task, w);
+  const double per_step = Instructions(task, tiling, w);
   const double issue = turns * warps * w.steps * per_step / kWarpInstructionsPerMicrosecond;
-  const double in_flight =
-      together * grid.threads * w.packets_in_flight * task.packet() * read_bytes;
-  const double segment = w.segment_packets * task.packet() * task.x_bytes();
+  const double in_flight = together * grid.threads * w.packets_in_flight * packet * read_bytes;
+  const double segment = w.segment_packets * packet * task.x_bytes();
 
   return {
       .memory = memory,
@@ -185,25 +228,31 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
       .serial_steps = waves * w.steps * per_step / 1e3,
       .block_setup = launches * turns * warps / 8 * w.setup,
       .serial_setup = launches * waves * w.serial_setup,
-      .spills = If(w.spills, issue),
       .edges = If(w.ragged, moved),
       .late_successor = If(!grid.admits_early),
-      .idle_while_merging = If(w.merge_length > 0, waves / together),
-      .merge_length = waves * w.merge_length,
-      .cluster_waves = If(clustered, waves * cluster / 16),
+      .idle_while_merging = If(w.merge_length > 0, waves * w.merges / together),
+      .merge_length = waves * w.merges * w.merge_length,
+      .cluster_waves = If(clustered, waves * w.merges * cluster / 16),
       .cluster_launch = If(clustered),
       .cluster_size = If(clustered, moved * std::log2(cluster) / 4),
       .grid_barrier = If(cooperative),
-      .grid_merge = If(cooperative, together * tiling.team() * w.statistics_per_block / 1e3),
+      .grid_merge = If(tiling.exchanges_through_memory(),
+                       together * tiling.team() * w.statistics_per_block / 1e3),
       .combine_launch = If(combines),
       .combine_partials =
           If(combines, tiling.team() / 1e2 + blocks * w.statistics_per_block * 48 / bandwidth),
-      .parameter_sums = 16 * w.parameter_sums / bandwidth,
-      .column_sum = If(w.rereads, memory + static_cast<double>(tiling.dense().rows) / 128),
+      .parameter_sums = 2 * parameter_sums / bandwidth,
+      .column_sum = If(w.rereads, memory + static_cast<double>(task.form.statistics) / 128),
       .holding = waves * w.held * (task.backward ? 2 : 1) * warps / 256,
       .not_narrow = If(!narrow, moved),
       .narrow_issue = If(narrow, issue),
       .narrow_short_segments = If(narrow, moved * Past(128 / segment, 1)),
+      .second_launch = If(tiling.collects()),
+      .uneven_steps = moved * (1 / w.step_use - 1),
+      .idle_lanes = moved * (1 / w.lane_use - 1),
+      .parameter_loads = elements * w.parameter_bytes / bandwidth,
+      .parameter_sum_launch = If(parameter_sums > 0),
+      .launch = 1,
   };
 }
 
@@ -215,6 +264,17 @@ double Cost(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& devi
   double cost = 0;
   for (const NamedTerm& term : kCostTerms) cost += terms.*term.value * weights.*term.value;
   return cost;
+}
+
+double CopyCost(const Copy& copy, const cuda::DeviceInfo& device) {
+  return 2 +
+         1.3 * 2 * static_cast<double>(copy.elements() * copy.element_bytes) / Bandwidth(device);
+}
+
+double CostWorthRepacking(const Form& form, const cuda::DeviceInfo& device) {
+  int bytes = 0;
+  for (const Operand operand : MovedTensors(form)) bytes += SizeOf(form.dtype[operand]);
+  return 12 + 2.5 * static_cast<double>(form.elements() * bytes) / Bandwidth(device);
 }
 
 }  // namespace normd::internal

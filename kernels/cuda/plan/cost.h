@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/plan/cost_terms.h"
 #include "kernels/cuda/plan/tiling.h"
+#include "kernels/problem/repacking.h"
 
 namespace normd::internal {
 
@@ -21,6 +22,11 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
 
 // This is roughly microseconds on an H100, and is only meant to rank the ways to run one problem.
 double Cost(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device);
+double CopyCost(const Copy& copy, const cuda::DeviceInfo& device);
+
+// A problem that fits a layout as it is, and costs less than this, is not worth planning another
+// way.
+double CostWorthRepacking(const Form& form, const cuda::DeviceInfo& device);
 
 }  // namespace normd::internal
 

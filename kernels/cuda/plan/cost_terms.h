@@ -55,8 +55,6 @@ struct CostTerms {
   double block_setup;
   // The same for one block in each wave.
   double serial_setup;
-  // Registers that spill.
-  double spills;
   // Packets that straddle an edge.
   double edges;
   // A grid that cannot let the next kernel start early.
@@ -91,6 +89,18 @@ struct CostTerms {
   double narrow_issue;
   // Half-used lines, which its few requests in flight cannot hide.
   double narrow_short_segments;
+  // The end of one launch and the start of the next, in place of a barrier.
+  double second_launch;
+  // Threads that have nothing to do in a block's last step or tile.
+  double uneven_steps;
+  // Threads that hold fewer packets of a row than the others.
+  double idle_lanes;
+  // Reading the parameters again for every row.
+  double parameter_loads;
+  // The launch that adds up dscale and dbias.
+  double parameter_sum_launch;
+  // Any launch at all. It puts the kernels' times on one scale.
+  double launch;
 };
 
 struct NamedTerm {
@@ -125,7 +135,6 @@ inline constexpr NamedTerm kCostTerms[] = {
     NORMD_TERM(serial_steps),
     NORMD_TERM(block_setup),
     NORMD_TERM(serial_setup),
-    NORMD_TERM(spills),
     NORMD_TERM(edges),
     NORMD_TERM(late_successor),
     NORMD_TERM(idle_while_merging),
@@ -143,6 +152,12 @@ inline constexpr NamedTerm kCostTerms[] = {
     NORMD_TERM(not_narrow),
     NORMD_TERM(narrow_issue),
     NORMD_TERM(narrow_short_segments),
+    NORMD_TERM(second_launch),
+    NORMD_TERM(uneven_steps),
+    NORMD_TERM(idle_lanes),
+    NORMD_TERM(parameter_loads),
+    NORMD_TERM(parameter_sum_launch),
+    NORMD_TERM(launch),
 };
 #undef NORMD_TERM
 static_assert(std::size(kCostTerms) * sizeof(double) == sizeof(CostTerms), "a term is not listed");

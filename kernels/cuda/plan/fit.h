@@ -22,6 +22,9 @@ inline constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max() / 2;
 // bound's 1e-5.
 inline constexpr int kMaxSteps = 320;
 
+// The most that a partial result takes in shared memory.
+inline constexpr int kPartialBytes = 4 * sizeof(float);
+
 // The widest tile, in channels.
 inline constexpr int kMaxWidth = 1024;
 

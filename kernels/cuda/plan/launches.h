@@ -4,9 +4,13 @@
 #ifndef KERNELS_CUDA_PLAN_LAUNCHES_H_
 #define KERNELS_CUDA_PLAN_LAUNCHES_H_
 
+#include <algorithm>
+#include <bit>
+#include <optional>
 #include <variant>
 
 #include "kernels/cuda/plan/tiling.h"
+#include "kernels/cuda/repack/args.h"
 #include "kernels/cuda/sum/args.h"
 #include "kernels/general/program.h"
 
@@ -24,6 +28,7 @@ struct WalkLaunch {
   bool reads_combined_sums;        // From Step::kCombineGradients.
   bool writes_partials;            // For either of those steps.
   bool writes_parameter_sums;      // For a SumLaunch.
+  bool stores_gradient;            // As in TileArgs.
 };
 
 // Finds dscale and dbias of the rows walk from a second reading of x and dy. It needs nothing that
@@ -35,7 +40,30 @@ struct ColumnSumLaunch {
 // Adds up the parameter sums that blocks have left, into dscale, dbias or both.
 struct SumLaunch {
   SumShape shape;
+  SumTerm term;
   OperandSet outputs;
+  // If this is set, the terms are a repacked output, and the sums go to the caller's buffer.
+  std::optional<size_t> repacked_offset;
+
+  // The threads that share the terms of one output. Each loads four terms at once.
+  int sharers() const {
+    if (shape.terms <= 8 || shape.outputs >= 1 << 16) return 1;
+    // Many outputs fill the chip anyway.
+    const unsigned most = shape.outputs >= 2048 ? 32 : 128;
+    return static_cast<int>(std::clamp(std::bit_ceil((shape.terms + 3U) / 4), 4U, most));
+  }
+};
+
+// Copies an input into the workspace, or an output out of it.
+struct RepackLaunch {
+  Operand operand;
+  size_t offset;
+  int element_bytes;
+  // Each side has vectors only if its address also turns out to be aligned.
+  bool reads_vectors;
+  bool writes_vectors;
+  RepackShape shape;
+  int blocks;
 };
 
 // One step of the general path.
@@ -47,7 +75,8 @@ struct StepLaunch {
 // All steps of the general path, in one block.
 struct SmallLaunch {};
 
-using Launch = std::variant<WalkLaunch, ColumnSumLaunch, SumLaunch, StepLaunch, SmallLaunch>;
+using Launch =
+    std::variant<WalkLaunch, ColumnSumLaunch, SumLaunch, RepackLaunch, StepLaunch, SmallLaunch>;
 
 }  // namespace normd::internal
 

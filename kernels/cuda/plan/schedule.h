@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kernels/cuda/plan/launches.h"
+#include "kernels/problem/repacking.h"
 
 namespace normd::internal {
 
@@ -23,15 +24,22 @@ struct Schedule {
   std::optional<Tiling> tiling;  // Empty on the general tiers.
   std::vector<Launch> launches;
 
-  // Byte offsets into the workspace, which starts with the program's.
+  // The operands that the tuned path finds in the workspace, and not in the caller's buffers.
+  std::vector<Copy> copies;
+
+  // The workspace holds the copies and then, from here, the program's memory.
+  size_t program_offset;
+  // These count from program_offset.
   size_t exchange;
   size_t parameter_sums;
+
   size_t workspace_bytes;
 };
 
 // Empty only if `tier` is set and cannot run this problem on this device.
-std::optional<Schedule> MakeSchedule(const Form& form, const cuda::DeviceInfo& device,
-                                     std::optional<cuda::Tier> tier);
+std::optional<Schedule> MakeSchedule(const Form& form, cuda::DeviceInfo device,
+                                     std::optional<cuda::Tier> tier,
+                                     cuda::PlanOptions options = {});
 
 // Lets tests and the tuner run a tiling that the planner would not choose.
 std::optional<Schedule> MakeSchedule(const Task& task, const Tiling& tiling,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/general/formulas.h"
+#include "kernels/op/activations.h"
 
 namespace normd::internal {
 namespace {
@@ -30,35 +31,56 @@ bool ParametersMatchStatistics(const Form& form) {
   });
 }
 
+// Whether one launch leaves partials for a step of the general path, and another applies.
+bool Defers(const Tiling& tiling) {
+  return tiling.tier == Tier::kSplit && !tiling.collects() && !tiling.frozen();
+}
+
 bool LeavesParameterSums(const Task& task, const Tiling& tiling) {
   const Form& form = task.form;
   return task.backward && form.has_parameter_gradients() && !Rereads(tiling) &&
-         (tiling.tier == Tier::kSplit || tiling.As<TileTiling>() == nullptr ||
+         (Defers(tiling) || tiling.frozen() || tiling.As<TileTiling>() == nullptr ||
           !form.settings.uniform_scale || !ParametersMatchStatistics(form));
 }
 
-// How many blocks leave a sum for each channel of each outer index.
-int64_t SumsPerChannel(const Tiling& tiling) {
-  if (const auto* tile = tiling.As<TileTiling>()) return tile->splits;
-  return tiling.As<RowsTiling>()->splits;
+// Under ReLU the gradient is dy or 0, so dresidual holds it exactly if it has the type of dy.
+bool StoresGradient(const Task& task, const Tiling& tiling) {
+  const Form& form = task.form;
+  return tiling.As<TileTiling>() != nullptr && !tiling.frozen() && task.reduces &&
+         task.reads.has(kResidual) && form.has(kDx) && form.has(kDresidual) &&
+         OnlySelects(form.settings.activation) && form.dtype[kDresidual] == form.dtype[kDy];
+}
+
+// The blocks leave their parameter sums as [copies][kept axes][depth]. They have already summed
+// over the innermost `summed` statistics, and so lack those kept axes.
+struct ParameterSums {
+  int64_t copies;
+  int64_t summed;
+  int64_t depth;
+};
+
+ParameterSums ParameterSumsOf(const Form& form, const Tiling& tiling) {
+  if (const auto* tile = tiling.As<TileTiling>()) return {tile->splits, 1, tile->dense.depth};
+  if (const auto* rows = tiling.As<RowsTiling>())
+    return {rows->splits, rows->rows.rows_per_set, form.count};
+  return {tiling.grid.blocks, form.statistics, form.count};
 }
 
 // Adds the blocks' parameter sums up into the shape of `like`.
 SumShape ShapeSums(const Form& form, const Tiling& tiling, Operand like) {
-  const Dense& dense = tiling.dense();
+  const SmallAxes& axes = tiling.axes();
+  auto [copies, summed, depth] = ParameterSumsOf(form, tiling);
   SumShape shape{};
-  shape.AddAxis(dense.depth, StrideOn(form, dense.depth_axis, like));
-  // The rows walk has already summed over its innermost kept axes.
-  int64_t summed = tiling.As<RowsTiling>() != nullptr ? dense.rows : 1;
+  shape.AddAxis(depth, StrideOn(form, axes.depth, like));
   for (int i = kMaxKeptAxes; i-- > 0;) {
-    const int axis = dense.kept_axes[i];
+    const int axis = axes.kept[i];
     if (summed > 1) {
       summed /= ExtentOf(form, axis);
     } else {
       shape.AddAxis(ExtentOf(form, axis), StrideOn(form, axis, like));
     }
   }
-  shape.AddAxis(SumsPerChannel(tiling), 0);
+  shape.AddAxis(copies, 0);
   return shape;
 }
 
@@ -74,23 +96,28 @@ class Sequencer {
 
   void Forward() {
     WalkLaunch walk = Whole();
-    const bool averages = form_.settings.averages_running;
     if (form_.settings.source == Source::kRunning) {
       walk.operands |= kRunning | kSavedOut;
-    } else if (!task_.reduces || tiling_.tier == Tier::kSplit) {
+      return Add(walk);
+    }
+    if (!task_.reduces || Defers(tiling_)) {
       if (task_.reduces) Add(Moments(tiling_));
       CombineMoments(tiling_.team());
-      if (!task_.applies) return;
       walk.reduces = false;
       walk.reads_combined_statistics = true;
-    } else if (averages) {
-      walk.writes_partials = true;
-      Add(walk);
-      return CombineMoments(1);
-    } else {
-      walk.operands |= kSavedOut | kRunning | kRunningOut;
+      if (task_.applies) Add(walk);
+      return;
     }
+    if (tiling_.collects()) {
+      Add(Moments(tiling_));
+      walk.reduces = false;
+      walk.exchange = Exchange::kCollect;
+    }
+    // An average over samples needs all of them, so a later step has to take it.
+    walk.writes_partials = form_.settings.averages_running;
+    if (!walk.writes_partials) walk.operands |= kSavedOut | kRunning | kRunningOut;
     Add(walk);
+    if (walk.writes_partials) CombineMoments(1);
   }
 
   void Backward(const std::optional<Tiling>& statistics) {
@@ -103,18 +130,21 @@ class Sequencer {
       walk.operands |= form_.settings.source == Source::kRunning ? kRunning : kSaved;
     }
     walk.operands.insert(kGlobalSums);
-    // The rows walk always finds its own sums.
-    walk.reduces = task_.reduces || tiling_.As<RowsTiling>() != nullptr;
+    // The frozen kernel does all its work on the way down.
+    walk.reduces |= tiling_.frozen();
+    walk.stores_gradient = StoresGradient(task_, tiling_);
     const bool leaves_sums = LeavesParameterSums(task_, tiling_);
     walk.writes_parameter_sums = leaves_sums;
-    if (!leaves_sums && !Rereads(tiling_)) walk.operands |= kParameterGradients;
-    if (tiling_.tier == Tier::kSplit && walk.reduces) {
-      Add(Deferred(walk));
-      if (form_.sums_gradients())
-        launches_.emplace_back(StepLaunch{Step::kCombineGradients, tiling_.team()});
-      walk.reads_combined_sums = form_.sums_gradients();
+    if (task_.reduces && (Defers(tiling_) || tiling_.collects())) {
+      Add(ReducingHalf(walk));
       walk.reduces = walk.writes_parameter_sums = false;
+      walk.reads_combined_sums = Defers(tiling_) && form_.sums_gradients();
+      if (walk.reads_combined_sums)
+        launches_.emplace_back(StepLaunch{Step::kCombineGradients, tiling_.team()});
+      if (tiling_.collects()) walk.exchange = Exchange::kCollect;
+      if (walk.stores_gradient) walk.operands -= {kResidual};
     }
+    if (!leaves_sums && !Rereads(tiling_)) walk.operands |= kParameterGradients;
     if (walk.reduces || walk.applies) Add(walk);
     if (Rereads(tiling_)) {
       walk.operands =
@@ -130,17 +160,19 @@ class Sequencer {
             task_.applies, ExchangeOf(tiling_.tier), task_.reads | task_.writes | kParameters};
   }
 
-  // The same launch, made to leave each block's partials for a combining step.
-  WalkLaunch Deferred(WalkLaunch walk) const {
-    walk.reduces = walk.writes_partials = true;
+  // The same launch, made to end once each block has left its partials.
+  WalkLaunch ReducingHalf(WalkLaunch walk) const {
+    walk.reduces = true;
     walk.applies = false;
-    walk.exchange = Exchange::kDeferred;
+    walk.writes_partials = !walk.tiling.collects();
+    walk.exchange = walk.writes_partials ? Exchange::kDeferred : Exchange::kPost;
     walk.operands -= task_.writes;
+    if (walk.stores_gradient) walk.operands.insert(kDresidual);
     return walk;
   }
 
   WalkLaunch Moments(const Tiling& tiling) const {
-    return Deferred({.tiling = tiling, .operands = {kX}});
+    return ReducingHalf({.tiling = tiling, .operands = {kX}});
   }
 
   void Add(WalkLaunch walk) {
@@ -161,8 +193,10 @@ class Sequencer {
                           });
     for (const Operand out : {kDscale, kDbias}) {
       if (!form_.has(out)) continue;
-      launches_.emplace_back(SumLaunch{ShapeSums(form_, tiling_, out),
-                                       together ? kParameterGradients : OperandSet{out}});
+      launches_.emplace_back(
+          SumLaunch{ShapeSums(form_, tiling_, out),
+                    tiling_.frozen() ? SumTerm::kDoublePair : SumTerm::kFloatPair,
+                    together ? kParameterGradients : OperandSet{out}});
       if (together) return;
     }
   }
@@ -177,8 +211,9 @@ class Sequencer {
 
 size_t ParameterSumBytes(const Task& task, const Tiling& tiling) {
   if (!LeavesParameterSums(task, tiling)) return 0;
-  return SumsPerChannel(tiling) * tiling.dense().outer * tiling.dense().channels() * 2 *
-         sizeof(float);
+  const auto [copies, summed, depth] = ParameterSumsOf(task.form, tiling);
+  return copies * (task.form.statistics / summed) * depth * 2 *
+         (tiling.frozen() ? sizeof(double) : sizeof(float));
 }
 
 Schedule Sequence(const Task& task, const Tiling& tiling, const std::optional<Tiling>& statistics,
@@ -201,8 +236,9 @@ Schedule Sequence(const Task& task, const Tiling& tiling, const std::optional<Ti
   }
   s.program = MakeCombiner(task.form, chunks, kWarp);
   s.exchange = borrows ? WorkspaceBytes(s.program) : 0;
-  const size_t exchange_bytes =
-      tiling.tier == Tier::kGrid ? task.form.statistics * tiling.team() * 3 * sizeof(float) : 0;
+  const size_t exchange_bytes = tiling.exchanges_through_memory()
+                                    ? task.form.statistics * tiling.team() * 3 * sizeof(float)
+                                    : 0;
   s.parameter_sums = s.exchange + RoundUp<size_t>(exchange_bytes, 16);
   s.workspace_bytes = s.parameter_sums + ParameterSumBytes(task, tiling);
   return s;

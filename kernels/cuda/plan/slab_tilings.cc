@@ -13,15 +13,16 @@ constexpr int kMaxSlabSteps = 7;
 void ForEachSlabTiling(const Task& task, const Dense& dense, const cuda::DeviceInfo& device,
                        TilingVisitor visit) {
   const Form& form = task.form;
+  const int packet = PacketElements(task.types());
   if (task.backward || !task.reduces || !task.applies || task.reads.has(kResidual) ||
-      form.has(kRunningMean) || task.has_int8() || dense.depth % task.packet() != 0 ||
+      form.has(kRunningMean) || task.types() == Types::kMixed || dense.depth % packet != 0 ||
       dense.depth > kMaxWidth || form.statistics > kMaxCount) {
     return;
   }
   // A full chip is bound by memory, and then neighbours must not share sectors.
   const bool full = form.statistics > device.multiprocessors;
   if (full && dense.depth * task.x_bytes() % 32 != 0) return;
-  SlabTiling t{.dense = dense, .threads_per_row = static_cast<int>(dense.depth / task.packet())};
+  SlabTiling t{.dense = dense, .threads_per_row = static_cast<int>(dense.depth / packet)};
   for (const int most_threads : kThreadCounts) {
     const int most_steps = full || most_threads == kMaxThreads ? kMaxSlabSteps : 2;
     const int most_rows = most_threads / t.threads_per_row;
@@ -36,7 +37,7 @@ void ForEachSlabTiling(const Task& task, const Dense& dense, const cuda::DeviceI
     const int resident = ResidentBlocks(device, threads, layout.bytes(), 2 * kMaxThreads);
     if (resident == 0) return;
     return visit(
-        {cuda::Tier::kBlock, task.types,
+        {cuda::Tier::kBlock, task.types(),
          MakeGrid(task, device, form.statistics * t.writers, threads, layout.bytes(), resident),
          t});
   }

@@ -12,20 +12,22 @@ namespace normd::internal {
 // What one tiling has to do.
 struct Task {
   const Form& form;
-  Dense dense;
+  Layouts layouts;
   bool backward;
   bool reduces;
   bool applies;
   // The tensors of the shape of x that it moves.
   OperandSet reads;
   OperandSet writes;
-  Types types;
 
-  int packet() const { return PacketElements(types); }
   // The bytes of one element of each of `operands`, together.
   int Bytes(OperandSet operands) const;
   int x_bytes() const { return Bytes({kX}); }
-  bool has_int8() const { return types == Types::kInt8 || types == Types::kFloat16ToInt8; }
+  // The kernels to use in the tile family, which has some for int8, and in any other.
+  Types tile_types() const;
+  Types types() const;
+  // Whether frozen statistics call for float64, in the sums or in an activation's gradient.
+  bool needs_frozen_kernel() const;
 };
 
 // Empty if no tuned kernel can take the form as it is laid out.

@@ -17,11 +17,12 @@ class TileEnumerator {
       : task_(task),
         device_(device),
         visit_(visit),
-        packet_(task.packet()),
+        types_(task.tile_types()),
+        packet_(PacketElements(types_)),
         in_flight_(StepsInFlight(task.backward)) {}
 
   void Run() {
-    Dense dense = task_.dense;
+    Dense dense = *task_.layouts.dense;
     if (dense.length == 1) return TryInterleaved(dense);
     TryRuns(dense);
     // Short runs side by side are also the columns of a wide row.
@@ -39,8 +40,9 @@ class TileEnumerator {
     int threads;
   };
 
-  static Draft Start(const Dense& dense, TileWalk walk, int64_t width) {
+  Draft Start(const Dense& dense, TileWalk walk, int64_t width) const {
     Draft t{{.dense = dense, .walk = walk, .width = static_cast<int>(width)}};
+    t.frozen = task_.needs_frozen_kernel();
     t.parts = static_cast<int>(CeilDiv(dense.depth, width));
     t.teams_per_outer =
         static_cast<int>(t.parts > 1 ? dense.groups : CeilDiv(dense.channels(), width));
@@ -150,19 +152,30 @@ class TileEnumerator {
       t.splits = static_cast<int>(CeilDiv(all_steps, steps));
       return tiles * t.splits <= kMaxCount;
     };
-    if (task_.reduces && task_.applies) {
+    const int64_t chips = device_.multiprocessors;
+    if (t.frozen) {
+      for (const int blocks_each : {1, 2, 4}) {
+        if (chips * blocks_each >= tiles && cut(Tier::kSplit, chips * blocks_each / tiles))
+          Offer(t, 0);
+      }
+    } else if (task_.reduces && task_.applies) {
       if (t.parts == 1 && cut(Tier::kBlock, 1)) TryResidencies(t);
       for (int splits = 1; splits * t.parts <= device_.max_cluster_blocks && splits <= all_steps;
            splits *= 2) {
         if (cut(Tier::kCluster, splits) && t.team() > 1) TryResidencies(t);
       }
+      const auto fills_chip = [&](Tier tier, int blocks_each) {
+        return chips * blocks_each >= tiles && cut(tier, chips * blocks_each / tiles) &&
+               t.team() > 1 && t.team() * t.groups() <= kMaxMergesPerThread * t.threads;
+      };
       for (int resident = 1; resident <= 2 && device_.cooperative_launch; ++resident) {
-        const int64_t splits = int64_t{device_.multiprocessors} * resident / tiles;
-        if (splits > 0 && cut(Tier::kGrid, splits) && t.team() > 1 &&
-            t.team() * t.groups() <= kMaxMergesPerThread * t.threads) {
-          Offer(t, resident);
-        }
+        if (fills_chip(Tier::kGrid, resident)) Offer(t, resident);
       }
+      t.collects = true;
+      for (const int blocks_each : {1, 2, 4, 8}) {
+        if (fills_chip(Tier::kSplit, blocks_each)) Offer(t, 0);
+      }
+      t.collects = false;
     }
     int last = 0;
     for (const int steps : {4, 8, 32, 128}) {
@@ -181,27 +194,27 @@ class TileEnumerator {
   // Gives each of `wanted` blocks on a multiprocessor as many slots as fit; 0 asks for no more than
   // the pipeline needs. Returns how many blocks really fit.
   int Offer(Draft t, int wanted) {
-    const int slot_bytes = t.threads * packet_ * task_.Bytes(task_.reads);
+    const int slot_bytes = t.threads * packet_ * task_.Bytes(task_.reads - OperandSet{kResidual});
     const int least = std::min(t.steps, in_flight_);
     const int budget = wanted == 0 ? device_.shared_bytes_per_block : SharedBudget(device_, wanted);
     const int room = (budget - LayOut(t, 0)) / slot_bytes;
     if (room < least) return 0;
     t.slots = wanted == 0 ? least : std::min(t.steps, room);
     const int shared_bytes = LayOut(t, t.slots * slot_bytes);
-    const int resident = ResidentBlocks(device_, t.threads, shared_bytes,
-                                        TileResidentThreads(t.walk, task_.backward, packet_));
+    const int resident = ResidentBlocks(
+        device_, t.threads, shared_bytes,
+        t.frozen ? kFrozenResidentThreads : TileResidentThreads(t.walk, task_.backward, packet_));
     if (resident < std::max(wanted, 1)) return 0;
     Grid grid = MakeGrid(task_, device_, t.blocks(), t.threads, shared_bytes, resident);
     grid.admits_early |= t.tier == Tier::kGrid;
-    visit_({t.tier, task_.types, grid, TileTiling(t)});
-    if (wanted == 1 && HoldMore(t)) visit_({t.tier, task_.types, grid, TileTiling(t)});
+    visit_({t.tier, types_, grid, TileTiling(t)});
+    if (wanted == 1 && HoldMore(t)) visit_({t.tier, types_, grid, TileTiling(t)});
     return resident;
   }
 
   // Puts in registers what shared memory has no room for, and returns whether that can pay.
   bool HoldMore(Draft& t) const {
-    if (t.ragged() || task_.reads.has(kResidual) || task_.has_int8() ||
-        t.threads <= kThreadCounts[0]) {
+    if (t.ragged() || !CanHold(types_) || t.threads <= kThreadCounts[0]) {
       return false;
     }
     // The packets move at once, when the ring first wraps, and must have landed by then.
@@ -216,13 +229,18 @@ class TileEnumerator {
 
   // Fills t.shared, and returns the block's bytes.
   int LayOut(Draft& t, int packet_bytes) const {
-    constexpr int kPartialBytes = 4 * sizeof(float);
-    SharedLayout layout(packet_bytes);
+    const int residual_bytes = std::min(t.steps, kResidualSlots) * t.threads * packet_ *
+                               task_.Bytes(task_.reads & OperandSet{kResidual});
+    // The frozen kernel reuses the packets' memory to add up its float64 pairs.
+    const int pair_bytes =
+        t.frozen ? t.sharers() * t.width * 2 * static_cast<int>(sizeof(double)) : 0;
+    SharedLayout layout(std::max(packet_bytes + residual_bytes, pair_bytes));
     TileShared& shared = t.shared;
     // The spare places in both pitches spread neighbouring threads over the banks.
     shared.table_pitch = RoundUp(t.width + t.width / packet_ + 1, 4);
     shared.table = layout.Take(kTableColumns * shared.table_pitch * 4);
-    if (!task_.reduces) return layout.bytes();
+    shared.exact_table = layout.Take(t.frozen ? t.width * 4 * static_cast<int>(sizeof(double)) : 0);
+    if (!task_.reduces || t.frozen) return layout.bytes();
     shared.scratch_pitch = RoundUp(t.width - 4, 8) + 4;
     shared.scratch_plane = shared.scratch_pitch * t.interleaved.rows_per_step * t.interleaved.fold;
     shared.scratch = layout.Take(2 * shared.scratch_plane * 4);
@@ -237,6 +255,7 @@ class TileEnumerator {
   const Task& task_;
   const cuda::DeviceInfo& device_;
   const TilingVisitor visit_;
+  const Types types_;
   const int packet_;
   const int in_flight_;
 };

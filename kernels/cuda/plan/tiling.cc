@@ -30,41 +30,58 @@ namespace {
 const char* WalkOf(const TileTiling& t) {
   return t.walk == TileWalk::kRuns ? "runs" : "interleaved";
 }
-const char* WalkOf(const SlabTiling&) { return "interleaved"; }
-const char* WalkOf(const RowsTiling&) { return "rows"; }
+const char* WalkOf(const SlabTiling& /*t*/) { return "slab"; }
+const char* WalkOf(const RowsTiling& /*t*/) { return "rows"; }
+const char* WalkOf(const DirectTiling& /*t*/) { return "direct"; }
+const char* WalkOf(const ColumnsTiling& /*t*/) { return "columns"; }
 
 std::string Details(const TileTiling& t) {
   const int lanes =
       t.walk == TileWalk::kRuns ? t.runs.threads_per_channel : t.interleaved.threads_per_row;
   return absl::StrCat("width=", t.width, " lanes=", lanes, " team=", t.parts, "x", t.splits,
                       " steps=", t.steps, " slots=", t.slots,
-                      t.held > 0 ? absl::StrCat(" held=", t.held) : "");
+                      t.held > 0 ? absl::StrCat(" held=", t.held) : "",
+                      t.collects ? " collects" : "", t.frozen ? " frozen" : "");
 }
 
 std::string Details(const SlabTiling& t) {
-  return absl::StrCat("width=", t.dense.depth, " lanes=", t.threads_per_row, " team=1x", t.writers,
-                      " steps=", t.steps, " slots=", t.steps, " slab");
+  return absl::StrCat("lanes=", t.threads_per_row, " steps=", t.steps, " writers=", t.writers);
+}
+
+std::string Details(const RowShare& t) {
+  return absl::StrCat("lanes=", t.threads_per_row, " packets=", t.packets_per_thread);
 }
 
 std::string Details(const RowsTiling& t) {
-  return absl::StrCat("width=", t.dense.depth, " lanes=", t.threads_per_row, " team=1x", t.splits,
-                      " steps=", t.steps, " slots=", t.stages, t.rereads ? " rereads" : "");
+  return absl::StrCat(Details(static_cast<const RowShare&>(t)), " parts=", t.parts,
+                      " steps=", t.steps, " stages=", t.stages, t.rereads ? " rereads" : "");
+}
+
+std::string Details(const ColumnsTiling& t) {
+  return absl::StrCat("width=", t.width, " lanes=", t.threads_per_row, " steps=", t.steps,
+                      " rounds=", t.rounds);
 }
 
 }  // namespace
 
 void ForEachTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit) {
-  if (!ForEachRowsTiling(task, device, visit)) ForEachTileTiling(task, device, visit);
+  const auto& [dense, rows, columns] = task.layouts;
+  if (rows) ForEachRowsTiling(task, device, visit);
+  if (columns) ForEachColumnsTiling(task, device, visit);
+  // A tile keeps a table entry for each channel, which many rows with the same parameters avoid.
+  const bool rows_win = rows && dense && dense->depth > 1 && rows->rows_per_set >= 4;
+  if (dense && !rows_win) ForEachTileTiling(task, device, visit);
+}
+
+const char* WalkName(const Tiling& tiling) {
+  return std::visit([](const auto& own) { return WalkOf(own); }, tiling.family);
 }
 
 std::string Describe(const Tiling& tiling) {
-  return std::visit(
-      [&](const auto& own) {
-        return absl::StrCat(cuda::Name(tiling.tier), " ", WalkOf(own),
-                            " blocks=", tiling.grid.blocks, " threads=", tiling.grid.threads, " ",
-                            Details(own));
-      },
-      tiling.family);
+  return absl::StrCat(cuda::Name(tiling.tier), " ", WalkName(tiling),
+                      " blocks=", tiling.grid.blocks, " threads=", tiling.grid.threads, " ",
+                      std::visit([](const auto& own) { return Details(own); }, tiling.family),
+                      tiling.types == Types::kMixed ? " mixed" : "");
 }
 
 }  // namespace normd::internal

@@ -27,6 +27,9 @@ struct TileTiling {
   int slots;     // The steps that stay in shared memory.
   int held;      // The steps that stay in registers.
   bool aligned;  // No packet straddles an edge.
+  // On the split tier, the second launch merges the partials itself, so there is no third.
+  bool collects;
+  bool frozen;  // The one-pass kernel for frozen statistics.
   struct {
     int threads_per_channel;
     int packets_per_run;
@@ -41,6 +44,12 @@ struct TileTiling {
   int groups() const { return parts > 1 ? 1 : width / static_cast<int>(dense.depth); }
   int team() const { return parts * splits; }
   int64_t blocks() const { return dense.outer * teams_per_outer * team(); }
+  // The threads of a block that share a channel.
+  int sharers() const {
+    return walk == TileWalk::kRuns ? runs.threads_per_channel
+                                   : interleaved.rows_per_step * interleaved.fold;
+  }
+  const SmallAxes& axes() const { return dense.axes; }
   bool ragged() const { return !aligned || interleaved.fold > 1; }
 };
 
@@ -54,22 +63,56 @@ struct SlabTiling {
   // Byte offsets into shared memory.
   int table;
   int partials;
+
+  const SmallAxes& axes() const { return dense.axes; }
+  static int team() { return 1; }
 };
 
-// Every row is a statistic, and a block takes `rows_per_step` of them at a time. The rows of a set
-// share their parameters, and `splits` blocks take them in turn.
-struct RowsTiling {
-  Dense dense;  // A set for each outer index, and a row for each row.
-  int elements_per_thread;
+// How a block's threads share its rows.
+struct RowShare {
+  Rows rows;
+  bool aligned;            // No packet straddles two rows.
+  bool parameters_packed;  // A row's parameters can be read in whole packets.
   int threads_per_row;
   int packets_per_thread;
   int rows_per_step;
+
+  const SmallAxes& axes() const { return rows.axes; }
+};
+
+// The rows of a set are taken in turn by `splits` teams, and each block of a team takes one of a
+// row's `parts`.
+struct RowsTiling : RowShare {
+  int parts;
   int splits;
   int steps;
   int stages;    // The steps that are in flight.
-  bool aligned;  // No packet straddles two rows.
   bool rereads;  // ColumnSum finds dscale and dbias from a second reading.
-  int scratch;   // A byte offset into shared memory.
+  RowsShared shared;
+
+  int team() const { return parts; }
+};
+
+// A block takes one step of rows, straight into registers.
+struct DirectTiling : RowShare {
+  static int team() { return 1; }
+};
+
+// A tile is `width` positions at their whole depth, and a block takes up to `rounds` tiles.
+struct ColumnsTiling {
+  Columns columns;
+  bool aligned;  // No packet straddles an edge.
+  int width;
+  int threads_per_row;
+  int rows_per_step;
+  int steps;
+  int rounds;
+  ColumnsShared shared;
+
+  int64_t tiles_per_outer() const { return (columns.inner + width - 1) / width; }
+  int64_t tiles() const { return columns.outer * tiles_per_outer(); }
+  const SmallAxes& axes() const { return columns.axes; }
+  static int team() { return 1; }
 };
 
 struct Grid {
@@ -85,17 +128,23 @@ struct Tiling {
   cuda::Tier tier;
   Types types;
   Grid grid;
-  std::variant<TileTiling, SlabTiling, RowsTiling> family;
+  std::variant<TileTiling, SlabTiling, RowsTiling, DirectTiling, ColumnsTiling> family;
 
   template <typename Family>
   const Family* As() const {
     return std::get_if<Family>(&family);
   }
-  const Dense& dense() const {
-    return std::visit([](const auto& own) -> const Dense& { return own.dense; }, family);
+  const SmallAxes& axes() const {
+    return std::visit([](const auto& own) -> const SmallAxes& { return own.axes(); }, family);
   }
   // The blocks that pool their sums for one statistic.
-  int team() const { return As<TileTiling>() != nullptr ? As<TileTiling>()->team() : 1; }
+  int team() const {
+    return std::visit([](const auto& own) { return own.team(); }, family);
+  }
+  bool collects() const { return As<TileTiling>() != nullptr && As<TileTiling>()->collects; }
+  bool frozen() const { return As<TileTiling>() != nullptr && As<TileTiling>()->frozen; }
+  // Whether a team posts its partials in the workspace, for all of its members to merge.
+  bool exchanges_through_memory() const { return tier == cuda::Tier::kGrid || collects(); }
 };
 
 inline Hold HoldOf(const TileTiling& tile, int threads) {
@@ -109,11 +158,14 @@ using TilingVisitor = absl::FunctionRef<void(const Tiling&)>;
 // they differ only in speed. A tiling of the split tier serves both of its launches.
 void ForEachTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit);
 
-// The families behind ForEachTiling. The last returns whether its family suits the task.
+// The families behind ForEachTiling. Each needs its layout.
 void ForEachTileTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit);
 void ForEachSlabTiling(const Task& task, const Dense& dense, const cuda::DeviceInfo& device,
                        TilingVisitor visit);
-bool ForEachRowsTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit);
+void ForEachRowsTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit);
+void ForEachColumnsTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit);
+
+const char* WalkName(const Tiling& tiling);
 
 // One line that tells a task's tilings apart.
 std::string Describe(const Tiling& tiling);

@@ -7,26 +7,40 @@
 
 namespace normd::internal {
 
-// The names are those of RowsTiling.
+// A tensor's strides on the kept axes, in elements.
+struct RowStrides {
+  int64_t kept[kMaxKeptAxes];
+};
+
+// The names are those of RowsTiling and Rows.
 struct RowsArgs {
-  Divisor splits, threads_per_row;
-  int32_t sets;
-  int32_t rows_per_set;
+  Divisor threads_per_row;
   int32_t width;
   int32_t rows_per_step;
   int32_t packets_per_thread;
+  int32_t rows;  // Of all sets.
+  // The logarithms of the lanes that share a row's merge within a warp, across warps and across
+  // the blocks of a cluster.
+  int32_t lane_shift, warp_shift, part_shift;
+  bool gapped;
+  RowsShared shared;
+
+  // The direct kernel needs none of this group.
+  Divisor parts, splits;
+  int32_t sets;
+  int32_t rows_per_set;
   int32_t stages;
-  int64_t step_pitch;  // In elements.
-  // The logarithms of the lanes that share a row's merge within a warp, and across warps.
-  int32_t lane_shift, warp_shift;
-  int32_t scratch;
 
   Operation op;
+  // These count only if the rows are gapped.
+  RowStrides x_strides, dy_strides, residual_strides, out_strides;
 };
 
-// These give null for a kernel that is not built.
-const void* RowsForwardKernel(Types types, int elements_per_thread, bool plain);
-const void* RowsBackwardKernel(Types types, int elements_per_thread, bool plain, bool sums_columns);
+// These give null for a kernel that is not built. A plain kernel also needs parameters that are
+// packed, aligned and not float64.
+const void* RowsForwardKernel(Types types, bool plain);
+const void* RowsBackwardKernel(Types types, bool plain);
+const void* DirectForwardKernel(Types types, int packets_per_thread, bool plain);
 const void* ColumnSumKernel(Types types);
 
 }  // namespace normd::internal

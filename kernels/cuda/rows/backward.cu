@@ -1,6 +1,7 @@
 // The backward kernel of the rows walk: reduce, combine, apply, a row at a time.
 
 #include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/pick.h"
 #include "kernels/cuda/rows/walk.cuh"
 
 namespace normd::internal {
@@ -10,12 +11,16 @@ namespace {
 template <typename WalkT, int kPackets, int kElements>
 NORMD_DEVICE void ReportColumns(const RowsArgs& args, const WalkT& walk,
                                 const Sums (&sums)[kPackets][kElements]) {
-  const Operation& op = args.op;
   Sums* area = SharedAt<Sums>(0);
+  // A part's packets may start before its first column, and so its range does too.
+  const int begin = args.parts.value > 1 ? walk.Column(0) - walk.lane * kElements : 0;
+  const int span = args.parts.value > 1
+                       ? min(args.packets_per_thread * Threads() * kElements, args.width - begin)
+                       : args.width;
   // Within each packet, columns are shuffled to spread them over the banks.
-  const int shuffled = args.width & -kElements;
-  const auto place = [&](int column) {
-    return column < shuffled ? column ^ (column >> 4 & (kElements - 1)) : column;
+  const int shuffled = span & -kElements;
+  const auto place = [&](int index) {
+    return index < shuffled ? index ^ (index >> 4 & (kElements - 1)) : index;
   };
   __syncthreads();
 #pragma unroll
@@ -23,33 +28,35 @@ NORMD_DEVICE void ReportColumns(const RowsArgs& args, const WalkT& walk,
 #pragma unroll
     for (int j = 0; j < kElements; ++j) {
       if (walk.Mask(k) >> j & 1)
-        area[walk.row * args.width + place(walk.Column(k) + j)] = sums[k][j];
+        area[walk.row * span + place(walk.Column(k) + j - begin)] = sums[k][j];
     }
   }
   __syncthreads();
-  Sums* out = static_cast<Sums*>(op.parameter_sums) +
-              (int64_t{walk.split} * args.sets + walk.set) * args.width;
+  Sums* out = static_cast<Sums*>(args.op.parameter_sums) +
+              (int64_t{walk.split} * args.sets + walk.set) * args.width + begin;
 #pragma unroll 4
-  for (int column = static_cast<int>(threadIdx.x); column < args.width; column += Threads()) {
-    const Sums* from = area + place(column);
+  for (int index = static_cast<int>(threadIdx.x) + max(-begin, 0); index < span;
+       index += Threads()) {
+    const Sums* from = area + place(index);
     Sums::Merger merger;
     merger.Start(*from);
 #pragma unroll 4
-    for (int row = 1; row < args.rows_per_step; ++row) merger.Add(from[row * args.width]);
-    out[column] = merger.Result();
+    for (int row = 1; row < args.rows_per_step; ++row) merger.Add(from[row * span]);
+    out[index] = merger.Result();
   }
 }
 
-template <Types kTypes, int kPerThread, bool kPlain, bool kSumsColumns>
-__global__ void __launch_bounds__(kMaxThreads, RowsResidentThreads(true, kPerThread) / kMaxThreads)
+template <Types kTypes, bool kPlain>
+__global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThreads)
     RowsBackward(const __grid_constant__ RowsArgs args) {
   using Move = Mover<kTypes, kPlain>;
+  using WalkT = RowsWalk<kTypes, kPlain, true>;
   constexpr int kElements = Move::kElements;
-  constexpr int kPackets = kPerThread / kElements;
-  using WalkT = RowsWalk<kTypes, kPackets, kPlain>;
+  constexpr int kPackets = WalkT::kPackets;
+  using Floats = Packet<float, 4>;
   const Operation& op = args.op;
   WalkT walk(args);
-  walk.template Start<true>();
+  walk.Start();
   // A row's statistics are asked for one row ahead.
   Pending next_mean, next_inv_variance;
   const auto ask = [&](int statistic) {
@@ -59,32 +66,48 @@ __global__ void __launch_bounds__(kMaxThreads, RowsResidentThreads(true, kPerThr
     next_inv_variance = Pending(op.inv_variance, at);
   };
   ask(walk.FirstStatistic());
-  float scale[kPackets][kElements];
+  // Only an activation needs the bias. No registers are left for it, so it waits in shared memory.
+  const auto bias = [&](int k, int j) -> Floats& {
+    return SharedAt<Floats>(args.shared.bias)[(k * kElements + j) / 4 * Threads() + threadIdx.x];
+  };
+  typename WalkT::PerColumn scale;
+  if (op.activation != Activation::kNone) {
+    walk.LoadParameters(op.bias, 0, scale);
+#pragma unroll
+    for (int i = 0; i < kPackets * kElements; i += 4) {
+      const float* four = &scale[i / kElements][i % kElements];
+      bias(0, i) = Floats::Pack({four[0], four[1], four[2], four[3]});
+    }
+  }
   walk.LoadParameters(op.scale, 1, scale);
   Sums columns[kPackets][kElements] = {};
 
-  walk.template ForEachRow<true>([&](const typename WalkT::Row& row) {
+  walk.ForEachRow([&](const typename WalkT::Row& row) {
     const float mean = next_mean.Get(op.mean);
     const float inv_variance = next_inv_variance.Get(op.inv_variance);
     const auto read = [&](int k, float(&x_hat)[kElements], float(&gradient)[kElements]) {
-      Move::Read(op.x, walk.SlotOf(row.stage, k), x_hat);
-      Move::Read(op.dy, walk.SlotOf(row.stage, k), gradient);
+      const Slot slot = walk.SlotOf(row.stage, k);
+      Move::Read(op.x, slot, x_hat);
+      Move::Read(op.dy, slot, gradient);
 #pragma unroll
       for (float& value : x_hat) value = (value - mean) * inv_variance;
-      if (kPlain || op.activation == Activation::kNone) return;
-      // There are no registers left to keep the bias in.
+      if (op.activation == Activation::kNone) return;
       float z[kElements];
-      walk.LoadSlowly(op.bias, k, z);
 #pragma unroll
-      for (int j = 0; j < kElements; ++j) z[j] = fmaf(x_hat[j], scale[k][j], z[j]);
-      if (op.residual.data != nullptr) Move::AddResidual(op, walk.SlotOf(row.stage, k), z);
+      for (int j = 0; j < kElements; j += 4) {
+        float four[4];
+        bias(k, j).Unpack(four);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) z[j + i] = fmaf(x_hat[j + i], scale[k][j + i], four[i]);
+      }
+      if (op.residual.data != nullptr) Move::AddResidual(op, slot, z);
       ActivationGradient(op, z, gradient);
     };
 
-    Sums own{};
+    Sums total{};
 #pragma unroll
     for (int k = 0; k < kPackets; ++k) {
-      if (!row.exists || !walk.Holds(k)) continue;
+      if (!op.reduces || !row.exists || !walk.Holds(k)) continue;
       float x_hat[kElements], gradient[kElements];
       read(k, x_hat, gradient);
       if (!kPlain && walk.Mask(k) != kFullMask<kElements>) {
@@ -95,40 +118,43 @@ __global__ void __launch_bounds__(kMaxThreads, RowsResidentThreads(true, kPerThr
       for (int j = 0; j < kElements; ++j) {
         const float moment = gradient[j] * x_hat[j];
         columns[k][j] = {columns[k][j].gradient + gradient[j], columns[k][j].moment + moment};
-        own = {fmaf(gradient[j], scale[k][j], own.gradient), fmaf(moment, scale[k][j], own.moment)};
+        total = {fmaf(gradient[j], scale[k][j], total.gradient),
+                 fmaf(moment, scale[k][j], total.moment)};
       }
     }
     ask(row.statistic + walk.StatisticStep());
-    const Sums total = walk.MergeRow(own);
+    if (op.reduces) total = walk.MergeRow(row, total);
+    if (!op.applies || !row.exists) return;
+    if (op.given_sums != nullptr) {
+      const Partial& given = op.given_sums[row.statistic];
+      total = {static_cast<float>(given.first), static_cast<float>(given.second)};
+    }
     const float offset = op.centered ? total.gradient * -op.share : 0;
     const float slope = total.moment * -op.share;
+    const int64_t start = RowStart(args, args.out_strides, row.statistic);
 #pragma unroll
     for (int k = 0; k < kPackets; ++k) {
-      if (!row.exists || !walk.Holds(k)) continue;
+      if (!walk.Holds(k)) continue;
       float x_hat[kElements], gradient[kElements];
       read(k, x_hat, gradient);
-      if (op.dresidual.data != nullptr) walk.Write(op.dresidual, row, k, gradient);
+      if (op.dresidual.data != nullptr)
+        Move::Store(op, op.dresidual, start + walk.Column(k), walk.Mask(k), gradient);
 #pragma unroll
-      for (int j = 0; j < kElements; ++j) {
+      for (int j = 0; j < kElements; ++j)
         gradient[j] = fmaf(gradient[j], scale[k][j], fmaf(x_hat[j], slope, offset)) * inv_variance;
-      }
-      if (op.out.data != nullptr) walk.Write(op.out, row, k, gradient);
+      if (op.out.data != nullptr)
+        Move::Store(op, op.out, start + walk.Column(k), walk.Mask(k), gradient);
     }
   });
-  if (kSumsColumns && op.parameter_sums != nullptr) ReportColumns(args, walk, columns);
+  if (op.parameter_sums != nullptr) ReportColumns(args, walk, columns);
 }
 
 }  // namespace
 
-const void* RowsBackwardKernel(Types types, int elements_per_thread, bool plain,
-                               bool sums_columns) {
-  return PickRows(
-      types, elements_per_thread, plain, [&]<typename T, typename E, typename P>(T, E, P) {
-        // Leaving the sums out pays only where they would spill.
-        constexpr bool kAlways = E::value == 16;
-        return EntryPoint(sums_columns ? RowsBackward<T::value, E::value, P::value, true>
-                                       : RowsBackward<T::value, E::value, P::value, kAlways>);
-      });
+const void* RowsBackwardKernel(Types types, bool plain) {
+  return PickTypes(types, [&]<typename T>(T) {
+    return EntryPoint(plain ? RowsBackward<T::value, true> : RowsBackward<T::value, false>);
+  });
 }
 
 }  // namespace normd::internal

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) ColumnSum(const __grid_constan
   const int width = args.width;
   // It reads nothing that the kernel before it writes, and that kernel admits
   // it only after its own wait. So this one waits last, just to end after it.
-  for (int row = static_cast<int>(threadIdx.x); row < args.rows_per_set; row += kMaxThreads) {
+  for (int row = static_cast<int>(threadIdx.x); row < args.rows; row += kMaxThreads) {
     const Position at(op, row, 0);
     const Pending mean(op.mean, at);
     const Pending spread(op.inv_variance, at);
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) ColumnSum(const __grid_constan
   const T* dy = static_cast<const T*>(op.dy.data) + min(column, width - 1);
   Sums own{};
 #pragma unroll 8
-  for (int row = warp; row < args.rows_per_set; row += kWarps) {
+  for (int row = warp; row < args.rows; row += kWarps) {
     const auto gradient = static_cast<float>(dy[row * width]);
     const Statistic32 statistic = statistics[row];
     const float x_hat =

@@ -1,3 +1,5 @@
+#include <limits>
+
 #include "kernels/cuda/families.h"
 #include "kernels/cuda/rows/args.h"
 #include "kernels/general/formulas.h"
@@ -5,46 +7,70 @@
 namespace normd::internal {
 namespace {
 
-// Whether every row's parameters can be read in whole packets.
-bool IsPacked(const SmallOperand& operand) {
-  if (operand.data == nullptr) return true;
-  const auto aligned = [&](int64_t stride) { return stride * operand.element_bytes % 16 == 0; };
-  return operand.depth_stride == 1 && operand.dtype != DType::kFloat64 &&
-         reinterpret_cast<uintptr_t>(operand.data) % 16 == 0 &&
-         std::all_of(std::begin(operand.kept_stride), std::end(operand.kept_stride), aligned);
+RowStrides StridesOf(const Form& form, const Rows& rows, Operand operand) {
+  RowStrides strides{};
+  for (int i = 0; i < kMaxKeptAxes; ++i)
+    strides.kept[i] = StrideOn(form, rows.axes.kept[i], operand);
+  return strides;
+}
+
+RowsArgs MakeArgs(const RowShare& t, const BoundLaunch& bound) {
+  const Form& form = bound.form;
+  const int threads = bound.tiling().grid.threads;
+  RowsArgs args{.threads_per_row = Divisor::Of(t.threads_per_row),
+                .width = static_cast<int32_t>(t.rows.width),
+                .rows_per_step = t.rows_per_step,
+                .packets_per_thread = t.packets_per_thread,
+                .rows = static_cast<int32_t>(form.statistics),
+                .lane_shift = MergeShift(threads, 1, t.threads_per_row),
+                .warp_shift = MergeShift(threads, 1, CeilDiv(t.threads_per_row, kWarp)),
+                .gapped = t.rows.gapped,
+                .op = bound.op};
+  if (!t.rows.gapped) return args;
+  args.x_strides = StridesOf(form, t.rows, kX);
+  args.dy_strides = StridesOf(form, t.rows, kDy);
+  args.residual_strides = StridesOf(form, t.rows, kResidual);
+  args.out_strides = StridesOf(form, t.rows, form.has(kDresidual) ? kDresidual : form.out());
+  // Gapped rows are whole packets, so no packet reaches past the end of its tensor.
+  args.op.elements = std::numeric_limits<int64_t>::max();
+  if (bound.addresses_aligned()) args.op.last_whole_packet = args.op.elements;
+  return args;
 }
 
 RowsArgs MakeArgs(const RowsTiling& t, BoundLaunch& bound) {
   const int threads = bound.tiling().grid.threads;
   bound.StageInputs(threads * t.packets_per_thread * t.stages);
-  return {.splits = Divisor::Of(t.splits),
-          .threads_per_row = Divisor::Of(t.threads_per_row),
-          .sets = static_cast<int32_t>(t.dense.outer),
-          .rows_per_set = static_cast<int32_t>(t.dense.rows),
-          .width = static_cast<int32_t>(t.dense.depth),
-          .rows_per_step = t.rows_per_step,
-          .packets_per_thread = t.packets_per_thread,
-          .stages = t.stages,
-          .step_pitch = t.dense.depth * t.rows_per_step * t.splits,
-          .lane_shift = MergeShift(threads, 1, t.threads_per_row),
-          .warp_shift = MergeShift(threads, 1, CeilDiv(t.threads_per_row, kWarp)),
-          .scratch = t.scratch,
-          .op = bound.op};
+  RowsArgs args = MakeArgs(static_cast<const RowShare&>(t), bound);
+  args.part_shift = MergeShift(threads, 1, t.parts);
+  args.shared = t.shared;
+  args.parts = Divisor::Of(t.parts);
+  args.splits = Divisor::Of(t.splits);
+  args.sets = static_cast<int32_t>(t.rows.sets);
+  args.rows_per_set = static_cast<int32_t>(t.rows.rows_per_set);
+  args.stages = t.stages;
+  return args;
+}
+
+bool IsPlain(const RowShare& t, const BoundLaunch& bound) {
+  const auto aligned = [](const SmallOperand& parameter) {
+    return reinterpret_cast<uintptr_t>(parameter.data) % 16 == 0;
+  };
+  return t.aligned && t.parameters_packed && bound.addresses_aligned() && aligned(bound.op.scale) &&
+         aligned(bound.op.bias);
 }
 
 }  // namespace
 
 absl::Status Enqueue(const RowsTiling& t, BoundLaunch& bound) {
   RowsArgs args = MakeArgs(t, bound);
-  const Operation& op = args.op;
-  const Types types = bound.tiling().types;
-  const bool plain = t.aligned && bound.addresses_aligned() && op.activation == Activation::kNone &&
-                     IsPacked(op.scale) && IsPacked(op.bias);
+  const auto kernel = bound.launch.backward ? RowsBackwardKernel : RowsForwardKernel;
+  return bound.enqueue(kernel(bound.tiling().types, IsPlain(t, bound)), &args);
+}
+
+absl::Status Enqueue(const DirectTiling& t, BoundLaunch& bound) {
+  RowsArgs args = MakeArgs(t, bound);
   return bound.enqueue(
-      bound.launch.backward
-          ? RowsBackwardKernel(types, t.elements_per_thread, plain, op.parameter_sums != nullptr)
-          : RowsForwardKernel(types, t.elements_per_thread, plain),
-      &args);
+      DirectForwardKernel(bound.tiling().types, t.packets_per_thread, IsPlain(t, bound)), &args);
 }
 
 absl::Status EnqueueColumnSum(const RowsTiling& t, BoundLaunch& bound) {
@@ -53,11 +79,10 @@ absl::Status EnqueueColumnSum(const RowsTiling& t, BoundLaunch& bound) {
 }
 
 void ListRowsKernels(Types types, bool plain, std::vector<const void*>& kernels) {
-  for (const int elements : {16, 32}) {
-    kernels.push_back(RowsForwardKernel(types, elements, plain));
-    kernels.push_back(RowsBackwardKernel(types, elements, plain, false));
-    kernels.push_back(RowsBackwardKernel(types, elements, plain, true));
-  }
+  kernels.push_back(RowsForwardKernel(types, plain));
+  kernels.push_back(RowsBackwardKernel(types, plain));
+  for (const int packets : {kDirectFewPackets, kDirectMostPackets})
+    kernels.push_back(DirectForwardKernel(types, packets, plain));
 }
 
 }  // namespace normd::internal

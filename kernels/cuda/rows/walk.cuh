@@ -1,44 +1,48 @@
 #ifndef KERNELS_CUDA_ROWS_WALK_CUH_
 #define KERNELS_CUDA_ROWS_WALK_CUH_
 
-#include "kernels/cuda/move.cuh"
-#include "kernels/cuda/pick.h"
-#include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/rows/args.h"
+#include "kernels/cuda/cluster.cuh"
+#include "kernels/cuda/rows/row.cuh"
 
 namespace normd::internal {
 
-// The walk for parameters that differ along the statistic, as in layer norm.
-// Some threads share a row, each holding up to kPackets of its packets. They
-// keep those columns from row to row, and so keep their parameters and
-// parameter sums in registers, while later rows arrive in shared memory.
-template <Types kTypes, int kPackets, bool kPlain>
+// The walk for parameters that differ along the statistic, as in layer norm. Some threads share a
+// row, or a part of a wide one, and each holds up to kPackets of its packets. They keep those
+// columns from row to row, and so keep their parameters and parameter sums in registers, while
+// later rows arrive in shared memory.
+template <Types kTypes, bool kPlain, bool kBackward>
 class RowsWalk {
   using Move = Mover<kTypes, kPlain>;
   static constexpr int kElements = Move::kElements;
 
  public:
+  static constexpr int kPackets = RowsElementsPerThread(kBackward) / kElements;
+  using PerColumn = float[kPackets][kElements];
+
   // A row whose packets have landed, or, if `exists` is false, no row.
   struct Row {
     bool exists;
     int statistic;
-    int64_t offset;
     Slot stage;
   };
 
   NORMD_DEVICE explicit RowsWalk(const RowsArgs& args)
-      : set(static_cast<int>(blockIdx.x)), row(static_cast<int>(threadIdx.x)), args_(args) {
+      : set(static_cast<int>(blockIdx.x)),
+        row(static_cast<int>(threadIdx.x)),
+        args_(args),
+        op_(args.op) {
+    part = args.parts.Peel(set);
     split = args.splits.Peel(set);
     lane = args.threads_per_row.Peel(row);
-    statistic_ = set * args.rows_per_set + split * args.rows_per_step + row;
-    const int64_t start = int64_t{statistic_} * args.width;
-    column_ = lane * kElements - (kPlain ? 0 : static_cast<int>(start) & (kElements - 1));
-    offset_ = start + column_;
-    masks_ = 0;
+    first_statistic_ = set * args.rows_per_set + split * args.rows_per_step + row;
+    const uint32_t start = static_cast<uint32_t>(first_statistic_) * args.width;
+    column_ = (part * args.packets_per_thread * args.threads_per_row.value + lane) * kElements -
+              (kPlain ? 0 : static_cast<int>(start & (kElements - 1)));
 #pragma unroll
-    for (int k = 0; k < kPackets; ++k)
-      masks_ |= MaskOf<kElements>(Column(k), args.width) << (k * kElements);
-    first_ = Move::FirstSlot();
+    for (int k = 0; k < kPackets; ++k) {
+      if (k < args.packets_per_thread)
+        masks_ |= MaskOf<kElements>(Column(k), args.width) << (k * kElements);
+    }
   }
 
   NORMD_DEVICE int Column(int k) const {
@@ -51,7 +55,7 @@ class RowsWalk {
     return (masks_ & (kFullMask<kElements> << (k * kElements))) != 0;
   }
   NORMD_DEVICE int Held() const { return __popc(masks_); }
-  NORMD_DEVICE int FirstStatistic() const { return statistic_; }
+  NORMD_DEVICE int FirstStatistic() const { return first_statistic_; }
   NORMD_DEVICE int StatisticStep() const { return args_.splits.value * args_.rows_per_step; }
   NORMD_DEVICE bool Exists(int statistic) const {
     return statistic < (set + 1) * args_.rows_per_set;
@@ -61,31 +65,28 @@ class RowsWalk {
     return stage + k * Threads() * Move::kSlotPitch;
   }
 
-  NORMD_DEVICE void Write(const FullOperand& tensor, const Row& to, int k,
-                          const float (&values)[kElements]) const {
-    Move::Store(args_.op, tensor, to.offset + k * args_.threads_per_row.value * kElements, Mask(k),
-                values);
-  }
-
-  // Comes before any other access to global memory.
-  template <bool kBackward>
+  // This comes before any other access to global memory.
   NORMD_DEVICE void Start() const {
-    if (IsEarly(args_.op)) Anticipate(kBackward ? kEarlySteps / 2 : kEarlySteps);
-    Enter(args_.op);
-#pragma unroll 1
-    for (int i = 0; i < args_.stages; ++i) {
-      Prefetch<kBackward>(statistic_ + i * StatisticStep(), offset_ + i * args_.step_pitch,
-                          first_ + i * StagePitch());
+    if (op_.exchange == Exchange::kCluster) {
+      InboxOf(0).Open();
+      InboxOf(1).Open();
+      Inbox::AnnounceOpen();
     }
+    if (IsEarly(op_)) Anticipate(kBackward ? kEarlySteps / 2 : kEarlySteps);
+    Enter(op_);
+#pragma unroll 1
+    for (int i = 0; i < args_.stages; ++i)
+      Prefetch(first_statistic_ + i * StatisticStep(), first_ + i * StagePitch());
+    if (op_.exchange == Exchange::kCluster) Inbox::AwaitOpen();
   }
 
-  // Every thread of the block makes the same number of calls.
-  template <bool kBackward, typename Use>
+  // Every thread of the block, and of its cluster, makes the same number of calls.
+  template <typename Use>
   NORMD_DEVICE void ForEachRow(Use use) {
     const int stages = args_.stages;
-    Row here{true, statistic_, offset_, first_};
+    Row here{true, first_statistic_, first_};
 #pragma unroll 1
-    while (Exists(here.statistic - row)) {
+    for (; Exists(here.statistic - row); ++round_) {
       static_assert(kMaxRowStages == 4);
       AwaitCopies<3>();
       if (stages <= 3) AwaitCopies<2>();
@@ -93,61 +94,47 @@ class RowsWalk {
       if (stages <= 1) AwaitCopies<0>();
       here.exists = Exists(here.statistic);
       use(here);
-      Prefetch<kBackward>(here.statistic + stages * StatisticStep(),
-                          here.offset + stages * args_.step_pitch, here.stage);
+      Prefetch(here.statistic + stages * StatisticStep(), here.stage);
       here.statistic += StatisticStep();
-      here.offset += args_.step_pitch;
       here.stage =
           here.stage == first_ + (stages - 1) * StagePitch() ? first_ : here.stage + StagePitch();
     }
   }
 
-  // Gives every thread of a row the merger of their partials.
+  // Gives every thread of a row the merger of their partials. If a later launch is to merge the
+  // row's parts, this leaves the block's partial for it.
   template <typename P>
-  NORMD_DEVICE P MergeRow(const P& own) {
-    const int lanes = args_.threads_per_row.value;
-    const P partial = own.MergeLanes(args_.lane_shift);
-    if (lanes <= kWarp) return partial;
-    // Two areas in turn save a second barrier.
-    area_ ^= kMaxThreads / kWarp;
-    P* warps = SharedAt<P>(args_.scratch) + area_;
-    if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = partial;
-    __syncthreads();
-    const int count = lanes / kWarp;
-    const int index = lane & ((1 << args_.warp_shift) - 1);
-    return (index < count ? warps[row * count + index] : P{}).MergeLanes(args_.warp_shift);
+  NORMD_DEVICE P MergeRow(const Row& of, const P& own) const {
+    // Taking two areas and two inboxes in turn saves a second barrier.
+    const int turn = round_ & 1;
+    P* area = SharedAt<P>(args_.shared.warps) + turn * (kMaxThreads / kWarp);
+    const P total = MergeRowInBlock(args_, row, lane, area, own);
+    const int parts = args_.parts.value;
+    if (op_.partials != nullptr && of.exists && lane == 0)
+      op_.partials[int64_t{of.statistic} * parts + part] = total.Widen(op_.x_quant_scale);
+    if (op_.exchange != Exchange::kCluster) return total;
+    if (lane < parts)
+      InboxOf(turn).Send(lane, part, {total.Pair().x, total.Pair().y, total.Count(), 0});
+    const float4* messages = InboxOf(turn).Receive(parts, round_ >> 1);
+    const int index = lane & ((1 << args_.part_shift) - 1);
+    const float4 message = index < parts ? messages[index] : float4{};
+    return P::FromPair(message.z, {message.x, message.y}).MergeLanes(args_.part_shift);
   }
 
-  // The parameters of packet k, one load at a time.
-  NORMD_DEVICE void LoadSlowly(const SmallOperand& operand, int k,
-                               float (&values)[kElements]) const {
-    const int base = Position(args_.op, set * args_.rows_per_set, 0).In(operand);
-#pragma unroll
-    for (float& value : values) value = 0;
-#pragma unroll 1
-    for (int j = 0; j < kElements; ++j) {
-      if ((Mask(k) >> j & 1) == 0) continue;
-      const float value =
-          Pending(operand, base + (Column(k) + j) * operand.depth_stride).Get(operand);
-#pragma unroll
-      for (int i = 0; i < kElements; ++i) values[i] = i == j ? value : values[i];
-    }
-  }
-
-  // A plain kernel needs parameters that are packed, aligned and not float64.
   NORMD_DEVICE void LoadParameters(const SmallOperand& operand, float absent,
-                                   float (&values)[kPackets][kElements]) const {
+                                   PerColumn& values) const {
 #pragma unroll
     for (int i = 0; i < kPackets * kElements; ++i) values[i / kElements][i % kElements] = absent;
     if (operand.data == nullptr) return;
-    if (operand.dtype == DType::kFloat32) return LoadAs<float>(operand, values);
-    if (operand.dtype == DType::kFloat16) return LoadAs<__half>(operand, values);
-    if (operand.dtype == DType::kBFloat16) return LoadAs<__nv_bfloat16>(operand, values);
-    if constexpr (!kPlain) LoadAs<double>(operand, values);
+    if constexpr (!kPlain) {
+      if (operand.dtype == DType::kFloat64) return LoadAs<double>(operand, values);
+    }
+    WithParameterType(operand, [&]<typename T>(T) { LoadAs<T>(operand, values); });
   }
 
   int set;
   int split;
+  int part;
   int row;  // Among those that the block takes in one step.
   int lane;
 
@@ -156,44 +143,43 @@ class RowsWalk {
     return args_.packets_per_thread * Threads() * Move::kSlotPitch;
   }
 
+  NORMD_DEVICE Inbox InboxOf(int turn) const {
+    return {args_.shared.inboxes + turn * args_.parts.value * Inbox::kMessageBytes,
+            args_.shared.arrivals + turn * static_cast<int>(sizeof(uint64_t))};
+  }
+
   NORMD_DEVICE void Anticipate(int steps) const {
 #pragma unroll 1
-    for (int i = 0; i < steps && Exists(statistic_ + i * StatisticStep()); ++i) {
-#pragma unroll
-      for (int k = 0; k < kPackets; ++k) {
-        if (!Holds(k)) continue;
-        Move::Anticipate(
-            args_.op, offset_ + i * args_.step_pitch + k * args_.threads_per_row.value * kElements);
-      }
+    for (int i = first_statistic_; steps > 0 && Exists(i); --steps, i += StatisticStep()) {
+#pragma unroll 1
+      for (int k = 0; k < kPackets && Holds(k); ++k)
+        Move::Anticipate(op_, int64_t{i} * args_.width + Column(k));
     }
   }
 
-  template <bool kBackward>
-  NORMD_DEVICE void Prefetch(int statistic, int64_t offset, Slot stage) const {
-    const auto fetch = [&](const FullOperand& tensor) {
+  NORMD_DEVICE void Prefetch(int statistic, Slot stage) const {
+    const auto fetch = [&](const FullOperand& input, const RowStrides& strides) {
+      const int64_t start = RowStart(args_, strides, statistic);
 #pragma unroll
       for (int k = 0; k < kPackets; ++k) {
-        if (!Holds(k)) continue;
-        Move::Fetch(args_.op, tensor, offset + k * args_.threads_per_row.value * kElements,
-                    SlotOf(stage, k), true);
+        if (Holds(k)) Move::Fetch(op_, input, start + Column(k), SlotOf(stage, k), op_.applies);
       }
     };
     if (Exists(statistic)) {
-      fetch(args_.op.x);
-      if (kBackward) fetch(args_.op.dy);
-      if (args_.op.residual.data != nullptr) fetch(args_.op.residual);
+      fetch(op_.x, args_.x_strides);
+      if (kBackward) fetch(op_.dy, args_.dy_strides);
+      if (op_.residual.data != nullptr) fetch(op_.residual, args_.residual_strides);
     }
     CommitCopies();
   }
 
   // All the loads are started before the first is converted.
-  template <typename P>
-  NORMD_DEVICE void LoadAs(const SmallOperand& operand,
-                           float (&values)[kPackets][kElements]) const {
-    const P* base = static_cast<const P*>(operand.data) +
-                    Position(args_.op, set * args_.rows_per_set, 0).In(operand);
+  template <typename T>
+  NORMD_DEVICE void LoadAs(const SmallOperand& operand, PerColumn& values) const {
+    const T* base = static_cast<const T*>(operand.data) +
+                    Position(op_, set * args_.rows_per_set, 0).In(operand);
     if constexpr (kPlain) {
-      using Wide = Packet<P, kElements>;
+      using Wide = Packet<T, kElements>;
       Wide packets[kPackets];
 #pragma unroll
       for (int k = 0; k < kPackets; ++k)
@@ -211,23 +197,13 @@ class RowsWalk {
   }
 
   const RowsArgs& args_;
-  int statistic_;
+  const Operation& op_;
+  const Slot first_ = Move::FirstSlot();
+  int first_statistic_;
   int column_;
-  int area_ = 0;
-  uint32_t masks_;
-  Slot first_;
-  int64_t offset_;
+  int round_ = 0;
+  uint32_t masks_ = 0;
 };
-
-// Returns pick(types, elements_per_thread, plain), with each as a constant.
-template <typename Pick>
-const void* PickRows(Types types, int elements_per_thread, bool plain, const Pick& pick) {
-  return PickFloatTypes(types, [&](auto some_types) {
-    return PickAmong<16, 32>(elements_per_thread, [&](auto elements) {
-      return PickBool(plain, [&](auto is_plain) { return pick(some_types, elements, is_plain); });
-    });
-  });
-}
 
 }  // namespace normd::internal
 

@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 }  // namespace
 
 const void* SlabForwardKernel(Types types, bool plain) {
-  return PickFloatTypes(types, [&]<typename T>(T) {
+  return PickTypes(types, [&]<typename T>(T) {
     return EntryPoint(plain ? SlabForward<T::value, true> : SlabForward<T::value, false>);
   });
 }

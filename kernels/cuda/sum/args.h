@@ -6,26 +6,24 @@
 #include <algorithm>
 
 #include "kernels/cuda/divisor.h"
-#include "kernels/problem/layouts.h"
+#include "normd/kernels/form.h"
 
 namespace normd::internal {
 
 // Which terms of a dense array go into which output.
 struct SumShape {
-  static constexpr int kMostAxes = kMaxKeptAxes + 2;
-
   struct Axis {
     Divisor extent;
     int64_t stride;
     int32_t out_stride;
   };
-  // Both lists start with the innermost axis.
-  Axis kept[kMostAxes];
-  Axis summed[kMostAxes];
   int kept_rank = 0;
   int summed_rank = 0;
   int outputs = 1;
   int terms = 1;
+  // Both lists start with the innermost axis.
+  Axis kept[kMaxAxes];
+  Axis summed[kMaxAxes];
 
   // Adds the array's next axis outward. An `out_stride` of 0 sums over it.
   void AddAxis(int64_t extent, int64_t out_stride) {
@@ -45,16 +43,21 @@ struct SumShape {
   }
 };
 
-struct SumArgs {
-  static constexpr int kOutputsPerBlock = 8;
+// A pair is a term of dbias and one of dscale.
+enum class SumTerm : uint8_t { kFloat, kFloatPair, kDoublePair };
+inline constexpr SumTerm kSumTerms[] = {SumTerm::kFloat, SumTerm::kFloatPair, SumTerm::kDoublePair};
 
-  SumShape shape;
-  const void* sums;  // Pairs of (dbias, dscale).
+struct SumArgs {
+  static constexpr int kSharedOutputs = 8;
+
+  const void* terms;
   float* dscale;
   float* dbias;
+  bool shares;  // A block has kSharedOutputs outputs, and not one for each thread.
+  SumShape shape;
 };
 
-const void* SumKernel();
+const void* SumKernel(SumTerm term);
 
 }  // namespace normd::internal
 

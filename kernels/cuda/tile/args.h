@@ -14,6 +14,10 @@ struct TileArgs {
   bool divides_groups;  // A tile is a part of one group.
   // Neighbouring blocks take neighbouring tiles, and not the pieces of one tile.
   bool tiles_first;
+  // Under ReLU the gradient is exact in the type of dy. The way down then writes it to dresidual,
+  // and the way back reads that in place of dy and the residual.
+  bool stores_gradient;
+  bool residual_on_way_back;
   int32_t slots;
   int32_t held;
   int64_t outer_pitch;
@@ -46,12 +50,16 @@ struct TileArgs {
   float* exchange_counts;  // [statistic][member]
   int64_t all_channels;    // Of all outer indices.
 
+  FullOperand dy_on_way_back;
   Operation op;
+  double exact_epsilon;
+  double exact_alpha;
 };
 
 // These give null for a kernel that is not built. Only plain kernels hold packets in registers.
 const void* TileForwardKernel(TileWalk walk, Types types, bool plain, Hold hold);
 const void* TileBackwardKernel(TileWalk walk, Types types, bool plain, Hold hold);
+const void* TileFrozenKernel(TileWalk walk, Types types, bool plain);
 
 }  // namespace normd::internal
 

@@ -71,8 +71,7 @@ NORMD_DEVICE void ReportChannels(const Tile& tile, const SlicePartial* partials)
   if (op.parameter_sums == nullptr) return;
   const TileArgs& args = tile.args;
   const int slices = args.slices.value;
-  Sums* out = static_cast<Sums*>(op.parameter_sums) + tile.first_channel +
-              tile.split * args.all_channels + tile.outer * args.groups * args.depth.value;
+  Sums* out = static_cast<Sums*>(op.parameter_sums) + tile.FirstParameterSum();
   MergeMany<Sums>(
       args.channel_shift, tile.width, slices,
       [&](int channel, int i) { return partials[channel * slices + i].own; },
@@ -93,15 +92,9 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   const Tile tile(args);
   const WalkT walk(tile);
   Ring<Move, true, WalkT, kHold> ring(args, walk);
-  const bool has_residual = kHold == Hold::kNone && op.residual.data != nullptr;
-  const auto fetch = [&](int64_t offset, Slot slot, bool stays) {
-    Move::Fetch(op, op.x, offset, slot, stays);
-    Move::Fetch(op, op.dy, offset, slot, stays);
-    if (has_residual) Move::Fetch(op, op.residual, offset, slot, stays);
-  };
   ring.Anticipate();
   tile.Enter();
-  ring.Start(fetch);
+  ring.Start();
   tile.ForEachChannel([&](const Tile::Channel& channel) { LoadChannel(tile, walk, channel); });
   __syncthreads();
 
@@ -109,17 +102,18 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   walk.ReadTable(kMeanColumn, mean);
   walk.ReadTable(kGainColumn, gain);
   walk.ReadTable(kBiasColumn, bias);
-  const auto read = [&](Slot slot, float(&gap)[kElements], float(&gradient)[kElements]) {
+  const auto read = [&](Slot slot, Slot residual_slot, bool activates, float(&gap)[kElements],
+                        float(&gradient)[kElements]) {
     Move::Read(op.x, slot, gap);
     Move::Read(op.dy, slot, gradient);
 #pragma unroll
     for (int j = 0; j < kElements; ++j) gap[j] -= mean[j % kChannels];
-    if (op.activation == Activation::kNone) return;
+    if (!activates) return;
     float z[kElements];
 #pragma unroll
     for (int j = 0; j < kElements; ++j)
       z[j] = fmaf(gap[j], gain[j % kChannels], bias[j % kChannels]);
-    if (has_residual) Move::AddResidual(op, slot, z);
+    if (op.residual.data != nullptr) Move::AddResidual(op, residual_slot, z);
     ActivationGradient(op, z, gradient);
   };
 
@@ -127,9 +121,13 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   const Sums* totals = nullptr;
   if (op.reduces) {
     Sums sums[kChannels] = {};
-    ring.Down(fetch, [&](const Cursor& at, Slot slot) {
+    ring.Down([&](const Cursor& at, Slot slot, Slot residual_slot) {
       float gap[kElements], gradient[kElements];
-      read(slot, gap, gradient);
+      read(slot, residual_slot, op.activation != Activation::kNone, gap, gradient);
+      if (args.stores_gradient) {
+        Move::Store(op, op.dresidual, walk.Offset(at), walk.Mask(at), gradient);
+        Move::Replace(op.dy, slot, gradient);
+      }
       if (const uint32_t mask = walk.Mask(at); kChannels == 1 && mask != kFullMask<kElements>) {
         Blank(mask, 0, gap);
         Blank(mask, 0, gradient);
@@ -150,21 +148,24 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
           const float weight = op.uniform_scale ? 1 : walk.Table(kScaleColumn, channel);
           partials[index] = {own, {own.gradient * weight, own.moment * weight}};
         });
-    totals = tile.Combine<Sums>(false, [&](int index) { return partials[index].weighted; });
+    tile.Post<Sums>(false, [&](int index) { return partials[index].weighted; });
   }
+  if (tile.Pools()) totals = tile.Collect<Sums>(false);
 
   if (op.applies) {
     tile.ForEachChannel([&](const Tile::Channel& channel) {
-      FinishChannel<kTypes>(tile, walk, channel, op.reduces ? totals[channel.group] : Sums{});
+      FinishChannel<kTypes>(tile, walk, channel,
+                            totals != nullptr ? totals[channel.group] : Sums{});
     });
     __syncthreads();
     float offset[kChannels], slope[kChannels];
     walk.ReadTable(kOffsetColumn, offset);
     walk.ReadTable(kSlopeColumn, slope);
-    ring.Back(fetch, [&](const Cursor& at, Slot slot) {
+    ring.Back([&](const Cursor& at, Slot slot, Slot residual_slot) {
       float gap[kElements], gradient[kElements];
-      read(slot, gap, gradient);
-      if (op.dresidual.data != nullptr)
+      read(slot, residual_slot, op.activation != Activation::kNone && !args.stores_gradient, gap,
+           gradient);
+      if (op.dresidual.data != nullptr && !args.stores_gradient)
         Move::Store(op, op.dresidual, walk.Offset(at), walk.Mask(at), gradient);
       if (op.frozen) {
 #pragma unroll
@@ -180,9 +181,8 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
       if (op.out.data != nullptr) Move::Store(op, op.out, walk.Offset(at), walk.Mask(at), gradient);
     });
   }
-  if (!op.reduces) return;
   ReportChannels(tile, partials);
-  if (totals == nullptr || op.parameter_sums != nullptr) return;
+  if (totals == nullptr) return;
   tile.ForEachOwnStatistic([&](const Tile::Channel& channel) {
     Put(op.dscale, tile.PositionOf(channel), totals[channel.group].moment);
     Put(op.dbias, tile.PositionOf(channel), totals[channel.group].gradient);
@@ -191,15 +191,16 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
 
 template <Types kTypes>
 const void* Pick(TileWalk walk, bool plain, Hold hold) {
-  return PickTile<true>(walk, plain, hold, []<typename W, typename P, typename H>(W, P, H) {
-    return EntryPoint(TileBackward<W::value, kTypes, P::value, H::value>);
-  });
+  return PickTile<CanHold(kTypes)>(
+      walk, plain, hold, []<typename W, typename P, typename H>(W, P, H) {
+        return EntryPoint(TileBackward<W::value, kTypes, P::value, H::value>);
+      });
 }
 
 }  // namespace
 
 const void* TileBackwardKernel(TileWalk walk, Types types, bool plain, Hold hold) {
-  return PickFloatTypes(types, [&]<typename T>(T) { return Pick<T::value>(walk, plain, hold); });
+  return PickTypes(types, [&]<typename T>(T) { return Pick<T::value>(walk, plain, hold); });
 }
 
 }  // namespace normd::internal

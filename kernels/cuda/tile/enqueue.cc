@@ -40,11 +40,11 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
                         .fold = fold};
   }
   args.slices = Divisor::Of(t.slices);
-  args.channel_shift = MergeShift(threads, t.width, t.slices);
+  args.channel_shift = MergeShift(threads, t.width, t.frozen ? t.sharers() : t.slices);
   args.group_shift = MergeShift(threads, t.groups(), t.slices * (t.width / t.groups()));
   args.team_shift = MergeShift(threads, t.groups(), t.team());
   args.shared = t.shared;
-  if (bound.op.exchange == Exchange::kGrid) {
+  if (bound.tiling().exchanges_through_memory()) {
     args.exchange_pairs = bound.exchange_memory;
     args.exchange_counts =
         static_cast<float*>(args.exchange_pairs) + 2 * bound.form.statistics * t.team();
@@ -52,14 +52,24 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
   args.all_channels = dense.outer * dense.channels();
   bound.StageInputs(threads * t.slots);
   args.op = bound.op;
+  args.stores_gradient = bound.launch.stores_gradient;
+  args.residual_on_way_back =
+      args.op.applies && args.op.residual.data != nullptr && !args.stores_gradient && !t.frozen;
+  args.dy_on_way_back = args.op.dy;
+  if (args.stores_gradient) args.dy_on_way_back.data = args.op.dresidual.data;
+  args.exact_epsilon = bound.form.settings.epsilon;
+  args.exact_alpha = bound.form.settings.alpha;
 
-  const auto kernel = bound.launch.backward ? TileBackwardKernel : TileForwardKernel;
+  const Types types = bound.tiling().types;
   const bool plain = !t.ragged() && bound.addresses_aligned();
-  return bound.enqueue(kernel(t.walk, bound.tiling().types, plain, HoldOf(t, threads)), &args);
+  if (t.frozen) return bound.enqueue(TileFrozenKernel(t.walk, types, plain), &args);
+  const auto kernel = bound.launch.backward ? TileBackwardKernel : TileForwardKernel;
+  return bound.enqueue(kernel(t.walk, types, plain, HoldOf(t, threads)), &args);
 }
 
 void ListTileKernels(Types types, bool plain, std::vector<const void*>& kernels) {
   for (const TileWalk walk : {TileWalk::kRuns, TileWalk::kInterleaved}) {
+    kernels.push_back(TileFrozenKernel(walk, types, plain));
     for (const Hold hold : kHolds) {
       kernels.push_back(TileForwardKernel(walk, types, plain, hold));
       kernels.push_back(TileBackwardKernel(walk, types, plain, hold));

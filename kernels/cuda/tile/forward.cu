@@ -21,7 +21,7 @@ NORMD_DEVICE void LoadChannel(const Tile& tile, const WalkT& walk, const Tile::C
   const Pending bias(op.bias, at);
   // The size of a step of an int8 x goes inside the gain.
   float gain = Move::Unit(op);
-  if (!op.reduces) {
+  if (op.mean.data != nullptr) {
     const Pending mean(op.mean, at);
     const float inv_variance = LoadInvVariance(op, at);
     gain *= inv_variance;
@@ -73,14 +73,9 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   const Tile tile(args);
   const WalkT walk(tile);
   Ring<Move, false, WalkT, kHold> ring(args, walk);
-  const bool has_residual = kHold == Hold::kNone && op.residual.data != nullptr;
-  const auto fetch = [&](int64_t offset, Slot slot, bool stays) {
-    Move::Fetch(op, op.x, offset, slot, stays);
-    if (has_residual && stays) Move::Fetch(op, op.residual, offset, slot, true);
-  };
   ring.Anticipate();
   tile.Enter();
-  ring.Start(fetch);
+  ring.Start();
   if (op.applies)
     tile.ForEachChannel(
         [&](const Tile::Channel& channel) { LoadChannel<Move>(tile, walk, channel); });
@@ -88,7 +83,7 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   const Moments* totals = nullptr;
   if (op.reduces) {
     MomentSum<kTypes, kChannels> sum;
-    ring.Down(fetch, [&](const Cursor& at, Slot slot) {
+    ring.Down([&](const Cursor& at, Slot slot, Slot /*residual_slot*/) {
       float x[kElements];
       Move::Read(op.x, slot, x);
       sum.Add(x, walk.Mask(at));
@@ -97,8 +92,11 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
     walk.template Gather<Moments>(
         tile, [&](int c) { return sum.Result(c); },
         [&](int index, int, const Moments& partial) { partials[index] = partial; });
-    totals = tile.Combine<Moments>(kChannels == 1, [&](int index) { return partials[index]; });
-    if (totals == nullptr) return;
+    tile.Post<Moments>(kChannels == 1, [&](int index) { return partials[index]; });
+  }
+  if (!op.applies) return;
+  if (tile.Pools()) {
+    totals = tile.Collect<Moments>(kChannels == 1);
     tile.ForEachChannel([&](const Tile::Channel& channel) {
       const Moments total = totals[channel.group];
       walk.Table(kMeanColumn, channel.index) = op.centered ? total.mean : 0;
@@ -107,7 +105,7 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
     });
   }
   __syncthreads();
-  if (op.reduces) {
+  if (totals != nullptr) {
     tile.ForEachOwnStatistic([&](const Tile::Channel& channel) {
       Report<Move>(tile, walk, channel, totals[channel.group]);
     });
@@ -117,14 +115,14 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   walk.ReadTable(kMeanColumn, mean);
   walk.ReadTable(kGainColumn, gain);
   walk.ReadTable(kBiasColumn, bias);
-  ring.Back(fetch, [&](const Cursor& at, Slot slot) {
+  ring.Back([&](const Cursor& at, Slot slot, Slot residual_slot) {
     float y[kElements];
     Move::Read(op.x, slot, y);
 #pragma unroll
     for (int j = 0; j < kElements; ++j) {
       y[j] = fmaf(y[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
     }
-    if (has_residual) Move::AddResidual(op, slot, y);
+    if (args.residual_on_way_back) Move::AddResidual(op, residual_slot, y);
     Activate(op, y);
     Move::Store(op, op.out, walk.Offset(at), walk.Mask(at), y);
   });
@@ -132,17 +130,17 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
 
 template <Types kTypes>
 const void* Pick(TileWalk walk, bool plain, Hold hold) {
-  constexpr bool kCanHold = kTypes != Types::kInt8 && kTypes != Types::kFloat16ToInt8;
-  return PickTile<kCanHold>(walk, plain, hold, []<typename W, typename P, typename H>(W, P, H) {
-    return EntryPoint(TileForward<W::value, kTypes, P::value, H::value>);
-  });
+  return PickTile<CanHold(kTypes)>(
+      walk, plain, hold, []<typename W, typename P, typename H>(W, P, H) {
+        return EntryPoint(TileForward<W::value, kTypes, P::value, H::value>);
+      });
 }
 
 }  // namespace
 
 const void* TileForwardKernel(TileWalk walk, Types types, bool plain, Hold hold) {
   const auto pick = [&]<typename T>(T) { return Pick<T::value>(walk, plain, hold); };
-  const void* kernel = PickFloatTypes(types, pick);
+  const void* kernel = PickTypes(types, pick);
   return kernel != nullptr ? kernel : PickAmong<Types::kInt8, Types::kFloat16ToInt8>(types, pick);
 }
 

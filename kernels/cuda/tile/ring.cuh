@@ -7,59 +7,59 @@
 
 namespace normd::internal {
 
-// One thread's own packets in shared memory: its prefetch queue on the way
-// down the data, and its cache on the way back. The way down leaves the last
-// `slots` steps on chip. The way back starts with those, and refills each slot
-// with an earlier step, which is the order in which L2 still has them. The first
-// `held` steps wait in registers, and are not read again either.
+// One thread's own packets in shared memory: its prefetch queue on the way down the data, and its
+// cache on the way back. The way down leaves the last `slots` steps on the chip. The way back
+// starts with those, and refills each slot with an earlier step, which is the order in which L2
+// still has them. The first `held` steps wait in registers, and are not read again either.
 //
-// fetch(offset, slot, stays) starts a step's copies; `stays` says that it will
-// not be fetched again. use(cursor, slot) is called once they have landed.
+// The residual passes through a short ring of its own, so that it takes no room from the cache.
+//
+// Both ways call use(cursor, slot, residual slot) once a step's packets have landed.
 template <typename Move, bool kBackward, typename WalkT, Hold kHold>
 class Ring {
   static constexpr int kInFlight = StepsInFlight(kBackward);
   using StashT = Stash<MostHeldSteps(kHold, kBackward), kBackward ? 2 : 1>;
+  static_assert(StepsInFlight(true) == kResidualSlots);
 
  public:
   NORMD_DEVICE Ring(const TileArgs& args, const WalkT& walk)
       : args_(args),
+        op_(args.op),
         walk_(walk),
         stride_(Threads() * Move::kSlotPitch),
         first_(Move::FirstSlot()),
         last_(first_ + (args.slots - 1) * stride_),
         top_(last_),
-        first_kept_(args.op.applies ? walk.steps - args.slots : walk.steps),
-        ahead_(walk.At(args.op.reduces ? 0 : max(walk.steps - 1, 0))) {}
+        first_kept_(op_.applies ? walk.steps - args.slots : walk.steps),
+        ahead_(walk.At(op_.reduces ? 0 : max(walk.steps - 1, 0))) {}
 
-  // May come before AwaitPredecessor.
+  // This may come before Enter.
   NORMD_DEVICE void Anticipate() const {
-    if (!IsEarly(args_.op) || !args_.op.reduces) return;
+    if (!IsEarly(op_) || !op_.reduces) return;
     auto at = ahead_;
 #pragma unroll 1
     for (int i = min(walk_.steps, kEarlySteps); i > 0; --i) {
-      Move::Anticipate(args_.op, walk_.Offset(at));
+      Move::Anticipate(op_, walk_.Offset(at));
       walk_.Advance(at);
     }
   }
 
-  // Starts the first copies: of the way down, or if there is none, of the way
-  // back.
-  template <typename Fetch>
-  NORMD_DEVICE void Start(Fetch fetch) {
+  // Starts the first copies of the way down or, if there is none, of the way back.
+  NORMD_DEVICE void Start() {
     const int count = min(walk_.steps, kInFlight);
-    if (args_.op.reduces) {
+    if (op_.reduces) {
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {
-        fetch(walk_.Offset(ahead_), first_ + i * stride_, Stays(i));
+        FetchDown(i, first_ + i * stride_);
         CommitCopies();
-        walk_.Advance(ahead_);
       }
     } else {
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {
-        fetch(walk_.Offset(ahead_), last_ - i * stride_, true);
+        if (args_.residual_on_way_back && i < kResidualSlots)
+          FetchResidual(walk_.steps - 1 - i, walk_.Offset(ahead_), true);
+        FetchBack(last_ - i * stride_);
         CommitCopies();
-        walk_.Retreat(ahead_);
       }
     }
 #pragma unroll
@@ -68,28 +68,27 @@ class Ring {
     }
   }
 
-  template <typename Fetch, typename Use>
-  NORMD_DEVICE void Down(Fetch fetch, Use use) {
+  template <typename Use>
+  NORMD_DEVICE void Down(Use use) {
     Slot vacant = kInFlight < args_.slots ? first_ + kInFlight * stride_ : first_;
     auto here = walk_.At(0);
 #pragma unroll 1
     for (int next = kInFlight; next < walk_.steps + kInFlight; ++next) {
       top_ = After(top_);
       AwaitCopies<kInFlight - 1>();
-      use(here, top_);
+      use(here, top_, ResidualSlot(next));
       walk_.Advance(here);
       if (next < walk_.steps) {
         if (StashT::kExists && next == args_.slots) stash_.Save(HeldSlots());
-        fetch(walk_.Offset(ahead_), vacant, Stays(next));
-        walk_.Advance(ahead_);
+        FetchDown(next, vacant);
         vacant = After(vacant);
       }
       CommitCopies();
     }
   }
 
-  template <typename Fetch, typename Use>
-  NORMD_DEVICE void Back(Fetch fetch, Use use) {
+  template <typename Use>
+  NORMD_DEVICE void Back(Use use) {
     const int slots = args_.slots;
     auto here = walk_.At(max(walk_.steps - 1, 0));
     if (walk_.steps > slots) ahead_ = walk_.At(walk_.steps - 1 - slots);
@@ -97,29 +96,59 @@ class Ring {
     for (int left = walk_.steps; left > 0; --left) {
       if (StashT::kExists && left == held() && walk_.steps > slots) stash_.Restore(HeldSlots());
       AwaitCopies<kInFlight - 1>();
-      use(here, top_);
+      if (!kBackward && args_.residual_on_way_back) AwaitCopies<kResidualSlots - 1>();
+      use(here, top_, ResidualSlot(left - 1));
       walk_.Retreat(here);
-      if (left > slots + held()) {
-        fetch(walk_.Offset(ahead_), top_, true);
-        walk_.Retreat(ahead_);
+      if (args_.residual_on_way_back && left > kResidualSlots) {
+        auto earlier = here;
+#pragma unroll
+        for (int i = 1; i < kResidualSlots; ++i) walk_.Retreat(earlier);
+        FetchResidual(left - 1, walk_.Offset(earlier), true);
       }
+      if (left > slots + held()) FetchBack(top_);
       CommitCopies();
       top_ = top_ == first_ ? last_ : top_ - stride_;
     }
   }
 
  private:
+  NORMD_DEVICE void FetchDown(int step, Slot slot) {
+    const int64_t offset = walk_.Offset(ahead_);
+    // A step that stays on the chip is not fetched again, so L2 can drop it.
+    const bool stays = step >= first_kept_ || (StashT::kExists && step < held());
+    Move::Fetch(op_, op_.x, offset, slot, stays);
+    if (kBackward) Move::Fetch(op_, op_.dy, offset, slot, stays || args_.stores_gradient);
+    if (op_.residual.data != nullptr) {
+      // Forward needs the residual only on the way back, which starts with the last steps.
+      const bool last = step >= walk_.steps - kResidualSlots;
+      if (kBackward || last) FetchResidual(step, offset, last || !args_.residual_on_way_back);
+    }
+    walk_.Advance(ahead_);
+  }
+
+  NORMD_DEVICE void FetchBack(Slot slot) {
+    Move::Fetch(op_, op_.x, walk_.Offset(ahead_), slot, true);
+    if (kBackward) Move::Fetch(op_, args_.dy_on_way_back, walk_.Offset(ahead_), slot, true);
+    walk_.Retreat(ahead_);
+  }
+
+  NORMD_DEVICE void FetchResidual(int step, int64_t offset, bool last_use) const {
+    Move::Fetch(op_, op_.residual, offset, ResidualSlot(step), last_use);
+  }
+
+  NORMD_DEVICE Slot ResidualSlot(int step) const {
+    return first_ + (step & (kResidualSlots - 1)) * stride_;
+  }
+
   NORMD_DEVICE int held() const { return StashT::kExists ? args_.held : 0; }
   NORMD_DEVICE typename StashT::Slots HeldSlots() const {
-    return {first_, held(), stride_, args_.op.dy.shared_offset};
-  }
-  NORMD_DEVICE bool Stays(int step) const {
-    return step >= first_kept_ || (StashT::kExists && step < held());
+    return {first_, held(), stride_, op_.dy.shared_offset};
   }
 
   NORMD_DEVICE Slot After(Slot slot) const { return slot == last_ ? first_ : slot + stride_; }
 
   const TileArgs& args_;
+  const Operation& op_;
   const WalkT& walk_;
   const int stride_;
   const Slot first_;

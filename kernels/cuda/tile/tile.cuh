@@ -89,21 +89,23 @@ struct Tile {
     }
   }
 
-  // Merges load(channel * slices + slice) into groups, then across the team.
-  // Returns the totals by group, or null if a later launch is to merge them.
+  // Where this block's first channel lies in op.parameter_sums.
+  NORMD_DEVICE int64_t FirstParameterSum() const {
+    return split * args.all_channels + outer * args.groups * args.depth.value + first_channel;
+  }
+
+  // Whether this launch learns the totals of its statistics.
+  NORMD_DEVICE bool Pools() const {
+    if (op.exchange == Exchange::kCollect) return true;
+    return op.reduces && op.exchange != Exchange::kDeferred && op.exchange != Exchange::kPost;
+  }
+
+  // Merges load(channel * slices + slice) into groups, and passes each on to the team.
   // `counts_vary` says whether a tile's groups can differ in their counts.
   template <typename P, typename Load>
-  NORMD_DEVICE const P* Combine(bool counts_vary, Load load) const {
-    P* totals = SharedAt<P>(args.shared.totals);
-    const auto keep = [&](int group, int lane, const P& total) {
-      if (lane == 0) totals[group] = total;
-    };
-    const int64_t first = int64_t{first_statistic} * team();
-    float2* pairs = static_cast<float2*>(args.exchange_pairs) + first;
-    float* counts = args.exchange_counts + first;
-    const int count_stride = counts_vary ? team() : 0;
+  NORMD_DEVICE void Post(bool counts_vary, Load load) const {
+    const int64_t first = FirstExchanged();
     const int inputs = min(width, args.depth.value) * args.slices.value;
-
     if (op.exchange == Exchange::kCluster) Inbox::AwaitOpen();
     __syncthreads();
     MergeMany<P>(
@@ -111,21 +113,30 @@ struct Tile {
         [&](int group, int i) { return load(group * inputs + i); },
         [&](int group, int lane, const P& own) {
           const int index = group * team() + member;
-          if (op.exchange == Exchange::kNone) {
-            keep(group, lane, own);
-          } else if (op.exchange == Exchange::kCluster) {
+          if (op.exchange == Exchange::kCluster) {
 #pragma unroll 1
-            for (int to = lane; to < team(); to += 1 << args.group_shift) {
+            for (int to = lane; to < team(); to += 1 << args.group_shift)
               inbox().Send(to, index, {own.Pair().x, own.Pair().y, own.Count(), 0});
-            }
-          } else if (lane == 0 && op.exchange == Exchange::kGrid) {
-            pairs[index] = own.Pair();
-            if (counts_vary || group == 0) counts[index] = own.Count();
-          } else if (lane == 0) {
+          } else if (lane != 0) {
+            return;
+          } else if (op.exchange == Exchange::kNone) {
+            SharedAt<P>(args.shared.totals)[group] = own;
+          } else if (op.exchange == Exchange::kDeferred) {
             op.partials[first + index] = own.Widen(op.x_quant_scale);
+          } else {
+            static_cast<float2*>(args.exchange_pairs)[first + index] = own.Pair();
+            if (counts_vary || group == 0) args.exchange_counts[first + index] = own.Count();
           }
         });
-    if (op.exchange == Exchange::kDeferred) return nullptr;
+  }
+
+  // Merges what the team has posted, and returns the totals by group. It needs Pools().
+  template <typename P>
+  NORMD_DEVICE const P* Collect(bool counts_vary) const {
+    P* totals = SharedAt<P>(args.shared.totals);
+    const auto keep = [&](int group, int lane, const P& total) {
+      if (lane == 0) totals[group] = total;
+    };
     if (op.exchange == Exchange::kCluster) {
       const float4* messages = inbox().Receive(groups * team());
       MergeMany<P>(
@@ -135,8 +146,11 @@ struct Tile {
             return P::FromPair(message.z, {message.x, message.y});
           },
           keep);
-    } else if (op.exchange == Exchange::kGrid) {
-      cooperative_groups::this_grid().sync();
+    } else if (op.exchange != Exchange::kNone) {
+      const float2* pairs = static_cast<const float2*>(args.exchange_pairs) + FirstExchanged();
+      const float* counts = args.exchange_counts + FirstExchanged();
+      const int count_stride = counts_vary ? team() : 0;
+      if (op.exchange == Exchange::kGrid) cooperative_groups::this_grid().sync();
       MergeMany<P>(
           args.team_shift, groups, team(),
           [&](int group, int i) {
@@ -149,6 +163,7 @@ struct Tile {
   }
 
  private:
+  NORMD_DEVICE int64_t FirstExchanged() const { return int64_t{first_statistic} * team(); }
   NORMD_DEVICE int team() const { return args.team.value; }
   NORMD_DEVICE Inbox inbox() const { return {args.shared.inbox, args.shared.arrivals}; }
 };

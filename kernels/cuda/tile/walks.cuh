@@ -9,6 +9,8 @@
 //                 where its packet lies, and Mask which elements are ours
 //   Table         a per-channel value in shared memory, which one thread works
 //                 out, and ReadTable copies for all the threads on that channel
+//   Share         which of the tile's channels a thread's number c is, or -1, and which of the
+//                 Sharers() of that channel the thread is
 //   Gather        turns own(c) of every thread into calls of
 //                 post(channel * slices + slice, channel, partial)
 
@@ -19,6 +21,11 @@
 #include "kernels/cuda/tile/tile.cuh"
 
 namespace normd::internal {
+
+struct ChannelShare {
+  int channel;
+  int sharer;
+};
 
 NORMD_DEVICE float* TableColumn(const TileArgs& args, int column) {
   return SharedAt<float>(args.shared.table) + column * args.shared.table_pitch;
@@ -85,6 +92,13 @@ class RunsWalk {
   }
   NORMD_DEVICE void ReadTable(int column, float (&values)[1]) const {
     values[0] = Table(column, channel_);
+  }
+
+  NORMD_DEVICE int Sharers() const { return shape().threads_per_channel.value; }
+  NORMD_DEVICE ChannelShare Share(const Tile& tile, int /*c*/) const {
+    int channel = static_cast<int>(threadIdx.x);
+    const int lane = shape().threads_per_channel.Peel(channel);
+    return {channel < tile.width ? channel : -1, lane};
   }
 
   template <typename P, typename Own, typename Post>
@@ -158,6 +172,15 @@ class InterleavedWalk {
     }
   }
 
+  NORMD_DEVICE int Sharers() const { return shape().rows_per_step.value * shape().fold; }
+  NORMD_DEVICE ChannelShare Share(const Tile& /*tile*/, int c) const {
+    if ((mask_ >> c & 1) == 0) return {-1, 0};
+    if (kPlain) return {column_ + c, row_};
+    int folded = column_ + c;
+    const int channel = args_.width.Peel(folded);
+    return {channel, row_ * shape().fold + folded};
+  }
+
   // A transposition: a thread gives one row of several channels, and takes
   // several rows of one channel.
   template <typename P, typename Own, typename Post>
@@ -172,9 +195,8 @@ class InterleavedWalk {
       firsts[j] = pair.x;
       seconds[j] = pair.y;
       if (kPlain || (mask_ >> j & 1) == 0) continue;
-      int folded = column_ + j;
-      const int channel = args_.width.Peel(folded);
-      float* to = scratch + (row_ * shape().fold + folded) * pitch + channel;
+      const auto [channel, sharer] = Share(tile, j);
+      float* to = scratch + sharer * pitch + channel;
       to[0] = pair.x;
       to[plane] = pair.y;
     }
@@ -187,7 +209,7 @@ class InterleavedWalk {
     const auto most = static_cast<float>(first_steps);
     const int longer =
         (Rows(tile) - (first_steps - 1) * shape().rows_per_step.value) * shape().fold;
-    const int rows = shape().rows_per_step.value * shape().fold;
+    const int rows = Sharers();
     __syncthreads();
 #pragma unroll 1
     for (int item = static_cast<int>(threadIdx.x); item < tile.width * args_.slices.value;

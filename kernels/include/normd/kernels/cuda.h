@@ -33,7 +33,8 @@ class Plan {
   // Makes no CUDA call. Fails only if `tier` is set and cannot run the problem;
   // the default takes the fastest.
   static absl::StatusOr<Plan> Create(const Problem& problem, const DeviceInfo& device,
-                                     std::optional<Tier> tier = std::nullopt);
+                                     std::optional<Tier> tier = std::nullopt,
+                                     PlanOptions options = {});
 
   Tier tier() const;
   size_t workspace_bytes() const;

@@ -23,6 +23,15 @@ struct DeviceInfo {
   int64_t memory_bytes_per_second = 0;
 };
 
+struct PlanOptions {
+  // Other streams or processes keep parts of the GPU busy, as collectives do in training. The plan
+  // then has no launch that waits for the whole chip. It may give other bits than the default.
+  bool shared_gpu = false;
+  // The plan will not go into a table, so even a tiny problem should take a tuned kernel. That too
+  // may give other bits.
+  bool launched_alone = false;
+};
+
 // How the threads that share a statistic pool their sums.
 enum class Tier : uint8_t {
   kBlock,    // Within one block.

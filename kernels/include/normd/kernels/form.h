@@ -55,6 +55,7 @@ struct Form {
   int rank;
   int64_t statistics;  // How many there are,
   int64_t count;       // and how many elements each covers.
+  int64_t most_repacked_bytes;
   Axis axes[kMaxAxes];
 
   NORMD_HOST_DEVICE bool has(Operand operand) const { return ((present >> operand) & 1U) != 0; }

@@ -57,6 +57,12 @@ class Problem {
   // Requires has(operand). For an output, this says what to allocate.
   const TensorSpec& spec(Operand operand) const { return specs_[operand]; }
   int64_t elements() const { return form_.elements(); }
+  // The memory of all operands together.
+  int64_t bytes() const;
+
+  // Tensors that no tuned path can read in place are repacked into the workspace. This gives the
+  // same problem with a limit on those copies, past which it takes the slow general path.
+  Problem WithRepackLimit(int64_t bytes) const;
 
   // Checks that every operand with any bytes has an aligned address.
   absl::Status CheckBuffers(const Buffers& buffers) const;

@@ -1,0 +1,94 @@
+#include "kernels/cpu/copy.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/cpu/host.h"
+
+namespace normd::internal {
+namespace {
+
+using Axes = absl::InlinedVector<Copy::Axis, kMaxAxes>;
+
+// The offsets of the index-th position on `axes`, in the source and in the destination.
+std::pair<int64_t, int64_t> Locate(const Axes& axes, int64_t index) {
+  int64_t from = 0, to = 0;
+  for (const Copy::Axis& axis : axes) {
+    from += index % axis.extent * axis.from;
+    to += index % axis.extent * axis.to;
+    index /= axis.extent;
+  }
+  return {from, to};
+}
+
+int64_t Positions(const Axes& axes) {
+  int64_t product = 1;
+  for (const Copy::Axis& axis : axes) product *= axis.extent;
+  return product;
+}
+
+// Removes the axis with the least stride, not counting a broadcast one.
+Copy::Axis TakeInnermost(Axes& axes, int64_t Copy::Axis::* stride) {
+  if (axes.empty()) return {1, 0, 0};
+  auto* found = std::ranges::min_element(
+      axes, {}, [&](const Copy::Axis& axis) { return std::pair(axis.*stride == 0, axis.*stride); });
+  const Copy::Axis axis = *found;
+  axes.erase(found);
+  return axis;
+}
+
+// Goes in tiles over the destination's innermost axis and the source's, which fit L1.
+template <typename Bits>
+void Move(Axes rest, const Bits* from, Bits* to, int threads) {
+  const Copy::Axis along = TakeInnermost(rest, &Copy::Axis::to);
+  const Copy::Axis across = TakeInnermost(rest, &Copy::Axis::from);
+  const bool whole_runs = along.from == 1 && along.to == 1;
+  const int64_t length = whole_runs ? 4096 : 64;
+  const int64_t breadth = std::max<int64_t>(4096 / std::min(length, along.extent), 1);
+  const int64_t tiles_along = CeilDiv(along.extent, length);
+  const int64_t tiles = tiles_along * CeilDiv(across.extent, breadth);
+  ParallelFor(threads, Positions(rest) * tiles, [&](int64_t item) {
+    const auto [from_start, to_start] = Locate(rest, item / tiles);
+    const int64_t first = item % tiles % tiles_along * length;
+    const int64_t count = std::min(length, along.extent - first);
+    const int64_t begin = item % tiles / tiles_along * breadth;
+    for (int64_t row = begin; row < std::min(begin + breadth, across.extent); ++row) {
+      const Bits* source = from + from_start + row * across.from + first * along.from;
+      Bits* target = to + to_start + row * across.to + first * along.to;
+      if (whole_runs) {
+        std::copy_n(source, count, target);
+      } else {
+        for (int64_t i = 0; i < count; ++i) target[i * along.to] = source[i * along.from];
+      }
+    }
+  });
+}
+
+void AddUp(const Axes& axes, const float* from, float* to, int threads) {
+  Axes kept, summed;
+  for (const Copy::Axis& axis : axes) (axis.to == 0 ? summed : kept).push_back(axis);
+  const int64_t terms = Positions(summed);
+  ParallelFor(threads, Positions(kept), [&](int64_t output) {
+    const auto [start, place] = Locate(kept, output);
+    double sum = 0;
+    for (int64_t term = 0; term < terms; ++term) sum += from[start + Locate(summed, term).first];
+    to[place] = static_cast<float>(sum);
+  });
+}
+
+}  // namespace
+
+void RunCopy(const Copy& copy, const void* from, void* to, int threads) {
+  if (copy.sums())
+    return AddUp(copy.axes, static_cast<const float*>(from), static_cast<float*>(to), threads);
+  const auto move = [&]<typename Bits>(Bits) {
+    if (copy.element_bytes == sizeof(Bits))
+      Move(copy.axes, static_cast<const Bits*>(from), static_cast<Bits*>(to), threads);
+  };
+  move(uint8_t());
+  move(uint16_t());
+  move(uint32_t());
+  move(uint64_t());
+}
+
+}  // namespace normd::internal

@@ -1,0 +1,88 @@
+#include "kernels/cpu/dense_run.h"
+
+#include "kernels/cpu/parameter_totals.h"
+
+namespace normd::internal {
+
+DenseRun::DenseRun(const Form& form, const Dense& dense)
+    : cuts_(CutUp(form, dense)),
+      program_(MakeCombiner(form, cuts_.dense.depth * cuts_.splits, 1)) {}
+
+size_t DenseRun::workspace_bytes() const {
+  return WorkspaceBytes(program_) + ParameterTotals::Bytes(program_.form);
+}
+
+void DenseRun::Run(const Buffers& buffers, void* workspace, int threads) {
+  Bind(buffers, workspace, program_);
+  if (cuts_.units >= int64_t{4} * threads || threads == 1 || cuts_.pieces() == 1) {
+    // Each unit goes through all phases while its data is still in cache.
+    ParallelFor(threads, cuts_.units, [&](int64_t unit) { RunUnits(unit, 1, 1); });
+  } else {
+    RunUnits(0, cuts_.units, threads);
+  }
+  if (program_.form.settings.averages_running) RunStep(program_, Step::kAverageRunning, 1);
+  for (const Operand out : {kDscale, kDbias}) {
+    if (program_.form.has(out))
+      SumParameter(out, static_cast<char*>(workspace) + WorkspaceBytes(program_));
+  }
+}
+
+int64_t DenseRun::FirstStatistic(int64_t unit) const {
+  const int64_t per_outer = cuts_.units_per_outer();
+  return unit / per_outer * cuts_.dense.groups + unit % per_outer * cuts_.groups_per_unit;
+}
+
+void DenseRun::RunUnits(int64_t first, int64_t count, int threads) const {
+  const Form& form = program_.form;
+  const auto run = [&](Phase phase) {
+    ParallelFor(threads, count * cuts_.pieces(), [&](int64_t i) {
+      RunPiece(program_, cuts_, phase, first + i / cuts_.pieces(), i % cuts_.pieces());
+    });
+  };
+  const int64_t begin = FirstStatistic(first);
+  const int64_t statistics = FirstStatistic(first + count) - begin;
+  if (form.settings.source == Source::kData) run(Phase::kMoments);
+  ParallelFor(threads, statistics, [&](int64_t i) { CombineMoments(program_, begin + i); });
+  if (form.sums_gradients() || form.has_parameter_gradients()) run(Phase::kGradients);
+  if (form.sums_gradients())
+    ParallelFor(threads, statistics, [&](int64_t i) { CombineGradients(begin + i); });
+  if (form.applies()) run(Phase::kApply);
+}
+
+Partial DenseRun::ChannelSums(int64_t statistic, int64_t depth) const {
+  const Partial* partials =
+      program_.partials + (statistic * cuts_.dense.depth + depth) * cuts_.splits;
+  Partial sums{};
+  for (int64_t split = 0; split < cuts_.splits; ++split) sums = MergeSums(sums, partials[split]);
+  return sums;
+}
+
+void DenseRun::CombineGradients(int64_t statistic) const {
+  const Form& form = program_.form;
+  const Operands operands(program_, cuts_.dense.axes);
+  Partial total{};
+  for (int64_t depth = 0; depth < cuts_.dense.depth; ++depth) {
+    const double weight =
+        form.settings.uniform_scale ? 1 : operands.Parameter(kScale, statistic, depth);
+    const Partial sums = ChannelSums(statistic, depth);
+    total = MergeSums(total, {sums.count, sums.first * weight, sums.second * weight});
+  }
+  (form.has(kShardOut) ? static_cast<Partial*>(program_.data[kShardOut])
+                       : program_.totals)[statistic] = total;
+}
+
+void DenseRun::SumParameter(Operand out, void* memory) const {
+  const Operands operands(program_, cuts_.dense.axes);
+  const ParameterTotals totals(program_, out, memory);
+  const int64_t stride = operands.Offset(out, 0, 1);
+  for (int64_t statistic = 0; statistic < program_.form.statistics; ++statistic) {
+    double* into = totals.At(operands.Offset(out, statistic, 0));
+    for (int64_t depth = 0; depth < cuts_.dense.depth; ++depth) {
+      const Partial sums = ChannelSums(statistic, depth);
+      into[depth * stride] += out == kDscale ? sums.second : sums.first;
+    }
+  }
+  totals.Store();
+}
+
+}  // namespace normd::internal

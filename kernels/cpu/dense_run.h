@@ -1,0 +1,29 @@
+#ifndef KERNELS_CPU_DENSE_RUN_H_
+#define KERNELS_CPU_DENSE_RUN_H_
+
+#include "kernels/cpu/walks.h"
+
+namespace normd::internal {
+
+// Takes a dense problem through its phases, on the runs or the interleaved walk.
+class DenseRun {
+ public:
+  DenseRun(const Form& form, const Dense& dense);
+
+  size_t workspace_bytes() const;
+  void Run(const Buffers& buffers, void* workspace, int threads);
+
+ private:
+  int64_t FirstStatistic(int64_t unit) const;
+  void RunUnits(int64_t first, int64_t count, int threads) const;
+  Partial ChannelSums(int64_t statistic, int64_t depth) const;
+  void CombineGradients(int64_t statistic) const;
+  void SumParameter(Operand out, void* memory) const;
+
+  Cuts cuts_;
+  Program program_;
+};
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_CPU_DENSE_RUN_H_

@@ -1,0 +1,143 @@
+// Forward for rows of whole packets that fit a block's registers. A block takes its rows once and
+// ends, so there is no pipeline to fill or drain, and the hardware evens out the load.
+
+#include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/pick.h"
+#include "kernels/cuda/rows/row.cuh"
+
+namespace normd::internal {
+namespace {
+
+// The parameters of one packet, whose load has been started.
+template <int kElements, bool kPlain>
+class PendingParameters {
+ public:
+  PendingParameters() = default;
+
+  NORMD_DEVICE PendingParameters(const SmallOperand& operand, int offset) {
+    if (operand.element_bytes == 4) LoadAs<float>(operand, offset);
+    if (operand.element_bytes == 2) LoadAs<uint16_t>(operand, offset);
+  }
+
+  NORMD_DEVICE void Get(const SmallOperand& operand, float (&values)[kElements]) const {
+    WithParameterType(operand, [&]<typename T>(T) {
+      Packet<T, kElements> packet;
+#pragma unroll
+      for (int i = 0; i < packet.kWords; ++i) packet.word[i] = word_[i];
+      packet.Unpack(values);
+    });
+  }
+
+ private:
+  template <typename T>
+  NORMD_DEVICE void LoadAs(const SmallOperand& operand, int offset) {
+    const T* from = static_cast<const T*>(operand.data) + offset;
+    if constexpr (kPlain) {
+      const auto packet = *reinterpret_cast<const Packet<T, kElements>*>(from);
+#pragma unroll
+      for (int i = 0; i < packet.kWords; ++i) word_[i] = packet.word[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < static_cast<int>(kElements * sizeof(T) / 4); ++i) {
+        if constexpr (sizeof(T) == 4) word_[i] = __float_as_uint(from[i]);
+        if constexpr (sizeof(T) == 2) word_[i] = from[2 * i] | uint32_t{from[2 * i + 1]} << 16;
+      }
+    }
+  }
+
+  uint32_t word_[kElements] = {};
+};
+
+template <Types kTypes, int kPackets, bool kPlain>
+__global__ void __launch_bounds__(DirectMostThreads(kPackets),
+                                  kPlain ? DirectResidentThreads(kPackets) /
+                                               DirectMostThreads(kPackets)
+                                         : 1) DirectForward(const __grid_constant__ RowsArgs args) {
+  using Move = Mover<kTypes, kPlain>;
+  constexpr int kElements = Move::kElements;
+  constexpr bool kLoadsAhead = kPackets <= kDirectFewPackets;
+  const Operation& op = args.op;
+  int row = static_cast<int>(threadIdx.x);
+  const int lane = args.threads_per_row.Peel(row);
+  const int statistic = static_cast<int>(blockIdx.x) * args.rows_per_step + row;
+  const int width = statistic < args.rows ? args.width : 0;
+  const auto column = [&](int k) { return (lane + k * args.threads_per_row.value) * kElements; };
+  const int64_t x_start = RowStart(args, args.x_strides, statistic);
+  Enter(op);
+
+  RawPacket x[kPackets] = {};
+#pragma unroll
+  for (int k = 0; k < kPackets; ++k) {
+    if (column(k) < width) x[k] = Move::Load(op.x, x_start + column(k));
+  }
+  const Position at(op, statistic, 0);
+  using Parameters = PendingParameters<kElements, kPlain>;
+  const auto load = [&](const SmallOperand& operand, int k) {
+    return Parameters(operand, at.In(operand) + column(k));
+  };
+  Parameters scale[kPackets], bias[kPackets];
+#pragma unroll
+  for (int k = 0; k < kPackets && kLoadsAhead; ++k) {
+    if (column(k) >= width) break;
+    scale[k] = load(op.scale, k);
+    bias[k] = load(op.bias, k);
+  }
+
+  RowMoments<kTypes> moments;
+  float count = 0;
+#pragma unroll
+  for (int k = 0; k < kPackets; ++k) {
+    if (column(k) >= width) break;
+    float values[kElements];
+    Move::Unpack(op.x, x[k], values);
+    if (k == 0) moments.SetPivot(values);
+    moments.Add(values);
+    count += kElements;
+#pragma unroll
+    for (uint32_t& word : x[k].word) Forget(word);
+  }
+  const Moments total =
+      MergeRowInBlock(args, row, lane, SharedAt<Moments>(0), moments.Result(count));
+  const float unit = Move::Unit(op);
+  const float mean = op.centered ? total.mean : 0;
+  const float inv_variance = FastInverseDeviation(total.Spread(op) * unit * unit, op.epsilon);
+
+  const int64_t out_start = RowStart(args, args.out_strides, statistic);
+#pragma unroll
+  for (int k = 0; k < kPackets; ++k) {
+    if (column(k) >= width) break;
+    float y[kElements], other[kElements];
+    Move::Unpack(op.x, x[k], y);
+#pragma unroll
+    for (float& value : y) value = (value - mean) * (inv_variance * unit);
+    if (op.scale.data != nullptr) {
+      (kLoadsAhead ? scale[k] : load(op.scale, k)).Get(op.scale, other);
+#pragma unroll
+      for (int j = 0; j < kElements; ++j) y[j] *= other[j];
+    }
+    if (op.bias.data != nullptr) {
+      (kLoadsAhead ? bias[k] : load(op.bias, k)).Get(op.bias, other);
+#pragma unroll
+      for (int j = 0; j < kElements; ++j) y[j] += other[j];
+    }
+    Activate(op, y);
+    Move::Store(op, op.out, out_start + column(k), kFullMask<kElements>, y);
+  }
+  if (lane != 0 || width == 0) return;
+  Put(op.mean_out, at, mean * unit);
+  Put(op.inv_variance_out, at, inv_variance);
+}
+
+}  // namespace
+
+const void* DirectForwardKernel(Types types, int packets_per_thread, bool plain) {
+  return PickTypes(types, [&]<typename T>(T) {
+    return PickBool(plain, [&]<typename P>(P) {
+      return EntryPoint(packets_per_thread <= kDirectFewPackets
+                            ? DirectForward<T::value, kDirectFewPackets, P::value>
+                            : DirectForward<T::value, kDirectMostPackets, P::value>);
+    });
+  });
+}
+
+}  // namespace normd::internal

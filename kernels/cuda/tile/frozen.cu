@@ -1,0 +1,185 @@
+// Backward with frozen statistics. dx needs no sums, so one pass does it all. x may lie any
+// distance from a frozen mean, and large terms may then cancel in dscale or in the activation's
+// input. So the sums are float64, and so is the gradient of an element that lies far out.
+
+#include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/tile/ring.cuh"
+#include "kernels/cuda/tile/walks.cuh"
+
+namespace normd::internal {
+namespace {
+
+// Past kFarColumn from the mean, a gradient in float32 is too rough.
+enum Column { kMeanColumn, kGainColumn, kBiasColumn, kFarColumn };
+
+// The sums of the gradient, and of its product with x.
+struct alignas(16) WideSums {
+  double gradient;
+  double moment;
+
+  struct Merger {
+    double gradient = 0, moment = 0;
+
+    NORMD_DEVICE void Add(const WideSums& part) {
+      gradient += part.gradient;
+      moment += part.moment;
+    }
+    NORMD_DEVICE WideSums Result() const { return {gradient, moment}; }
+  };
+
+  NORMD_DEVICE WideSums MergeLanes(int shift) const {
+    WideSums total = *this;
+    AddLanes(shift, total.gradient, total.moment);
+    return total;
+  }
+};
+
+struct ExactChannel {
+  double mean;
+  double inv_variance;
+  double scale;
+  double bias;
+};
+
+template <typename WalkT>
+NORMD_DEVICE void LoadChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel) {
+  const Operation& op = tile.op;
+  const Position at = tile.PositionOf(channel);
+  const Pending scale(op.scale, at), bias(op.bias, at), mean(op.mean, at);
+  const Pending inv_variance(op.inv_variance, at), variance(op.variance, at);
+  ExactChannel exact{mean.Get<double>(op.mean), inv_variance.Get<double>(op.inv_variance),
+                     scale.Get(op.scale, 1.0), bias.Get<double>(op.bias)};
+  if (op.variance.data != nullptr) {
+    const double sum = variance.Get<double>(op.variance) + tile.args.exact_epsilon;
+    exact.inv_variance = sum > 0 && sum < INFINITY ? rsqrt(sum) : NAN;
+  }
+  SharedAt<ExactChannel>(tile.args.shared.exact_table)[channel.index] = exact;
+  walk.Table(kMeanColumn, channel.index) = static_cast<float>(exact.mean);
+  walk.Table(kGainColumn, channel.index) = static_cast<float>(exact.inv_variance * exact.scale);
+  walk.Table(kBiasColumn, channel.index) = static_cast<float>(exact.bias);
+  walk.Table(kFarColumn, channel.index) =
+      kFarDeviations * FastReciprocal(static_cast<float>(exact.inv_variance));
+}
+
+__device__ __noinline__ double ExactGradient(Activation activation, double alpha, int table,
+                                             int channel, float x, float residual, float dy) {
+  const ExactChannel& c = SharedAt<ExactChannel>(table)[channel];
+  const double z = (x - c.mean) * c.inv_variance * c.scale + c.bias + residual;
+  return ActivationGradient(activation, alpha, z, dy);
+}
+
+// Leaves the block's sums for each channel, through the memory of its packets.
+template <typename WalkT, int kChannels>
+NORMD_DEVICE void ReportChannels(const Tile& tile, const WalkT& walk,
+                                 const WideSums (&sums)[kChannels]) {
+  const TileArgs& args = tile.args;
+  WideSums* area = SharedAt<WideSums>(0);
+  const int sharers = walk.Sharers();
+  __syncthreads();
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) {
+    if (const auto [channel, sharer] = walk.Share(tile, c); channel >= 0)
+      area[sharer * tile.width + channel] = sums[c];
+  }
+  __syncthreads();
+  WideSums* out = static_cast<WideSums*>(tile.op.parameter_sums) + tile.FirstParameterSum();
+  MergeMany<WideSums>(
+      args.channel_shift, tile.width, sharers,
+      [&](int channel, int sharer) { return area[sharer * tile.width + channel]; },
+      [&](int channel, int lane, const WideSums& total) {
+        const ExactChannel& c = SharedAt<ExactChannel>(args.shared.exact_table)[channel];
+        if (lane == 0)
+          out[channel] = {total.gradient,
+                          fma(-c.mean, total.gradient, total.moment) * c.inv_variance};
+      });
+}
+
+template <TileWalk kWalk, Types kTypes, bool kPlain>
+__global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThreads)
+    TileFrozen(const __grid_constant__ TileArgs args) {
+  using Move = Mover<kTypes, kPlain>;
+  using WalkT = WalkOf<kWalk, kTypes, kPlain>;
+  constexpr int kElements = Move::kElements;
+  constexpr int kChannels = WalkT::kChannels;
+  const Operation& op = args.op;
+  const Tile tile(args);
+  const WalkT walk(tile);
+  Ring<Move, true, WalkT, Hold::kNone> ring(args, walk);
+  ring.Anticipate();
+  tile.Enter();
+  ring.Start();
+  tile.ForEachChannel([&](const Tile::Channel& channel) { LoadChannel(tile, walk, channel); });
+  __syncthreads();
+
+  float mean[kChannels], gain[kChannels], bias[kChannels];
+  walk.ReadTable(kMeanColumn, mean);
+  walk.ReadTable(kGainColumn, gain);
+  walk.ReadTable(kBiasColumn, bias);
+  WideSums sums[kChannels] = {};
+  ring.Down([&](const typename WalkT::Cursor& at, Slot slot, Slot residual_slot) {
+    const uint32_t mask = walk.Mask(at);
+    float x[kElements], gradient[kElements];
+    Move::Read(op.x, slot, x);
+    Move::Read(op.dy, slot, gradient);
+    const auto add = [&](int j, double term) {
+      WideSums& sum = sums[j % kChannels];
+      sum = {sum.gradient + term, fma(term, double{x[j]}, sum.moment)};
+    };
+    if (op.activation != Activation::kNone) {
+      float z[kElements];
+#pragma unroll
+      for (int j = 0; j < kElements; ++j)
+        z[j] = fmaf(x[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
+      if (op.residual.data != nullptr) Move::AddResidual(op, residual_slot, z);
+      ActivationGradient(op, z, gradient);
+    }
+    uint32_t far = 0;
+    if (!OnlySelects(op.activation)) {
+      float limit[kChannels];
+      walk.ReadTable(kFarColumn, limit);
+#pragma unroll
+      for (int j = 0; j < kElements; ++j)
+        far |= fabsf(x[j] - mean[j % kChannels]) > limit[j % kChannels] ? mask & 1U << j : 0;
+    }
+#pragma unroll
+    for (int j = 0; j < kElements && far != 0; ++j) {
+      if ((far >> j & 1) == 0) continue;
+      float residual[kElements] = {}, dy[kElements];
+      if (op.residual.data != nullptr) Move::Read(op.residual, residual_slot, residual);
+      Move::Read(op.dy, slot, dy);
+      const double exact =
+          ExactGradient(op.activation, args.exact_alpha, args.shared.exact_table,
+                        walk.Share(tile, j % kChannels).channel, x[j], residual[j], dy[j]);
+      gradient[j] = static_cast<float>(exact);
+      add(j, exact - gradient[j]);
+    }
+
+    if (op.dresidual.data != nullptr)
+      Move::Store(op, op.dresidual, walk.Offset(at), mask, gradient);
+    float dx[kElements];
+#pragma unroll
+    for (int j = 0; j < kElements; ++j) dx[j] = gradient[j] * gain[j % kChannels];
+    if (op.out.data != nullptr) Move::Store(op, op.out, walk.Offset(at), mask, dx);
+    if (op.parameter_sums == nullptr) return;
+    if (kChannels == 1 && mask != kFullMask<kElements>) {
+      Blank(mask, 0, x);
+      Blank(mask, 0, gradient);
+    }
+#pragma unroll
+    for (int j = 0; j < kElements; ++j) add(j, gradient[j]);
+  });
+  if (op.parameter_sums != nullptr) ReportChannels(tile, walk, sums);
+}
+
+}  // namespace
+
+const void* TileFrozenKernel(TileWalk walk, Types types, bool plain) {
+  return PickTypes(types, [&]<typename T>(T) {
+    return PickTile<false>(walk, plain, Hold::kNone,
+                           []<typename W, typename P, typename H>(W, P, H) {
+                             return EntryPoint(TileFrozen<W::value, T::value, P::value>);
+                           });
+  });
+}
+
+}  // namespace normd::internal

@@ -1,0 +1,36 @@
+// A sweep is the measured time of many tilings of the same problems. The planner's weights are
+// fitted to one, and a test holds the planner to another.
+
+#ifndef TESTS_BENCH_SWEEP_H_
+#define TESTS_BENCH_SWEEP_H_
+
+#include <map>
+
+#include "kernels/cuda/plan/tiling.h"
+#include "tests/bench/cases.h"
+
+namespace normd::bench {
+
+// The device on which the committed weights and sweep were measured.
+inline constexpr cuda::DeviceInfo kH100{132,  233472, 232448,           2048, 50 << 20, 16,
+                                        true, true,   3'352'320'000'000};
+
+inline constexpr const char* kSweepColumns = "pass,us,plan";
+
+struct SweptProblem {
+  std::string label;
+  Problem problem;
+  std::map<std::string, double> microseconds;  // By the tiling's description.
+};
+
+// Reads the output of kernel_bench --sweep.
+absl::StatusOr<std::vector<SweptProblem>> ReadSweep(const std::string& path);
+
+// Up to `count` tilings: those predicted to be fastest, the best of each walk and tier, and some at
+// random, from which the fit learns where the prediction is wrong.
+std::vector<internal::Tiling> TilingsToSweep(const internal::Task& task,
+                                             const cuda::DeviceInfo& device, int count);
+
+}  // namespace normd::bench
+
+#endif  // TESTS_BENCH_SWEEP_H_
