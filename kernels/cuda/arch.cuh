@@ -36,6 +36,21 @@ NORMD_DEVICE void AdmitSuccessor() {
 // Keeps the compiler from holding on to what it has worked out from `word`, which takes registers.
 NORMD_DEVICE void Forget(uint32_t& word) { asm volatile("" : "+r"(word)); }
 
+// A kernel's arguments reach a multiprocessor a line at a time, and each miss stalls every warp.
+// Called first, this has the warps miss side by side, each on other lines.
+template <typename Args>
+NORMD_DEVICE void TouchArguments(const Args& args) {
+  constexpr uint32_t kLineWords = 16, kWords = sizeof(Args) / 4, kWarps = 4;
+  const auto* words = reinterpret_cast<const uint32_t*>(&args);
+  const uint32_t first = threadIdx.x / 32 % kWarps * kLineWords;
+  uint32_t all = 0;
+#pragma unroll
+  for (uint32_t i = 0; i < kWords; i += kWarps * kLineWords)
+    all ^= words[min(first + i, kWords - 1)];
+  // A load that nothing depends on would be dropped. This event only counts, for a profiler.
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x9e3779b9; @p pmevent 7; }" ::"r"(all));
+}
+
 // An address in shared memory. As plain numbers, these cost one register and
 // no conversion in the inner loops.
 using SharedAddress = uint32_t;
@@ -88,17 +103,6 @@ NORMD_DEVICE uint64_t EvictFirst() {
   return policy;
 }
 #endif
-
-inline constexpr int kLineBytes = 128;
-
-// Asks L2 for a line, which it may drop first. Unlike a read, this may come before
-// AwaitPredecessor: a later write still shows.
-NORMD_DEVICE void PrefetchLine([[maybe_unused]] const void* line) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(line),
-               "n"(kLineBytes), "l"(EvictFirst()));
-#endif
-}
 
 // Starts a copy from global to shared memory. `last_use` lets L2 drop the line
 // first, which leaves room for data that will be read again.

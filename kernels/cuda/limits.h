@@ -43,9 +43,6 @@ enum class Exchange : uint8_t {
   kCollect,
 };
 
-// An early block asks L2 for this many steps of x. More would leave L2 before their turn.
-inline constexpr int kEarlySteps = 4;
-
 // The tile family.
 
 enum class TileWalk : uint8_t {

@@ -123,16 +123,6 @@ class Mover {
                   [&]<typename T>(T) { StoreAs<T>(op, output.data, offset, mask, values); });
   }
 
-  // Asks L2 for the packet at `offset` of x. Requests go one lane at a time, so the packet that
-  // starts a line asks for all of it. This may come before Enter.
-  NORMD_DEVICE static void Anticipate(const Operation& op, int64_t offset) {
-    const int size = kMixed ? op.x.element_bytes : sizeof(In);
-    const char* packet = static_cast<const char*>(op.x.data) + offset * size;
-    if (reinterpret_cast<uintptr_t>(packet) % kLineBytes == 0 &&
-        (op.elements - offset) * size >= kLineBytes)
-      PrefetchLine(packet);
-  }
-
   // An int8 x stays in whole steps, and this is the size of one.
   NORMD_DEVICE static float Unit(const Operation& op) {
     return kTypes == Types::kInt8 || kMixed ? op.x_unit : 1;
@@ -208,11 +198,6 @@ class Mover {
     }
   }
 };
-
-// Whether this block keeps memory busy while the kernel before it drains.
-NORMD_DEVICE bool IsEarly(const Operation& op) {
-  return static_cast<int>(blockIdx.x) < op.early_blocks;
-}
 
 // Comes before any read or write of global memory.
 NORMD_DEVICE void Enter(const Operation& op) {

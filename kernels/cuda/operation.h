@@ -38,8 +38,6 @@ struct Operation {
   // or all of them if an address is misaligned.
   int64_t last_whole_packet;
 
-  // The first so many blocks ask L2 for x while the kernel before this one drains.
-  int32_t early_blocks;
   bool admits_early;  // The next kernel may start beside this one.
   bool reduces;
   bool applies;

@@ -62,11 +62,29 @@ class Pending {
   double double_ = 0;
 };
 
-// The inverse variance that a launch is given, or that follows from the variance it is given.
-NORMD_DEVICE float LoadInvVariance(const Operation& op, const Position& at) {
-  if (op.variance.data == nullptr) return Pending(op.inv_variance, at).Get(op.inv_variance);
-  return FastInverseDeviation(Pending(op.variance, at).Get(op.variance), op.epsilon);
-}
+// The loads of what is known of a channel before x is read.
+struct PendingChannel {
+  Pending scale, bias, mean, spread;
+
+  // The statistics are those that the launch is given, or else the running ones that it updates.
+  NORMD_DEVICE static PendingChannel Ask(const Operation& op, const Position& at) {
+    PendingChannel channel{{op.scale, at}, {op.bias, at}};
+    if (op.mean.data != nullptr) {
+      channel.mean = {op.mean, at};
+      channel.spread = {op.variance.data != nullptr ? op.variance : op.inv_variance, at};
+    } else if (op.old_mean.data != nullptr) {
+      channel.mean = {op.old_mean, at};
+      channel.spread = {op.old_variance, at};
+    }
+    return channel;
+  }
+
+  // The inverse variance that a launch is given, or that follows from the variance it is given.
+  NORMD_DEVICE float InvVariance(const Operation& op) const {
+    if (op.variance.data == nullptr) return spread.Get(op.inv_variance);
+    return FastInverseDeviation(spread.Get(op.variance), op.epsilon);
+  }
+};
 
 // On the tuned path, every small output is float32.
 NORMD_DEVICE void Put(const SmallOperand& operand, const Position& position, float value) {

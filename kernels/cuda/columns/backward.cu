@@ -36,6 +36,7 @@ __global__ void __launch_bounds__(kMaxThreads,
   using Move = Mover<kTypes, kPlain>;
   using WalkT = ColumnsWalk<kTypes, kPlain, true>;
   constexpr int kElements = Move::kElements;
+  TouchArguments(args);
   const Operation& op = args.op;
   const int thread = static_cast<int>(threadIdx.x);
   const WalkT walk(args);

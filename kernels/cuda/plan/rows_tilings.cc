@@ -88,8 +88,8 @@ class RowsEnumerator {
         const int resident =
             ResidentBlocks(device_, threads, shared_bytes, DirectResidentThreads(per_thread));
         const int64_t blocks = CeilDiv<int64_t>(task_.form.statistics, t.rows_per_step);
-        visit_({Tier::kBlock, types_,
-                MakeGrid(task_, device_, blocks, threads, shared_bytes, resident), t});
+        visit_(
+            {Tier::kBlock, types_, MakeGrid(device_, blocks, threads, shared_bytes, resident), t});
       });
     }
   }
@@ -143,10 +143,8 @@ class RowsEnumerator {
       t.splits = static_cast<int>(splits);
       t.steps = static_cast<int>(CeilDiv(all_steps, splits));
       if (t.stages > t.steps) continue;
-      Grid grid = MakeGrid(task_, device_, blocks, t.rows_per_step * t.threads_per_row,
-                           shared_bytes, resident);
-      // Many waves of rows end so gradually that what was asked of L2 is gone again.
-      if (blocks > grid.early_blocks || rows_.gapped) grid.early_blocks = 0;
+      Grid grid =
+          MakeGrid(device_, blocks, t.rows_per_step * t.threads_per_row, shared_bytes, resident);
       t.rereads = false;
       visit_({tier, types_, grid, t});
       if (tier == Tier::kSplit || !CanReread()) continue;

@@ -121,7 +121,6 @@ struct Grid {
   int shared_bytes;
   int resident;       // The blocks that fit one multiprocessor.
   bool admits_early;  // The next kernel may start beside this one.
-  int early_blocks;   // The first so many ask L2 for x while the kernel before drains.
 };
 
 struct Tiling {

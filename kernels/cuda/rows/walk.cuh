@@ -72,7 +72,6 @@ class RowsWalk {
       InboxOf(1).Open();
       Inbox::AnnounceOpen();
     }
-    if (IsEarly(op_)) Anticipate(kBackward ? kEarlySteps / 2 : kEarlySteps);
     Enter(op_);
 #pragma unroll 1
     for (int i = 0; i < args_.stages; ++i)
@@ -146,15 +145,6 @@ class RowsWalk {
   NORMD_DEVICE Inbox InboxOf(int turn) const {
     return {args_.shared.inboxes + turn * args_.parts.value * Inbox::kMessageBytes,
             args_.shared.arrivals + turn * static_cast<int>(sizeof(uint64_t))};
-  }
-
-  NORMD_DEVICE void Anticipate(int steps) const {
-#pragma unroll 1
-    for (int i = first_statistic_; steps > 0 && Exists(i); --steps, i += StatisticStep()) {
-#pragma unroll 1
-      for (int k = 0; k < kPackets && Holds(k); ++k)
-        Move::Anticipate(op_, int64_t{i} * args_.width + Column(k));
-    }
   }
 
   NORMD_DEVICE void Prefetch(int statistic, Slot stage) const {

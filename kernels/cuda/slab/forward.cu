@@ -18,6 +18,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   using Move = Mover<kTypes, kPlain>;
   constexpr int kElements = Move::kElements;
   constexpr uint32_t kMask = kFullMask<kElements>;
+  TouchArguments(args);
   const Operation& op = args.op;
   const int thread = static_cast<int>(threadIdx.x);
   int statistic = static_cast<int>(blockIdx.x);
@@ -36,16 +37,14 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   float* scales = SharedAt<float>(args.table);
   float* biases = scales + args.depth;
 
-#pragma unroll 1
-  for (int i = 0; IsEarly(op) && i < min(steps, kEarlySteps); ++i)
-    Move::Anticipate(op, first + i * args.step_pitch);
   Enter(op);
 #pragma unroll 1
   for (int i = 0; i < steps; ++i)
     Move::Fetch(op, op.x, first + i * args.step_pitch, slots + i * slot_pitch, true);
   CommitCopies();
+  // The last threads have the fewest steps.
 #pragma unroll 1
-  for (int channel = thread; channel < args.depth; channel += Threads()) {
+  for (int channel = Threads() - 1 - thread; channel < args.depth; channel += Threads()) {
     const Position at(op, statistic, channel);
     const Pending scale(op.scale, at);
     const Pending bias(op.bias, at);
@@ -94,7 +93,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 }  // namespace
 
 const void* SlabForwardKernel(Types types, bool plain) {
-  return PickTypes(types, [&]<typename T>(T) {
+  return PickAmong<Types::kFloat32, Types::kFloat16, Types::kBFloat16>(types, [&]<typename T>(T) {
     return EntryPoint(plain ? SlabForward<T::value, true> : SlabForward<T::value, false>);
   });
 }

@@ -32,16 +32,12 @@ template <Types kTypes>
 constexpr float kSlopeScale = kIsWide<kTypes> ? 0x1p30F : 1;
 
 template <typename WalkT>
-NORMD_DEVICE void LoadChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel) {
-  const Operation& op = tile.op;
-  const Position at = tile.PositionOf(channel);
-  const Pending pending_scale(op.scale, at);
-  const Pending mean(op.mean, at);
-  const Pending bias(op.bias, at);
-  const float inv_variance = LoadInvVariance(op, at);
-  const float scale = pending_scale.Get(op.scale, 1.0F);
-  walk.Table(kBiasColumn, channel.index) = bias.Get(op.bias);
-  walk.Table(kMeanColumn, channel.index) = mean.Get(op.mean);
+NORMD_DEVICE void KeepChannel(const Operation& op, const WalkT& walk, const Tile::Channel& channel,
+                              const PendingChannel& pending) {
+  const float inv_variance = pending.InvVariance(op);
+  const float scale = pending.scale.Get(op.scale, 1.0F);
+  walk.Table(kBiasColumn, channel.index) = pending.bias.Get(op.bias);
+  walk.Table(kMeanColumn, channel.index) = pending.mean.Get(op.mean);
   walk.Table(kGainColumn, channel.index) = scale * inv_variance;
   walk.Table(kScaleColumn, channel.index) = scale;
   walk.Table(kInvVarianceColumn, channel.index) = inv_variance;
@@ -88,14 +84,17 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   using Cursor = typename WalkT::Cursor;
   constexpr int kElements = Move::kElements;
   constexpr int kChannels = WalkT::kChannels;
+  TouchArguments(args);
   const Operation& op = args.op;
   const Tile tile(args);
   const WalkT walk(tile);
   Ring<Move, true, WalkT, kHold> ring(args, walk);
-  ring.Anticipate();
   tile.Enter();
-  ring.Start();
-  tile.ForEachChannel([&](const Tile::Channel& channel) { LoadChannel(tile, walk, channel); });
+  tile.LoadChannels(
+      true, [&] { ring.Start(); },
+      [&](const Tile::Channel& channel, const PendingChannel& pending) {
+        KeepChannel(op, walk, channel, pending);
+      });
   __syncthreads();
 
   float mean[kChannels], gain[kChannels], bias[kChannels];

@@ -14,30 +14,26 @@ enum Column { kMeanColumn, kGainColumn, kBiasColumn, kOldMeanColumn, kOldVarianc
 
 // Fills the table with what is known before x is read.
 template <typename Move, typename WalkT>
-NORMD_DEVICE void LoadChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel) {
+NORMD_DEVICE void KeepChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel,
+                              const PendingChannel& pending) {
   const Operation& op = tile.op;
-  const Position at = tile.PositionOf(channel);
-  const Pending scale(op.scale, at);
-  const Pending bias(op.bias, at);
   // The size of a step of an int8 x goes inside the gain.
   float gain = Move::Unit(op);
   if (op.mean.data != nullptr) {
-    const Pending mean(op.mean, at);
-    const float inv_variance = LoadInvVariance(op, at);
+    const float inv_variance = pending.InvVariance(op);
     gain *= inv_variance;
-    walk.Table(kMeanColumn, channel.index) = Move::InSteps(op, mean);
+    walk.Table(kMeanColumn, channel.index) = Move::InSteps(op, pending.mean);
     if (channel.depth == 0 && tile.split == 0) {
-      Put(op.mean_out, at, mean.Get(op.mean));
+      const Position at = tile.PositionOf(channel);
+      Put(op.mean_out, at, pending.mean.Get(op.mean));
       Put(op.inv_variance_out, at, inv_variance);
     }
   } else if (op.old_mean.data != nullptr) {
-    const Pending old_mean(op.old_mean, at);
-    const Pending old_variance(op.old_variance, at);
-    walk.Table(kOldMeanColumn, channel.index) = old_mean.Get(op.old_mean);
-    walk.Table(kOldVarianceColumn, channel.index) = old_variance.Get(op.old_variance);
+    walk.Table(kOldMeanColumn, channel.index) = pending.mean.Get(op.old_mean);
+    walk.Table(kOldVarianceColumn, channel.index) = pending.spread.Get(op.old_variance);
   }
-  walk.Table(kGainColumn, channel.index) = gain * scale.Get(op.scale, 1.0F);
-  walk.Table(kBiasColumn, channel.index) = bias.Get(op.bias);
+  walk.Table(kGainColumn, channel.index) = gain * pending.scale.Get(op.scale, 1.0F);
+  walk.Table(kBiasColumn, channel.index) = pending.bias.Get(op.bias);
 }
 
 // Writes a statistic out, and moves its running values toward it.
@@ -69,16 +65,17 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   using Cursor = typename WalkT::Cursor;
   constexpr int kElements = Move::kElements;
   constexpr int kChannels = WalkT::kChannels;
+  TouchArguments(args);
   const Operation& op = args.op;
   const Tile tile(args);
   const WalkT walk(tile);
   Ring<Move, false, WalkT, kHold> ring(args, walk);
-  ring.Anticipate();
   tile.Enter();
-  ring.Start();
-  if (op.applies)
-    tile.ForEachChannel(
-        [&](const Tile::Channel& channel) { LoadChannel<Move>(tile, walk, channel); });
+  tile.LoadChannels(
+      op.applies, [&] { ring.Start(); },
+      [&](const Tile::Channel& channel, const PendingChannel& pending) {
+        KeepChannel<Move>(tile, walk, channel, pending);
+      });
 
   const Moments* totals = nullptr;
   if (op.reduces) {

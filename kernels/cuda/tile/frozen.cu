@@ -42,15 +42,13 @@ struct ExactChannel {
 };
 
 template <typename WalkT>
-NORMD_DEVICE void LoadChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel) {
+NORMD_DEVICE void KeepChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel,
+                              const PendingChannel& pending) {
   const Operation& op = tile.op;
-  const Position at = tile.PositionOf(channel);
-  const Pending scale(op.scale, at), bias(op.bias, at), mean(op.mean, at);
-  const Pending inv_variance(op.inv_variance, at), variance(op.variance, at);
-  ExactChannel exact{mean.Get<double>(op.mean), inv_variance.Get<double>(op.inv_variance),
-                     scale.Get(op.scale, 1.0), bias.Get<double>(op.bias)};
+  ExactChannel exact{pending.mean.Get<double>(op.mean), pending.spread.Get<double>(op.inv_variance),
+                     pending.scale.Get(op.scale, 1.0), pending.bias.Get<double>(op.bias)};
   if (op.variance.data != nullptr) {
-    const double sum = variance.Get<double>(op.variance) + tile.args.exact_epsilon;
+    const double sum = pending.spread.Get<double>(op.variance) + tile.args.exact_epsilon;
     exact.inv_variance = sum > 0 && sum < INFINITY ? rsqrt(sum) : NAN;
   }
   SharedAt<ExactChannel>(tile.args.shared.exact_table)[channel.index] = exact;
@@ -101,14 +99,17 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
   using WalkT = WalkOf<kWalk, kTypes, kPlain>;
   constexpr int kElements = Move::kElements;
   constexpr int kChannels = WalkT::kChannels;
+  TouchArguments(args);
   const Operation& op = args.op;
   const Tile tile(args);
   const WalkT walk(tile);
   Ring<Move, true, WalkT, Hold::kNone> ring(args, walk);
-  ring.Anticipate();
   tile.Enter();
-  ring.Start();
-  tile.ForEachChannel([&](const Tile::Channel& channel) { LoadChannel(tile, walk, channel); });
+  tile.LoadChannels(
+      true, [&] { ring.Start(); },
+      [&](const Tile::Channel& channel, const PendingChannel& pending) {
+        KeepChannel(tile, walk, channel, pending);
+      });
   __syncthreads();
 
   float mean[kChannels], gain[kChannels], bias[kChannels];

@@ -33,17 +33,6 @@ class Ring {
         first_kept_(op_.applies ? walk.steps - args.slots : walk.steps),
         ahead_(walk.At(op_.reduces ? 0 : max(walk.steps - 1, 0))) {}
 
-  // This may come before Enter.
-  NORMD_DEVICE void Anticipate() const {
-    if (!IsEarly(op_) || !op_.reduces) return;
-    auto at = ahead_;
-#pragma unroll 1
-    for (int i = min(walk_.steps, kEarlySteps); i > 0; --i) {
-      Move::Anticipate(op_, walk_.Offset(at));
-      walk_.Advance(at);
-    }
-  }
-
   // Starts the first copies of the way down or, if there is none, of the way back.
   NORMD_DEVICE void Start() {
     const int count = min(walk_.steps, kInFlight);

@@ -66,10 +66,26 @@ struct Tile {
   template <typename Visit>
   NORMD_DEVICE void ForEachChannel(Visit visit) const {
 #pragma unroll 1
-    for (int index = static_cast<int>(threadIdx.x); index < width; index += Threads()) {
-      int group = first_depth + index;
-      const int depth = args.depth.Peel(group);
-      visit(Channel{index, group, depth});
+    for (int index = static_cast<int>(threadIdx.x); index < width; index += Threads())
+      visit(ChannelAt(index));
+  }
+
+  // Calls keep(channel, pending) for each channel. Every thread calls start() once, after it has
+  // asked for its first channel, so that these small loads do not queue behind the large ones.
+  template <typename Start, typename Keep>
+  NORMD_DEVICE void LoadChannels(bool needed, Start start, Keep keep) const {
+    const int end = needed ? width : 0;
+    int index = static_cast<int>(threadIdx.x);
+    const auto ask = [&] {
+      return index < end ? PendingChannel::Ask(op, PositionOf(ChannelAt(index))) : PendingChannel();
+    };
+    PendingChannel pending = ask();
+    start();
+#pragma unroll 1
+    while (index < end) {
+      keep(ChannelAt(index), pending);
+      index += Threads();
+      pending = ask();
     }
   }
 
@@ -163,6 +179,12 @@ struct Tile {
   }
 
  private:
+  NORMD_DEVICE Channel ChannelAt(int index) const {
+    int group = first_depth + index;
+    const int depth = args.depth.Peel(group);
+    return {index, group, depth};
+  }
+
   NORMD_DEVICE int64_t FirstExchanged() const { return int64_t{first_statistic} * team(); }
   NORMD_DEVICE int team() const { return args.team.value; }
   NORMD_DEVICE Inbox inbox() const { return {args.shared.inbox, args.shared.arrivals}; }
