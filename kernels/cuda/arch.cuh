@@ -36,21 +36,6 @@ NORMD_DEVICE void AdmitSuccessor() {
 // Keeps the compiler from holding on to what it has worked out from `word`, which takes registers.
 NORMD_DEVICE void Forget(uint32_t& word) { asm volatile("" : "+r"(word)); }
 
-// A kernel's arguments reach a multiprocessor a line at a time, and each miss stalls every warp.
-// Called first, this has the warps miss side by side, each on other lines.
-template <typename Args>
-NORMD_DEVICE void TouchArguments(const Args& args) {
-  constexpr uint32_t kLineWords = 16, kWords = sizeof(Args) / 4, kWarps = 4;
-  const auto* words = reinterpret_cast<const uint32_t*>(&args);
-  const uint32_t first = threadIdx.x / 32 % kWarps * kLineWords;
-  uint32_t all = 0;
-#pragma unroll
-  for (uint32_t i = 0; i < kWords; i += kWarps * kLineWords)
-    all ^= words[min(first + i, kWords - 1)];
-  // A load that nothing depends on would be dropped. This event only counts, for a profiler.
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x9e3779b9; @p pmevent 7; }" ::"r"(all));
-}
-
 // An address in shared memory. As plain numbers, these cost one register and
 // no conversion in the inner loops.
 using SharedAddress = uint32_t;
@@ -103,6 +88,11 @@ NORMD_DEVICE uint64_t EvictFirst() {
   return policy;
 }
 #endif
+
+// Asks L1 for the line at an address, so that a later load need not wait for memory.
+NORMD_DEVICE void Prefetch(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
 
 // Starts a copy from global to shared memory. `last_use` lets L2 drop the line
 // first, which leaves room for data that will be read again.

@@ -58,15 +58,14 @@ class Launcher {
   absl::Status operator()(const RepackLaunch& launch) const {
     void* own = buffers_[launch.operand];
     void* packed = workspace_ + launch.offset;
-    RepackArgs args = IsInput(launch.operand) ? RepackArgs{own, packed, launch.shape}
-                                              : RepackArgs{packed, own, launch.shape};
-    const auto aligned = [&](const void* address) {
-      return reinterpret_cast<uintptr_t>(address) % (kRepackVector * launch.element_bytes) == 0;
-    };
-    const void* kernel =
-        RepackKernel(launch.element_bytes, launch.reads_vectors && aligned(args.from),
-                     launch.writes_vectors && aligned(args.to));
-    return Start(kernel, {launch.blocks, kRepackThreads}, &args);
+    const bool aligned =
+        reinterpret_cast<uintptr_t>(own) % (kRepackVector * launch.element_bytes) == 0;
+    const bool input = IsInput(launch.operand);
+    RepackArgs args{input ? own : packed, input ? packed : own, launch.runs_beside,
+                    aligned ? launch.shape : launch.scalar_shape};
+    const void* kernel = RepackKernel(launch.element_bytes, launch.reads_vectors && aligned,
+                                      launch.writes_vectors && aligned);
+    return Start(kernel, {std::min(launch.blocks, args.shape.tiles), kRepackThreads}, &args);
   }
 
   absl::Status operator()(StepLaunch launch) {

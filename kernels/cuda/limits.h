@@ -154,13 +154,19 @@ struct ColumnsShared {
 // The repacking kernel.
 
 inline constexpr int kRepackThreads = 256;
-inline constexpr int kRepackElementsPerThread = 16;
+inline constexpr int kRepackResidentBlocks = 4;
 inline constexpr int kRepackVector = 4;
 
-// A side without vectors needs registers for the place of every element.
-NORMD_HOST_DEVICE constexpr int RepackResidentBlocks(bool reads_vectors, bool writes_vectors) {
-  if (reads_vectors && writes_vectors) return 5;
-  return reads_vectors || writes_vectors ? 4 : 3;
+// A block's table has a place for each line of a tile, and the spare steps.
+inline constexpr int kRepackTablePlaces = 512;
+
+NORMD_HOST_DEVICE constexpr int RepackElementsPerThread(int element_bytes) {
+  return element_bytes <= 2 ? 32 : 64 / element_bytes;
+}
+
+// A tile in shared memory has gaps, which spread it over the banks.
+NORMD_HOST_DEVICE constexpr int RepackSharedElements(int element_bytes) {
+  return kRepackThreads * RepackElementsPerThread(element_bytes) / 4 * 5;
 }
 
 }  // namespace normd::internal

@@ -136,7 +136,8 @@ class MomentSum {
   NORMD_DEVICE void Add(float (&values)[kElements], uint32_t mask) {
     const bool masked = kChannels == 1 && mask != kFullMask<kElements>;
     if (masked && mask == 0) return;
-    if (count_ >= next_move_) MovePivot(values, mask);
+    if (count_ >= next_move_) [[unlikely]]
+      MovePivot(values, mask);
     if (masked) {
       Blank(mask, pivot_[0], values);
       count_ -= static_cast<float>(kElements - __popc(mask));

@@ -69,7 +69,7 @@ struct PendingChannel {
   // The statistics are those that the launch is given, or else the running ones that it updates.
   NORMD_DEVICE static PendingChannel Ask(const Operation& op, const Position& at) {
     PendingChannel channel{{op.scale, at}, {op.bias, at}};
-    if (op.mean.data != nullptr) {
+    if (op.mean.data != nullptr || op.inv_variance.data != nullptr) {
       channel.mean = {op.mean, at};
       channel.spread = {op.variance.data != nullptr ? op.variance : op.inv_variance, at};
     } else if (op.old_mean.data != nullptr) {

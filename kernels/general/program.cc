@@ -45,12 +45,14 @@ int64_t CountPartials(const Program& program) {
   return most;
 }
 
-void AddAverage(Program& program) {
+void AddAverage(Program& program, int max_lanes) {
   const Form& form = program.form;
   if (!form.settings.averages_running) return;
   program.parameters =
       ReduceTo(form, form.has(kRunningMeanOut) ? kRunningMeanOut : kRunningVarianceOut, {1, 1});
   program.parameters.chunks = 0;
+  program.parameters.combine_lanes =
+      LanesFor(form.statistics / std::max<int64_t>(program.parameters.outputs, 1), max_lanes);
 }
 
 bool NeedsTotals(const Form& form) { return form.backward() || form.settings.averages_running; }
@@ -63,7 +65,7 @@ Program MakeProgram(const Form& form, Width width) {
     if (needed) program.steps[program.step_count++] = step;
   };
   program.statistics = ReduceTo(form, kStatisticId, width);
-  AddAverage(program);
+  AddAverage(program, width.max_lanes);
   const bool parameters = form.has_parameter_gradients();
   if (parameters) program.parameters = ReduceTo(form, form.has(kDscale) ? kDscale : kDbias, width);
   if (form.has(kDbias)) program.bias = ReduceTo(form, kDbias, width);
@@ -88,7 +90,7 @@ Program MakeCombiner(const Form& form, int64_t chunks, int max_lanes) {
   program.statistics = ReduceTo(form, kStatisticId, {1, 1});
   program.statistics.chunks = chunks;
   program.statistics.combine_lanes = LanesFor(chunks, max_lanes);
-  AddAverage(program);
+  AddAverage(program, max_lanes);
   return program;
 }
 

@@ -79,7 +79,8 @@ struct Program {
 
   // How many threads share an item: a power of two, at most a warp.
   NORMD_HOST_DEVICE int lanes(Step step) const {
-    if (step == Step::kApply || step == Step::kAverageRunning) return 1;
+    if (step == Step::kApply) return 1;
+    if (step == Step::kAverageRunning) return parameters.combine_lanes;
     return Reduces(step) ? reduction(step).lanes : reduction(step).combine_lanes;
   }
 };

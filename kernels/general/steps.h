@@ -212,11 +212,13 @@ class Stepper {
     const Place place = MoveRunning(r.kept_axes, channel);
     const int64_t samples = form_.statistics / r.outputs;
     Partial sum{};
-    for (int64_t n = 0; n < samples; ++n) {
+    for (int64_t n = team_.lane; n < samples; n += team_.lanes) {
       const Place sample =
           Move<kStatisticId>(place, r.summed_axes & program_.statistics.kept_axes, n);
       sum = MergeSums(sum, program_.totals[sample.offset[kStatisticId]]);
     }
+    sum = {team_.Sum(sum.count), team_.Sum(sum.first), team_.Sum(sum.second)};
+    if (team_.lane != 0) return;
     const auto divisor = static_cast<double>(samples);
     UpdateRunning(place, sum.count > 0, sum.first / divisor, sum.second / divisor);
   }

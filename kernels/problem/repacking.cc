@@ -151,13 +151,17 @@ std::vector<Repacking> ListRepackings(const Form& given, int row_alignment) {
   };
   const Form form = WithoutUnreadTensors(given);
   const OperandSet tensors = MovedTensors(form);
+  const OperandSet parameters = OperandSet(form.present) & OperandsOf(OperandShape::kParameter);
   const auto try_order = [&](const Form& ordered) {
     OperandSet scattered;
     for (const Operand operand : tensors) {
       if (!HasAlignedRows(ordered, operand, row_alignment)) scattered.insert(operand);
     }
-    if (scattered != tensors) offer(Pack(ordered, scattered));
-    offer(Pack(ordered, tensors));
+    // Parameters in another order can keep axes apart, and are far cheaper to move than x.
+    for (const OperandSet small : {OperandSet(), parameters}) {
+      if (scattered != tensors) offer(Pack(ordered, scattered | small));
+      offer(Pack(ordered, tensors | small));
+    }
   };
   for (const Operand operand : tensors) try_order(InMemoryOrderOf(form, operand));
   try_order(KeptAxesFirst(form, false));

@@ -36,7 +36,6 @@ __global__ void __launch_bounds__(kMaxThreads,
   using Move = Mover<kTypes, kPlain>;
   using WalkT = ColumnsWalk<kTypes, kPlain, true>;
   constexpr int kElements = Move::kElements;
-  TouchArguments(args);
   const Operation& op = args.op;
   const int thread = static_cast<int>(threadIdx.x);
   const WalkT walk(args);

@@ -16,7 +16,6 @@ __global__ void __launch_bounds__(kMaxThreads,
     ColumnsForward(const __grid_constant__ ColumnsArgs args) {
   using Move = Mover<kTypes, kPlain>;
   constexpr int kElements = Move::kElements;
-  TouchArguments(args);
   const Operation& op = args.op;
   const ColumnsWalk<kTypes, kPlain, false> walk(args);
   auto tile = walk.Start();

@@ -59,10 +59,13 @@ struct RepackLaunch {
   Operand operand;
   size_t offset;
   int element_bytes;
-  // Each side has vectors only if its address also turns out to be aligned.
+  // It follows another copy, which it does not depend on, and which has waited for all before.
+  bool runs_beside;
   bool reads_vectors;
   bool writes_vectors;
   RepackShape shape;
+  // This takes the place of `shape` if an address turns out not to be aligned to vectors.
+  RepackShape scalar_shape;
   int blocks;
 };
 

@@ -5,120 +5,230 @@
 namespace normd::internal {
 namespace {
 
-constexpr int64_t kVolume = kRepackThreads * kRepackElementsPerThread;
-
-using Order = absl::InlinedVector<int, kMaxAxes>;
 using Stride = int64_t Copy::Axis::*;
+constexpr Stride kFrom = &Copy::Axis::from;
+constexpr Stride kTo = &Copy::Axis::to;
 
-class RepackPlanner {
+// The numbers of some axes, innermost first. A broadcast axis has no place in memory, and is last.
+template <typename Axes>
+absl::InlinedVector<int, kMaxAxes> OrderBy(const Axes& axes, Stride stride) {
+  absl::InlinedVector<int, kMaxAxes> order(axes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {},
+                    [&](int i) { return std::tuple(axes[i].*stride == 0, axes[i].*stride, i); });
+  return order;
+}
+
+// The extents of a tile, which has at most `volume` elements.
+class Box {
  public:
-  explicit RepackPlanner(const Copy& copy)
-      : axes_(copy.axes),
-        reading_(OrderBy(&Copy::Axis::from)),
-        writing_(OrderBy(&Copy::Axis::to)),
-        tile_(axes_.size(), 1) {
-    for (int64_t stretch = 16; stretch <= kVolume; stretch *= 2) {
-      Grow(writing_, stretch);
-      Grow(reading_, stretch);
+  Box(const Copy& copy, int64_t volume)
+      : copy_(copy), volume_(volume), extents_(copy.axes.size(), 1) {
+    for (int64_t stretch = 16; stretch < 2 * volume; stretch *= 2) {
+      Grow(kTo, stretch);
+      Grow(kFrom, stretch);
     }
     // Tiles of one size that just cover an axis repeat the least.
-    for (size_t i = 0; i < axes_.size(); ++i) {
-      const int64_t extent = axes_[i].extent;
-      tile_[i] = RoundUp(CeilDiv(extent, CeilDiv(extent, tile_[i])),
-                         std::gcd(std::gcd(extent, tile_[i]), 16));
+    for (size_t i = 0; i < extents_.size(); ++i) {
+      const int64_t extent = copy.axes[i].extent;
+      if (extents_[i] < extent)
+        extents_[i] =
+            RoundUp(CeilDiv(extent, CeilDiv(extent, extents_[i])), std::gcd(extents_[i], 8));
     }
   }
 
-  bool ReadsVectors() const { return HasVectors(reading_, &Copy::Axis::from); }
-  bool WritesVectors() const { return HasVectors(writing_, &Copy::Axis::to); }
+  int64_t operator[](size_t axis) const { return extents_[axis]; }
 
-  std::optional<RepackShape> Shape() const {
-    RepackShape shape{.volume = 1};
-    absl::InlinedVector<int32_t, kMaxAxes> shared_stride(axes_.size());
-    int64_t tiles = 1;
-    for (const int i : reading_) {
-      const Copy::Axis& axis = axes_[i];
-      const auto extent = static_cast<int32_t>(tile_[i]);
-      shared_stride[i] = std::exchange(shape.volume, shape.volume * extent);
-      if (extent > 1)
-        shape.reading[shape.tile_rank++] = {Divisor::Of(extent), static_cast<int32_t>(axis.from),
-                                            shared_stride[i]};
-      const int64_t count = CeilDiv(axis.extent, tile_[i]);
-      if ((tiles *= count) > kMaxCount) return std::nullopt;
-      if (count > 1)
-        shape.grid[shape.grid_rank++] = {Divisor::Of(count), extent, axis.extent - extent,
-                                         axis.from, axis.to};
-    }
-    int rank = 0;
-    for (const int i : writing_) {
-      if (tile_[i] > 1)
-        shape.writing[rank++] = {Divisor::Of(tile_[i]), static_cast<int32_t>(axes_[i].to),
-                                 shared_stride[i]};
-    }
-    shape.tiles = static_cast<int32_t>(tiles);
-    return shape;
+  bool HasVectors(Stride stride) const {
+    const auto order = OrderBy(copy_.axes, stride);
+    const Copy::Axis& inner = copy_.axes[order[0]];
+    return copy_.element_bytes < 8 && inner.*stride == 1 && inner.extent % kRepackVector == 0 &&
+           extents_[order[0]] % kRepackVector == 0 &&
+           std::all_of(
+               order.begin() + 1, order.end(),
+               [&](int i) { return copy_.axes[i].*stride % kRepackVector == 0; });
   }
 
  private:
-  // Innermost first. A broadcast axis has no place in memory, and comes last.
-  Order OrderBy(Stride stride) const {
-    Order order(axes_.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::sort(
-        order, {}, [&](int i) { return std::tuple(axes_[i].*stride == 0, axes_[i].*stride, i); });
-    return order;
-  }
-
-  // Widens the tile until `stretch` of its elements lie together in `order`, if there is room.
-  void Grow(const Order& order, int64_t stretch) {
-    for (const int i : order) {
-      const Copy::Axis& axis = axes_[i];
+  // Widens the box until `stretch` of its elements lie together in one layout, if there is room.
+  void Grow(Stride stride, int64_t stretch) {
+    for (const int i : OrderBy(copy_.axes, stride)) {
+      const Copy::Axis& axis = copy_.axes[i];
       const int64_t others =
-          std::accumulate(tile_.begin(), tile_.end(), int64_t{1}, std::multiplies()) / tile_[i];
-      // Offsets within a tile have 32 bits.
-      const int64_t reach = kMaxCount / kMaxAxes / std::max(axis.from, axis.to) + 1;
-      int64_t wanted = std::min({axis.extent, stretch, kVolume / others, reach});
+          std::accumulate(extents_.begin(), extents_.end(), int64_t{1}, std::multiplies()) /
+          extents_[i];
+      // Byte offsets within a tile have 32 bits.
+      const int64_t reach =
+          kMaxCount / kMaxAxes / copy_.element_bytes / std::max(axis.from, axis.to) + 1;
+      int64_t wanted = std::min({axis.extent, stretch, volume_ / others, reach});
       if (wanted < axis.extent && wanted > kRepackVector)
         wanted -= wanted % (wanted > 16 ? 16 : kRepackVector);
-      tile_[i] = std::max(tile_[i], wanted);
-      if (tile_[i] < axis.extent) return;
+      extents_[i] = std::max(extents_[i], wanted);
+      if (extents_[i] < axis.extent) return;
       stretch = CeilDiv(stretch, axis.extent);
     }
   }
 
-  bool HasVectors(const Order& order, Stride stride) const {
-    const Copy::Axis& inner = axes_[order[0]];
-    return inner.*stride == 1 && inner.extent % kRepackVector == 0 &&
-           tile_[order[0]] % kRepackVector == 0 &&
-           std::all_of(order.begin() + 1, order.end(),
-                       [&](int i) { return axes_[i].*stride % kRepackVector == 0; });
+  const Copy& copy_;
+  const int64_t volume_;
+  absl::InlinedVector<int64_t, kMaxAxes> extents_;
+};
+
+// Places a box in shared memory, and finds each side's way through it.
+class TileLayout {
+ public:
+  TileLayout(const Copy& copy, const Box& box, bool reads_vectors, bool writes_vectors)
+      : element_bytes_(copy.element_bytes) {
+    for (size_t i = 0; i < copy.axes.size(); ++i) {
+      Part part{{box[i], copy.axes[i].from, copy.axes[i].to}};
+      const bool read_vector = reads_vectors && part.from == 1 && read_vector_ < 0;
+      const bool write_vector = writes_vectors && part.to == 1 && write_vector_ < 0;
+      if (read_vector) read_vector_ = static_cast<int>(parts_.size());
+      if (write_vector) write_vector_ = static_cast<int>(parts_.size());
+      if (read_vector || write_vector) {
+        parts_.push_back({{kRepackVector, part.from, part.to}});
+        part = {{part.extent / kRepackVector, part.from * kRepackVector, part.to * kRepackVector}};
+      }
+      if (part.extent > 1) parts_.push_back(part);
+    }
+    if (!Arrange(/*padded=*/true)) Arrange(/*padded=*/false);
   }
 
-  const absl::InlinedVector<Copy::Axis, kMaxAxes>& axes_;
-  const Order reading_;
-  const Order writing_;
-  absl::InlinedVector<int64_t, kMaxAxes> tile_;
+  std::optional<RepackSide> Reading() const { return Side(kFrom, read_vector_); }
+  std::optional<RepackSide> Writing() const { return Side(kTo, write_vector_); }
+
+ private:
+  // An axis of the box, or one of the two parts of an axis that has vectors.
+  struct Part : Copy::Axis {
+    int32_t shared;
+  };
+
+  // The parts over which a side's threads and steps are spread.
+  absl::InlinedVector<int, kMaxAxes> Walked(Stride stride, int vector) const {
+    auto order = OrderBy(parts_, stride);
+    order.erase(std::remove(order.begin(), order.end(), vector), order.end());
+    return order;
+  }
+
+  // Neighbouring readers lie side by side, and neighbouring writers an odd number of words apart.
+  // Returns whether that fits.
+  bool Arrange(bool padded) {
+    auto order = Walked(kFrom, read_vector_);
+    if (read_vector_ >= 0) order.push_back(read_vector_);
+    const auto writing = Walked(kTo, write_vector_);
+    const int word = std::max(4 / element_bytes_, 1);
+    int32_t size = 1;
+    for (const int i : order) {
+      if (padded && size >= 8 && !writing.empty() && i == writing[0])
+        size = (CeilDiv(size, word) | 1) * word;
+      parts_[i].shared = std::exchange(size, size * static_cast<int32_t>(parts_[i].extent));
+    }
+    return size <= RepackSharedElements(element_bytes_);
+  }
+
+  // Empty if every way to cut the box into lines takes too many steps.
+  std::optional<RepackSide> Side(Stride stride, int vector) const {
+    RepackSide side{.vector_shared_stride = vector < 0 ? 0 : parts_[vector].shared};
+    std::vector<int> line_lengths = {1};
+    int volume = 1;
+    for (const int i : Walked(stride, vector)) {
+      const Part& part = parts_[i];
+      side.axes[side.rank++] = {Divisor::Of(part.extent), static_cast<int32_t>(part.*stride),
+                                part.shared};
+      // A line may end inside an axis, if it divides that evenly.
+      for (int share = 2; share <= part.extent && volume * share <= kRepackThreads; ++share) {
+        if (part.extent % share == 0) line_lengths.push_back(volume * share);
+      }
+      volume *= static_cast<int>(part.extent);
+    }
+    const int most_steps =
+        RepackElementsPerThread(element_bytes_) / (vector < 0 ? 1 : kRepackVector);
+    int fewest_steps = most_steps;
+    for (const int length : line_lengths) {
+      const int lines_per_step = std::min(kRepackThreads / length, kRepackTablePlaces / most_steps);
+      const int steps = CeilDiv(volume / length, lines_per_step);
+      if (steps > fewest_steps) continue;
+      fewest_steps = steps;
+      side.threads_per_line = Divisor::Of(length);
+      side.lines = volume / length;
+      side.lines_per_step = lines_per_step;
+    }
+    if (side.lines == 0) return std::nullopt;
+    return side;
+  }
+
+  const int element_bytes_;
+  absl::InlinedVector<Part, kMaxAxes> parts_;
+  int read_vector_ = -1;
+  int write_vector_ = -1;
 };
+
+// Tiles that run at the same time should be neighbours in both layouts, so that they share memory's
+// pages and sectors. Returns false if there are too many tiles to count.
+bool PlaceTiles(const Copy& copy, const Box& box, RepackShape& shape) {
+  const auto count = [&](int i) { return CeilDiv(copy.axes[i].extent, box[i]); };
+  auto order = OrderBy(copy.axes, kTo);
+  order.erase(std::remove_if(order.begin(), order.end(), [&](int i) { return count(i) == 1; }),
+              order.end());
+  const auto read_next =
+      std::ranges::min_element(order, {}, [&](int i) { return copy.axes[i].from; });
+  if (read_next != order.begin()) {
+    std::rotate(order.begin() + 1, read_next, read_next + 1);
+    if (count(order[1]) < count(order[0])) std::swap(order[0], order[1]);
+  }
+  int64_t tiles = 1;
+  for (const int i : order) {
+    const Copy::Axis& axis = copy.axes[i];
+    if ((tiles *= count(i)) > kMaxCount) return false;
+    shape.grid[shape.grid_rank++] = {Divisor::Of(count(i)), static_cast<int32_t>(box[i]),
+                                     axis.extent - box[i], axis.from, axis.to};
+  }
+  shape.tiles = static_cast<int32_t>(tiles);
+  return true;
+}
+
+struct Tiles {
+  bool reads_vectors;
+  bool writes_vectors;
+  RepackShape shape;
+};
+
+// Takes the largest box that both sides can walk.
+std::optional<Tiles> PlanTiles(const Copy& copy, int64_t volume, bool aligned) {
+  for (;; volume = volume * 7 / 8) {
+    const Box box(copy, volume);
+    Tiles tiles{aligned && box.HasVectors(kFrom), aligned && box.HasVectors(kTo)};
+    const TileLayout layout(copy, box, tiles.reads_vectors, tiles.writes_vectors);
+    const auto reading = layout.Reading();
+    const auto writing = layout.Writing();
+    if (!reading || !writing) continue;
+    tiles.shape = {.reading = *reading, .writing = *writing};
+    if (!PlaceTiles(copy, box, tiles.shape)) return std::nullopt;
+    return tiles;
+  }
+}
 
 }  // namespace
 
 std::optional<RepackLaunch> PlanRepack(const Copy& copy, const cuda::DeviceInfo& device) {
-  const RepackPlanner planner(copy);
-  const std::optional<RepackShape> shape = planner.Shape();
-  if (!shape) return std::nullopt;
-  RepackLaunch launch{copy.operand,
-                      copy.offset,
-                      copy.element_bytes,
-                      planner.ReadsVectors(),
-                      planner.WritesVectors(),
-                      *shape};
+  const int places = device.multiprocessors * kRepackResidentBlocks;
+  const int64_t most = kRepackThreads * RepackElementsPerThread(copy.element_bytes);
+  // A small tensor takes smaller tiles, to keep the chip busy.
+  const int64_t volume = copy.elements() < most * places / 2 ? most / 2 : most;
+  const std::optional<Tiles> tiles = PlanTiles(copy, volume, /*aligned=*/true);
+  const std::optional<Tiles> scalar = PlanTiles(copy, volume, /*aligned=*/false);
+  if (!tiles || !scalar) return std::nullopt;
   // A block works out its threads' places once, and then takes tiles in turn.
-  const int places =
-      device.multiprocessors * RepackResidentBlocks(launch.reads_vectors, launch.writes_vectors);
-  constexpr int kTilesPerBlock = 8;
-  launch.blocks =
-      std::min(shape->tiles, places * std::max(1, shape->tiles / (places * kTilesPerBlock)));
-  return launch;
+  constexpr int kTilesPerBlock = 4;
+  return RepackLaunch{
+      .operand = copy.operand,
+      .offset = copy.offset,
+      .element_bytes = copy.element_bytes,
+      .reads_vectors = tiles->reads_vectors,
+      .writes_vectors = tiles->writes_vectors,
+      .shape = tiles->shape,
+      .scalar_shape = scalar->shape,
+      .blocks = places * std::max(1, tiles->shape.tiles / (places * kTilesPerBlock))};
 }
 
 }  // namespace normd::internal

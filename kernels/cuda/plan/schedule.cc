@@ -86,6 +86,11 @@ std::optional<Candidate> Tuned(const Repacking& repacking, const cuda::DeviceInf
     launches.insert(IsInput(copy.operand) ? launches.begin() : launches.end(), *launch);
     cost += CopyCost(copy, device);
   }
+  for (size_t i = 1; i < schedule->launches.size(); ++i) {
+    auto* repack = std::get_if<RepackLaunch>(&schedule->launches[i]);
+    if (repack == nullptr) continue;
+    repack->runs_beside = std::holds_alternative<RepackLaunch>(schedule->launches[i - 1]);
+  }
   schedule->copies = repacking.copies;
   schedule->program_offset = repacking.bytes;
   schedule->workspace_bytes += repacking.bytes;

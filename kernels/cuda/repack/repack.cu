@@ -7,32 +7,80 @@
 namespace normd::internal {
 namespace {
 
-constexpr int kVolume = kRepackThreads * kRepackElementsPerThread;
-
-// The gaps keep both a row and a column of the tile spread over the banks.
-NORMD_HOST_DEVICE constexpr int Padded(int index) { return index + (index >> 5) + (index >> 8); }
-
 template <typename Bits, int kCount>
 struct alignas(sizeof(Bits) * kCount) Vector {
   Bits element[kCount];
 };
 
-struct Place {
-  uint32_t offset = 0;
-  uint32_t shared = 0;
-};
+// One thread's way through a tile, kCount elements at a time. It is the same for every tile.
+template <typename Bits, int kCount>
+class SideWalk {
+ public:
+  static constexpr int kSteps = RepackElementsPerThread(sizeof(Bits)) / kCount;
 
-// Where the index-th element of a tile lies, in the order of `axes`.
-NORMD_DEVICE Place Locate(const RepackShape::TileAxis* axes, int rank, int index) {
-  Place place;
+  // Where each line starts, in bytes. A thread's steps lie side by side, to be read together.
+  struct alignas(16) Table {
+    uint32_t global[kRepackTablePlaces];
+    uint32_t shared[kRepackTablePlaces];
+  };
+
+  // The table is ready after the next barrier.
+  NORMD_DEVICE SideWalk(const RepackSide& side, Table& table) : table_(table) {
+    int line = static_cast<int>(threadIdx.x);
+    own_ = Locate(side, side.threads_per_line.Peel(line));
+    lines_left_ = line < side.lines_per_step ? side.lines - line : 0;
+    lines_per_step_ = side.lines_per_step;
+    first_ = line * kSteps;
 #pragma unroll 1
-  for (int i = 0; i < rank; ++i) {
-    const int position = axes[i].extent.Peel(index);
-    place = {place.offset + position * axes[i].stride,
-             place.shared + position * axes[i].shared_stride};
+    for (int i = static_cast<int>(threadIdx.x); i < side.lines_per_step * kSteps;
+         i += kRepackThreads) {
+      const Place place = Locate(
+          side, (i / kSteps + i % kSteps * side.lines_per_step) * side.threads_per_line.value);
+      table.global[i] = place.global;
+      table.shared[i] = place.shared;
+    }
   }
-  return place;
-}
+
+  // Calls visit(step, bytes into the tile in global memory, the same in shared memory).
+  template <typename Visit>
+  NORMD_DEVICE void ForEachStep(Visit visit) const {
+#pragma unroll
+    for (int group = 0; group < kSteps; group += 4) {
+      if (group * lines_per_step_ >= lines_left_) return;
+      using Four = Vector<uint32_t, 4>;
+      const Four global = *reinterpret_cast<const Four*>(table_.global + first_ + group);
+      const Four shared = *reinterpret_cast<const Four*>(table_.shared + first_ + group);
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        if ((group + k) * lines_per_step_ < lines_left_)
+          visit(group + k, own_.global + global.element[k], own_.shared + shared.element[k]);
+      }
+    }
+  }
+
+ private:
+  struct Place {
+    uint32_t global;
+    uint32_t shared;
+  };
+
+  NORMD_DEVICE static Place Locate(const RepackSide& side, int index) {
+    Place place{};
+#pragma unroll 1
+    for (int i = 0; i < side.rank; ++i) {
+      const auto bytes = static_cast<uint32_t>(side.axes[i].extent.Peel(index) * sizeof(Bits));
+      place = {place.global + bytes * side.axes[i].stride,
+               place.shared + bytes * side.axes[i].shared_stride};
+    }
+    return place;
+  }
+
+  const Table& table_;
+  Place own_;
+  int first_;
+  int lines_left_;
+  int lines_per_step_;
+};
 
 // Where a tile starts in the source or in the destination.
 NORMD_DEVICE int64_t TileStart(const RepackShape& shape, int number,
@@ -48,75 +96,55 @@ NORMD_DEVICE int64_t TileStart(const RepackShape& shape, int number,
 }
 
 template <typename Bits, int kRead, int kWritten>
-__global__ void __launch_bounds__(kRepackThreads,
-                                  sizeof(Bits) == 8 ? 1
-                                                    : RepackResidentBlocks(kRead > 1, kWritten > 1))
+__global__ void __launch_bounds__(kRepackThreads, kRepackResidentBlocks)
     Repack(const __grid_constant__ RepackArgs args) {
-  constexpr int kReads = kRepackElementsPerThread / kRead;
-  constexpr int kWrites = kRepackElementsPerThread / kWritten;
-  using Word = std::conditional_t<sizeof(Bits) == 8, uint64_t, uint32_t>;
-  __shared__ Word tile[Padded(kVolume)];
+  using Reader = SideWalk<Bits, kRead>;
+  using Writer = SideWalk<Bits, kWritten>;
+  __shared__ Bits tile[RepackSharedElements(sizeof(Bits))];
+  __shared__ typename Reader::Table reading;
+  __shared__ typename Writer::Table writing;
   const RepackShape& shape = args.shape;
-  // A thread has the same places in every tile. Those past the tile's volume repeat its last.
-  const auto index = [&](int k, int count) {
-    return (k * kRepackThreads + static_cast<int>(threadIdx.x)) * count;
+  const auto in_tile = [](uint32_t bytes) {
+    return reinterpret_cast<Bits*>(reinterpret_cast<char*>(tile) + bytes);
   };
-  uint32_t reads[kReads], writes[kWrites];
-  uint32_t shared_pairs[kWrites / 2] = {};
-#pragma unroll
-  for (int k = 0; k < kReads; ++k)
-    reads[k] =
-        Locate(shape.reading, shape.tile_rank, min(index(k, kRead), shape.volume - kRead)).offset;
-  Vector<Bits, kRead> loaded[kReads];
+  const Reader reader(shape.reading, reading);
+  Vector<Bits, kRead> loaded[Reader::kSteps];
   const auto load = [&](int number) {
-    const Bits* from = static_cast<const Bits*>(args.from) +
-                       TileStart(shape, number, &RepackShape::GridAxis::from_stride);
-#pragma unroll
-    for (int k = 0; k < kReads; ++k) {
-      Forget(reads[k]);
-      loaded[k] = *reinterpret_cast<const Vector<Bits, kRead>*>(from + reads[k]);
-    }
+    const auto* from = static_cast<const char*>(args.from) +
+                       TileStart(shape, number, &RepackShape::GridAxis::from_stride) * sizeof(Bits);
+    reader.ForEachStep([&](int step, uint32_t global, uint32_t /*shared*/) {
+      loaded[step] = *reinterpret_cast<const Vector<Bits, kRead>*>(from + global);
+    });
   };
-  AwaitPredecessor();
+  __syncthreads();
+  if (!args.runs_beside) AwaitPredecessor();
   AdmitSuccessor();
   load(static_cast<int>(blockIdx.x));
-#pragma unroll
-  for (int k = 0; k < kWrites; ++k) {
-    const Place place =
-        Locate(shape.writing, shape.tile_rank, min(index(k, kWritten), shape.volume - kWritten));
-    writes[k] = place.offset;
-    shared_pairs[k / 2] |= place.shared << (k % 2 * 16);
-  }
+  const Writer writer(shape.writing, writing);
 
 #pragma unroll 1
   for (int number = static_cast<int>(blockIdx.x); number < shape.tiles;) {
-#pragma unroll
-    for (int k = 0; k < kReads; ++k) {
+    reader.ForEachStep([&](int step, uint32_t /*global*/, uint32_t shared) {
 #pragma unroll
       for (int j = 0; j < kRead; ++j)
-        tile[Padded(index(0, kRead)) + Padded(k * kRepackThreads * kRead) + j] =
-            loaded[k].element[j];
-    }
+        in_tile(shared)[j * shape.reading.vector_shared_stride] = loaded[step].element[j];
+    });
     __syncthreads();
-    Bits* to =
-        static_cast<Bits*>(args.to) + TileStart(shape, number, &RepackShape::GridAxis::to_stride);
+    auto* to = static_cast<char*>(args.to) +
+               TileStart(shape, number, &RepackShape::GridAxis::to_stride) * sizeof(Bits);
     number += static_cast<int>(gridDim.x);
     if (number < shape.tiles) load(number);
-#pragma unroll
-    for (int k = 0; k < kWrites; ++k) {
-      if (index(k, kWritten) >= shape.volume) break;
-      Forget(writes[k]);
-      Forget(shared_pairs[k / 2]);
-      const auto first = static_cast<int>(shared_pairs[k / 2] >> (k % 2 * 16) & 0xffff);
+    writer.ForEachStep([&](int /*step*/, uint32_t global, uint32_t shared) {
       Vector<Bits, kWritten> gathered;
 #pragma unroll
       for (int j = 0; j < kWritten; ++j)
-        gathered.element[j] =
-            static_cast<Bits>(tile[Padded(first + j * shape.writing[0].shared_stride)]);
-      *reinterpret_cast<Vector<Bits, kWritten>*>(to + writes[k]) = gathered;
-    }
+        gathered.element[j] = in_tile(shared)[j * shape.writing.vector_shared_stride];
+      *reinterpret_cast<Vector<Bits, kWritten>*>(to + global) = gathered;
+    });
     __syncthreads();
   }
+  // The next kernel waits only for this one, which therefore must not end first.
+  if (args.runs_beside) AwaitPredecessor();
 }
 
 template <typename Bits>

@@ -54,7 +54,6 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
   constexpr int kElements = Move::kElements;
   constexpr int kPackets = WalkT::kPackets;
   using Floats = Packet<float, 4>;
-  TouchArguments(args);
   const Operation& op = args.op;
   WalkT walk(args);
   walk.Start();

@@ -19,6 +19,12 @@ class PendingParameters {
     if (operand.element_bytes == 2) LoadAs<uint16_t>(operand, offset);
   }
 
+  // This takes no registers, and spares the later load most of its wait.
+  NORMD_DEVICE static void Anticipate(const SmallOperand& operand, int offset) {
+    if (operand.data != nullptr)
+      Prefetch(static_cast<const char*>(operand.data) + int64_t{offset} * operand.element_bytes);
+  }
+
   NORMD_DEVICE void Get(const SmallOperand& operand, float (&values)[kElements]) const {
     WithParameterType(operand, [&]<typename T>(T) {
       Packet<T, kElements> packet;
@@ -77,10 +83,15 @@ __global__ void __launch_bounds__(DirectMostThreads(kPackets),
   };
   Parameters scale[kPackets], bias[kPackets];
 #pragma unroll
-  for (int k = 0; k < kPackets && kLoadsAhead; ++k) {
+  for (int k = 0; k < kPackets; ++k) {
     if (column(k) >= width) break;
-    scale[k] = load(op.scale, k);
-    bias[k] = load(op.bias, k);
+    if (kLoadsAhead) {
+      scale[k] = load(op.scale, k);
+      bias[k] = load(op.bias, k);
+    } else {
+      Parameters::Anticipate(op.scale, at.In(op.scale) + column(k));
+      Parameters::Anticipate(op.bias, at.In(op.bias) + column(k));
+    }
   }
 
   RowMoments<kTypes> moments;

@@ -14,7 +14,6 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
   using WalkT = RowsWalk<kTypes, kPlain, false>;
   constexpr int kElements = Move::kElements;
   constexpr int kPackets = WalkT::kPackets;
-  TouchArguments(args);
   const Operation& op = args.op;
   WalkT walk(args);
   walk.Start();

@@ -18,7 +18,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   using Move = Mover<kTypes, kPlain>;
   constexpr int kElements = Move::kElements;
   constexpr uint32_t kMask = kFullMask<kElements>;
-  TouchArguments(args);
   const Operation& op = args.op;
   const int thread = static_cast<int>(threadIdx.x);
   int statistic = static_cast<int>(blockIdx.x);

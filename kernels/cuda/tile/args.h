@@ -18,6 +18,7 @@ struct TileArgs {
   // and the way back reads that in place of dy and the residual.
   bool stores_gradient;
   bool residual_on_way_back;
+  bool usual;  // There is no residual, y or dx is the only large output, and dx needs its sums.
   int32_t slots;
   int32_t held;
   int64_t outer_pitch;

@@ -1,7 +1,7 @@
 // The backward kernel of the runs and interleaved walks, for every kind and
 // every tier: reduce, combine, apply.
 
-#include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/tile/loop.cuh"
 #include "kernels/cuda/tile/ring.cuh"
 #include "kernels/cuda/tile/walks.cuh"
 
@@ -76,6 +76,30 @@ NORMD_DEVICE void ReportChannels(const Tile& tile, const SlicePartial* partials)
       });
 }
 
+// Turns a step's packets into the distances from the mean, and the gradient at the activation's
+// input.
+template <typename Move, int kChannels>
+struct StepReader {
+  float mean[kChannels], gain[kChannels], bias[kChannels];
+
+  template <typename Loop>
+  NORMD_DEVICE void Read(Loop loop, const Operation& op, Slot slot, Slot residual_slot,
+                         bool activates, typename Move::Values& gap,
+                         typename Move::Values& gradient) const {
+    Move::Read(op.x, slot, gap);
+    Move::Read(op.dy, slot, gradient);
+#pragma unroll
+    for (int j = 0; j < Move::kElements; ++j) gap[j] -= mean[j % kChannels];
+    if (!activates || !loop.Activates(op)) return;
+    typename Move::Values z;
+#pragma unroll
+    for (int j = 0; j < Move::kElements; ++j)
+      z[j] = fmaf(gap[j], gain[j % kChannels], bias[j % kChannels]);
+    if (Loop::kGeneral && op.residual.data != nullptr) Move::AddResidual(op, residual_slot, z);
+    loop.ActivationGradient(op, z, gradient);
+  }
+};
+
 template <TileWalk kWalk, Types kTypes, bool kPlain, Hold kHold>
 __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes, kHold, true))
     TileBackward(const __grid_constant__ TileArgs args) {
@@ -84,7 +108,6 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   using Cursor = typename WalkT::Cursor;
   constexpr int kElements = Move::kElements;
   constexpr int kChannels = WalkT::kChannels;
-  TouchArguments(args);
   const Operation& op = args.op;
   const Tile tile(args);
   const WalkT walk(tile);
@@ -97,33 +120,20 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
       });
   __syncthreads();
 
-  float mean[kChannels], gain[kChannels], bias[kChannels];
-  walk.ReadTable(kMeanColumn, mean);
-  walk.ReadTable(kGainColumn, gain);
-  walk.ReadTable(kBiasColumn, bias);
-  const auto read = [&](Slot slot, Slot residual_slot, bool activates, float(&gap)[kElements],
-                        float(&gradient)[kElements]) {
-    Move::Read(op.x, slot, gap);
-    Move::Read(op.dy, slot, gradient);
-#pragma unroll
-    for (int j = 0; j < kElements; ++j) gap[j] -= mean[j % kChannels];
-    if (!activates) return;
-    float z[kElements];
-#pragma unroll
-    for (int j = 0; j < kElements; ++j)
-      z[j] = fmaf(gap[j], gain[j % kChannels], bias[j % kChannels]);
-    if (op.residual.data != nullptr) Move::AddResidual(op, residual_slot, z);
-    ActivationGradient(op, z, gradient);
-  };
+  StepReader<Move, kChannels> step;
+  walk.ReadTable(kMeanColumn, step.mean);
+  walk.ReadTable(kGainColumn, step.gain);
+  walk.ReadTable(kBiasColumn, step.bias);
 
   SlicePartial* partials = SharedAt<SlicePartial>(args.shared.partials);
   const Sums* totals = nullptr;
   if (op.reduces) {
     Sums sums[kChannels] = {};
-    ring.Down([&](const Cursor& at, Slot slot, Slot residual_slot) {
+    ring.Down(PickLoop<kPlain>{args}, [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
+                                                         Slot residual_slot) {
       float gap[kElements], gradient[kElements];
-      read(slot, residual_slot, op.activation != Activation::kNone, gap, gradient);
-      if (args.stores_gradient) {
+      step.Read(loop, op, slot, residual_slot, true, gap, gradient);
+      if (Loop::kGeneral && args.stores_gradient) {
         Move::Store(op, op.dresidual, walk.Offset(at), walk.Mask(at), gradient);
         Move::Replace(op.dy, slot, gradient);
       }
@@ -160,25 +170,27 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
     float offset[kChannels], slope[kChannels];
     walk.ReadTable(kOffsetColumn, offset);
     walk.ReadTable(kSlopeColumn, slope);
-    ring.Back([&](const Cursor& at, Slot slot, Slot residual_slot) {
-      float gap[kElements], gradient[kElements];
-      read(slot, residual_slot, op.activation != Activation::kNone && !args.stores_gradient, gap,
-           gradient);
-      if (op.dresidual.data != nullptr && !args.stores_gradient)
-        Move::Store(op, op.dresidual, walk.Offset(at), walk.Mask(at), gradient);
-      if (op.frozen) {
+    ring.Back(PickLoop<kPlain>{args},
+              [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot, Slot residual_slot) {
+                float gap[kElements], gradient[kElements];
+                const bool stored = Loop::kGeneral && args.stores_gradient;
+                step.Read(loop, op, slot, residual_slot, !stored, gap, gradient);
+                if (Loop::kGeneral && op.dresidual.data != nullptr && !stored)
+                  Move::Store(op, op.dresidual, walk.Offset(at), walk.Mask(at), gradient);
+                if (Loop::kGeneral && op.frozen) {
 #pragma unroll
-        for (int j = 0; j < kElements; ++j) gradient[j] *= gain[j % kChannels];
-      } else {
+                  for (int j = 0; j < kElements; ++j) gradient[j] *= step.gain[j % kChannels];
+                } else {
 #pragma unroll
-        for (int j = 0; j < kElements; ++j) {
-          const float pull =
-              fmaf(gap[j] * (1 / kSlopeScale<kTypes>), slope[j % kChannels], offset[j % kChannels]);
-          gradient[j] = fmaf(gradient[j], gain[j % kChannels], pull);
-        }
-      }
-      if (op.out.data != nullptr) Move::Store(op, op.out, walk.Offset(at), walk.Mask(at), gradient);
-    });
+                  for (int j = 0; j < kElements; ++j) {
+                    const float pull = fmaf(gap[j] * (1 / kSlopeScale<kTypes>),
+                                            slope[j % kChannels], offset[j % kChannels]);
+                    gradient[j] = fmaf(gradient[j], step.gain[j % kChannels], pull);
+                  }
+                }
+                if (!Loop::kGeneral || op.out.data != nullptr)
+                  Move::Store(op, op.out, walk.Offset(at), walk.Mask(at), gradient);
+              });
   }
   ReportChannels(tile, partials);
   if (totals == nullptr) return;

@@ -55,6 +55,8 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
   args.stores_gradient = bound.launch.stores_gradient;
   args.residual_on_way_back =
       args.op.applies && args.op.residual.data != nullptr && !args.stores_gradient && !t.frozen;
+  args.usual = args.op.residual.data == nullptr && args.op.dresidual.data == nullptr &&
+               !(bound.launch.backward && args.op.frozen);
   args.dy_on_way_back = args.op.dy;
   if (args.stores_gradient) args.dy_on_way_back.data = args.op.dresidual.data;
   args.exact_epsilon = bound.form.settings.epsilon;

@@ -1,7 +1,7 @@
 // The forward kernel of the runs and interleaved walks, for every kind and
 // every tier: reduce, combine, apply.
 
-#include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/tile/loop.cuh"
 #include "kernels/cuda/tile/ring.cuh"
 #include "kernels/cuda/tile/walks.cuh"
 #include "kernels/general/formulas.h"
@@ -65,7 +65,6 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   using Cursor = typename WalkT::Cursor;
   constexpr int kElements = Move::kElements;
   constexpr int kChannels = WalkT::kChannels;
-  TouchArguments(args);
   const Operation& op = args.op;
   const Tile tile(args);
   const WalkT walk(tile);
@@ -80,7 +79,7 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   const Moments* totals = nullptr;
   if (op.reduces) {
     MomentSum<kTypes, kChannels> sum;
-    ring.Down([&](const Cursor& at, Slot slot, Slot /*residual_slot*/) {
+    ring.Down(OneLoop(), [&](auto /*loop*/, const Cursor& at, Slot slot, Slot /*residual_slot*/) {
       float x[kElements];
       Move::Read(op.x, slot, x);
       sum.Add(x, walk.Mask(at));
@@ -112,17 +111,19 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   walk.ReadTable(kMeanColumn, mean);
   walk.ReadTable(kGainColumn, gain);
   walk.ReadTable(kBiasColumn, bias);
-  ring.Back([&](const Cursor& at, Slot slot, Slot residual_slot) {
-    float y[kElements];
-    Move::Read(op.x, slot, y);
+  ring.Back(PickLoop<kPlain>{args},
+            [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot, Slot residual_slot) {
+              float y[kElements];
+              Move::Read(op.x, slot, y);
 #pragma unroll
-    for (int j = 0; j < kElements; ++j) {
-      y[j] = fmaf(y[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
-    }
-    if (args.residual_on_way_back) Move::AddResidual(op, residual_slot, y);
-    Activate(op, y);
-    Move::Store(op, op.out, walk.Offset(at), walk.Mask(at), y);
-  });
+              for (int j = 0; j < kElements; ++j) {
+                y[j] = fmaf(y[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
+              }
+              if (Loop::kGeneral && args.residual_on_way_back)
+                Move::AddResidual(op, residual_slot, y);
+              loop.Activate(op, y);
+              Move::Store(op, op.out, walk.Offset(at), walk.Mask(at), y);
+            });
 }
 
 template <Types kTypes>

@@ -2,7 +2,7 @@
 // distance from a frozen mean, and large terms may then cancel in dscale or in the activation's
 // input. So the sums are float64, and so is the gradient of an element that lies far out.
 
-#include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/tile/loop.cuh"
 #include "kernels/cuda/tile/ring.cuh"
 #include "kernels/cuda/tile/walks.cuh"
 
@@ -99,7 +99,6 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
   using WalkT = WalkOf<kWalk, kTypes, kPlain>;
   constexpr int kElements = Move::kElements;
   constexpr int kChannels = WalkT::kChannels;
-  TouchArguments(args);
   const Operation& op = args.op;
   const Tile tile(args);
   const WalkT walk(tile);
@@ -117,7 +116,8 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
   walk.ReadTable(kGainColumn, gain);
   walk.ReadTable(kBiasColumn, bias);
   WideSums sums[kChannels] = {};
-  ring.Down([&](const typename WalkT::Cursor& at, Slot slot, Slot residual_slot) {
+  ring.Down(OneLoop(), [&](auto /*loop*/, const typename WalkT::Cursor& at, Slot slot,
+                           Slot residual_slot) {
     const uint32_t mask = walk.Mask(at);
     float x[kElements], gradient[kElements];
     Move::Read(op.x, slot, x);

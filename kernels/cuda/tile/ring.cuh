@@ -14,7 +14,8 @@ namespace normd::internal {
 //
 // The residual passes through a short ring of its own, so that it takes no room from the cache.
 //
-// Both ways call use(cursor, slot, residual slot) once a step's packets have landed.
+// Both ways call use(loop, cursor, slot, residual slot) once a step's packets have landed. They get
+// `loop` from pick(body), which is one of those in loop.cuh.
 template <typename Move, bool kBackward, typename WalkT, Hold kHold>
 class Ring {
   static constexpr int kInFlight = StepsInFlight(kBackward);
@@ -36,81 +37,102 @@ class Ring {
   // Starts the first copies of the way down or, if there is none, of the way back.
   NORMD_DEVICE void Start() {
     const int count = min(walk_.steps, kInFlight);
+    int groups = 0;
     if (op_.reduces) {
+      // Down closes the last group.
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {
-        FetchDown(i, first_ + i * stride_);
-        CommitCopies();
+        FetchDown<true>(i, first_ + i * stride_);
+        if (i < kInFlight - 1) CommitCopies();
       }
+      groups = min(count + 1, kInFlight);
     } else {
 #pragma unroll 1
-      for (int i = 0; i < count; ++i) {
-        if (args_.residual_on_way_back && i < kResidualSlots)
-          FetchResidual(walk_.steps - 1 - i, walk_.Offset(ahead_), true);
-        FetchBack(last_ - i * stride_);
+      for (; groups < count; ++groups) {
+        if (args_.residual_on_way_back && groups < kResidualSlots)
+          FetchResidual(walk_.steps - 1 - groups, walk_.Offset(ahead_), true);
+        FetchBack(last_ - groups * stride_);
         CommitCopies();
       }
     }
-#pragma unroll
-    for (int i = 1; i < kInFlight; ++i) {
-      if (i >= count) CommitCopies();
-    }
+#pragma unroll 1
+    for (; groups < kInFlight; ++groups) CommitCopies();
   }
 
-  template <typename Use>
-  NORMD_DEVICE void Down(Use use) {
+  template <typename Pick, typename Use>
+  NORMD_DEVICE void Down(Pick pick, Use use) {
     Slot vacant = kInFlight < args_.slots ? first_ + kInFlight * stride_ : first_;
     auto here = walk_.At(0);
+    int next = kInFlight - 1;
+    const int last = walk_.steps + next;
+    // The first slots go to the registers just before the ring wraps.
 #pragma unroll 1
-    for (int next = kInFlight; next < walk_.steps + kInFlight; ++next) {
-      top_ = After(top_);
-      AwaitCopies<kInFlight - 1>();
-      use(here, top_, ResidualSlot(next));
-      walk_.Advance(here);
-      if (next < walk_.steps) {
-        if (StashT::kExists && next == args_.slots) stash_.Save(HeldSlots());
-        FetchDown(next, vacant);
-        vacant = After(vacant);
-      }
-      CommitCopies();
+    for (int end = Stashes() ? args_.slots : last;; end = last) {
+      pick([&]<typename Loop>(Loop loop) {
+#pragma unroll 1
+        for (; next < end; ++next) {
+          if (next >= kInFlight && next < walk_.steps) {
+            FetchDown<Loop::kGeneral>(next, vacant);
+            vacant = After(vacant);
+          }
+          CommitCopies();
+          top_ = After(top_);
+          AwaitCopies<kInFlight - 1>();
+          use(loop, here, top_, ResidualSlot(next + 1));
+          walk_.Advance(here);
+        }
+      });
+      if (!StashT::kExists || end == last) break;
+      stash_.Save(HeldSlots());
     }
+    // Forward needs the residual only on the way back, which starts with the last steps.
+    if (!kBackward && args_.residual_on_way_back) FetchLastResiduals(here);
   }
 
-  template <typename Use>
-  NORMD_DEVICE void Back(Use use) {
-    const int slots = args_.slots;
+  template <typename Pick, typename Use>
+  NORMD_DEVICE void Back(Pick pick, Use use) {
+    const int kept = args_.slots + held();
     auto here = walk_.At(max(walk_.steps - 1, 0));
-    if (walk_.steps > slots) ahead_ = walk_.At(walk_.steps - 1 - slots);
+    if (walk_.steps > args_.slots) ahead_ = walk_.At(walk_.steps - 1 - args_.slots);
+    int left = walk_.steps;
 #pragma unroll 1
-    for (int left = walk_.steps; left > 0; --left) {
-      if (StashT::kExists && left == held() && walk_.steps > slots) stash_.Restore(HeldSlots());
-      AwaitCopies<kInFlight - 1>();
-      if (!kBackward && args_.residual_on_way_back) AwaitCopies<kResidualSlots - 1>();
-      use(here, top_, ResidualSlot(left - 1));
-      walk_.Retreat(here);
-      if (args_.residual_on_way_back && left > kResidualSlots) {
-        auto earlier = here;
+    for (int end = Stashes() ? held() : 0;; end = 0) {
+      pick([&]<typename Loop>(Loop loop) {
+        const bool residual = Loop::kGeneral && args_.residual_on_way_back;
+#pragma unroll 1
+        for (; left > end; --left) {
+          AwaitCopies<kInFlight - 1>();
+          if (!kBackward && residual) AwaitCopies<kResidualSlots - 1>();
+          use(loop, here, top_, ResidualSlot(left - 1));
+          walk_.Retreat(here);
+          if (residual && left > kResidualSlots) {
+            auto earlier = here;
 #pragma unroll
-        for (int i = 1; i < kResidualSlots; ++i) walk_.Retreat(earlier);
-        FetchResidual(left - 1, walk_.Offset(earlier), true);
-      }
-      if (left > slots + held()) FetchBack(top_);
-      CommitCopies();
-      top_ = top_ == first_ ? last_ : top_ - stride_;
+            for (int i = 1; i < kResidualSlots; ++i) walk_.Retreat(earlier);
+            FetchResidual(left - 1, walk_.Offset(earlier), true);
+          }
+          if (left > kept) FetchBack(top_);
+          CommitCopies();
+          top_ = top_ == first_ ? last_ : top_ - stride_;
+        }
+      });
+      if (!StashT::kExists || end == 0) break;
+      stash_.Restore(HeldSlots());
     }
   }
 
  private:
+  template <bool kGeneral>
   NORMD_DEVICE void FetchDown(int step, Slot slot) {
     const int64_t offset = walk_.Offset(ahead_);
     // A step that stays on the chip is not fetched again, so L2 can drop it.
     const bool stays = step >= first_kept_ || (StashT::kExists && step < held());
     Move::Fetch(op_, op_.x, offset, slot, stays);
-    if (kBackward) Move::Fetch(op_, op_.dy, offset, slot, stays || args_.stores_gradient);
-    if (op_.residual.data != nullptr) {
-      // Forward needs the residual only on the way back, which starts with the last steps.
-      const bool last = step >= walk_.steps - kResidualSlots;
-      if (kBackward || last) FetchResidual(step, offset, last || !args_.residual_on_way_back);
+    if (kBackward)
+      Move::Fetch(op_, op_.dy, offset, slot, stays || (kGeneral && args_.stores_gradient));
+    if (kBackward && kGeneral && op_.residual.data != nullptr) {
+      FetchResidual(step, offset,
+                    step >= walk_.steps - kResidualSlots || !args_.residual_on_way_back);
     }
     walk_.Advance(ahead_);
   }
@@ -119,6 +141,15 @@ class Ring {
     Move::Fetch(op_, op_.x, walk_.Offset(ahead_), slot, true);
     if (kBackward) Move::Fetch(op_, args_.dy_on_way_back, walk_.Offset(ahead_), slot, true);
     walk_.Retreat(ahead_);
+  }
+
+  NORMD_DEVICE void FetchLastResiduals(typename WalkT::Cursor past_end) const {
+#pragma unroll 1
+    for (int step = walk_.steps - 1; step >= walk_.steps - kResidualSlots; --step) {
+      walk_.Retreat(past_end);
+      if (step >= 0) FetchResidual(step, walk_.Offset(past_end), true);
+      CommitCopies();
+    }
   }
 
   NORMD_DEVICE void FetchResidual(int step, int64_t offset, bool last_use) const {
@@ -130,6 +161,7 @@ class Ring {
   }
 
   NORMD_DEVICE int held() const { return StashT::kExists ? args_.held : 0; }
+  NORMD_DEVICE bool Stashes() const { return held() > 0 && walk_.steps > args_.slots; }
   NORMD_DEVICE typename StashT::Slots HeldSlots() const {
     return {first_, held(), stride_, op_.dy.shared_offset};
   }

@@ -1,0 +1,76 @@
+// A step of a tile kernel is so short that branching on the operation's options takes a good part
+// of its time. So the usual case has a loop of its own for each activation, with no such branch.
+// All loops give the same bits.
+
+#ifndef KERNELS_CUDA_TILE_LOOP_CUH_
+#define KERNELS_CUDA_TILE_LOOP_CUH_
+
+#include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/tile/args.h"
+
+namespace normd::internal {
+
+struct GeneralLoop {
+  static constexpr bool kGeneral = true;
+
+  NORMD_DEVICE static bool Activates(const Operation& op) {
+    return op.activation != Activation::kNone;
+  }
+  template <int kElements>
+  NORMD_DEVICE static void Activate(const Operation& op, float (&z)[kElements]) {
+    internal::Activate(op, z);
+  }
+  template <int kElements>
+  NORMD_DEVICE static void ActivationGradient(const Operation& op, const float (&z)[kElements],
+                                              float (&dy)[kElements]) {
+    internal::ActivationGradient(op, z, dy);
+  }
+};
+
+// For TileArgs::usual.
+template <typename Function>
+struct UsualLoop {
+  static constexpr bool kGeneral = false;
+
+  NORMD_DEVICE static bool Activates(const Operation& /*op*/) {
+    return !std::is_same_v<Function, Identity>;
+  }
+  template <int kElements>
+  NORMD_DEVICE static void Activate(const Operation& op, float (&z)[kElements]) {
+    internal::Activate(Function(), op, z);
+  }
+  template <int kElements>
+  NORMD_DEVICE static void ActivationGradient(const Operation& op, const float (&z)[kElements],
+                                              float (&dy)[kElements]) {
+    internal::ActivationGradient(Function(), op, z, dy);
+  }
+};
+
+// Calls body with the loop that suits a launch. Only plain kernels have the usual ones.
+template <bool kPlain>
+struct PickLoop {
+  const TileArgs& args;
+
+  template <typename Body>
+  NORMD_DEVICE void operator()(const Body& body) const {
+    if constexpr (kPlain) {
+      if (args.usual) {
+        return WithActivation(args.op.activation,
+                              [&]<typename Function>(Function) { body(UsualLoop<Function>()); });
+      }
+    }
+    body(GeneralLoop());
+  }
+};
+
+// For a step that gains nothing from a loop of its own.
+struct OneLoop {
+  template <typename Body>
+  NORMD_DEVICE void operator()(const Body& body) const {
+    body(GeneralLoop());
+  }
+};
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_CUDA_TILE_LOOP_CUH_
