@@ -89,9 +89,10 @@ NORMD_DEVICE uint64_t EvictFirst() {
 }
 #endif
 
-// Asks L1 for the line at an address, so that a later load need not wait for memory.
+// Asks L2 for the data at an address. Unlike a read, this may come before AwaitPredecessor, since a
+// later write still shows.
 NORMD_DEVICE void Prefetch(const void* global) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
 // Starts a copy from global to shared memory. `last_use` lets L2 drop the line

@@ -86,6 +86,7 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
       .out = bind.Full(form.out()),
       .dresidual = bind.Full(kDresidual),
       .elements = form.elements(),
+      .early_blocks = launch.tiling.grid.early_blocks,
       .admits_early = launch.tiling.grid.admits_early,
       .reduces = launch.reduces,
       .applies = launch.applies,

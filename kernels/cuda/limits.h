@@ -124,14 +124,22 @@ struct RowsShared {
 // The direct kernel holds a row in registers. With few packets, it has room to load the parameters
 // along with x.
 inline constexpr int kDirectFewPackets = 2;
-inline constexpr int kDirectMostPackets = 4;
+
+NORMD_HOST_DEVICE constexpr int DirectMostPackets(Types types) {
+  return 32 / PacketElements(types);
+}
+
+// The packets of the smallest kernel that holds `packets`.
+NORMD_HOST_DEVICE constexpr int DirectKernelPackets(int packets) {
+  return packets <= 2 ? 2 : packets <= 4 ? 4 : 8;
+}
 
 NORMD_HOST_DEVICE constexpr int DirectMostThreads(int packets) {
   return packets <= kDirectFewPackets ? kMaxThreads : kMaxThreads / 2;
 }
 
 NORMD_HOST_DEVICE constexpr int DirectResidentThreads(int packets) {
-  return packets <= kDirectFewPackets ? 1024 : 1280;
+  return DirectKernelPackets(packets) == 4 ? 1280 : 1024;
 }
 
 // The columns family.

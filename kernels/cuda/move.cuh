@@ -48,32 +48,44 @@ class Mover {
   // Starts to copy the packet at `offset` of an input into its slot.
   NORMD_DEVICE static void Fetch(const Operation& op, const FullOperand& input, int64_t offset,
                                  Slot slot, bool last_use) {
-    const SharedAddress to = Locate(input, slot);
-    WithBits(input, [&]<typename Bits>(Bits) {
-      const Bits* from = static_cast<const Bits*>(input.data) + offset;
-      if (kPlain || offset <= op.last_whole_packet) {
-        CopyAsync<sizeof(Bits) * kElements>(to, from, last_use);
-      } else {
-#pragma unroll 1
-        for (int j = 0; j < kElements && offset + j < op.elements; ++j)
-          static_cast<Bits*>(__cvta_shared_to_generic(to))[j] = from[j];
-      }
-    });
+    FetchEach(op, input, last_use, [&](const auto& fetch) { fetch(offset, slot); });
   }
 
   NORMD_DEVICE static void Read(const FullOperand& input, Slot slot, Values& values) {
-    WithType<In>(input, [&]<typename T>(T) {
-      Packet<T, kElements> packet;
-      LoadShared(Locate(input, slot), packet.word);
-      packet.Unpack(values);
-    });
+    ReadEach(input, [&](const auto& read) { read(slot, values); });
+  }
+
+  // Writes the elements that `mask` names.
+  NORMD_DEVICE static void Store(const Operation& op, const FullOperand& output, int64_t offset,
+                                 uint32_t mask, const Values& values) {
+    StoreEach(op, output, [&](const auto& store) { store(offset, mask, values); });
+  }
+
+  // These three look at the tensor's type once for many packets. Each calls each(move), which calls
+  // `move` with the arguments that differ from packet to packet.
+
+  template <typename Each>
+  NORMD_DEVICE static void FetchEach(const Operation& op, const FullOperand& input, bool last_use,
+                                     const Each& each) {
+    WithBits(input, [&]<typename Bits>(Bits) { each(Fetcher<Bits>{op, input, last_use}); });
+  }
+
+  template <typename Each>
+  NORMD_DEVICE static void ReadEach(const FullOperand& input, const Each& each) {
+    WithType<In>(input, [&]<typename T>(T) { each(Reader<T>{input}); });
+  }
+
+  template <typename Each>
+  NORMD_DEVICE static void StoreEach(const Operation& op, const FullOperand& output,
+                                     const Each& each) {
+    WithType<Out>(output, [&]<typename T>(T) { each(Storer<T>{op, output}); });
   }
 
   // Puts other values in the place of a float input's packet.
   NORMD_DEVICE static void Replace(const FullOperand& input, Slot slot, const Values& values) {
     WithType<In>(input, [&]<typename T>(T) {
       if constexpr (sizeof(T) > 1)
-        StoreShared(Locate(input, slot), Packet<T, kElements>::Pack(values).word);
+        StoreShared(Locate<T>(input, slot), Packet<T, kElements>::Pack(values).word);
     });
   }
 
@@ -84,43 +96,16 @@ class Mover {
     for (int j = 0; j < kElements; ++j) z[j] += residual[j];
   }
 
-  // Starts to load a whole packet straight into registers.
-  NORMD_DEVICE static RawPacket Load(const FullOperand& input, int64_t offset) {
-    RawPacket raw{};
-    WithBits(input, [&]<typename Bits>(Bits) {
-      const Bits* from = static_cast<const Bits*>(input.data) + offset;
-      if constexpr (!kPlain) {
-        constexpr int kPerWord = 4 / sizeof(Bits);
-#pragma unroll
-        for (int j = 0; j < kElements; ++j)
-          raw.word[j / kPerWord] |= uint32_t{from[j]} << (j % kPerWord * 8 * sizeof(Bits));
-      } else if constexpr (sizeof(Bits) * kElements == 16) {
-        const uint4 words = __ldcs(reinterpret_cast<const uint4*>(from));
-        raw = {words.x, words.y, words.z, words.w};
-      } else if constexpr (sizeof(Bits) * kElements == 8) {
-        const uint2 words = __ldcs(reinterpret_cast<const uint2*>(from));
-        raw = {words.x, words.y};
-      } else {
-        raw = {__ldcs(reinterpret_cast<const uint32_t*>(from))};
-      }
-    });
-    return raw;
+  // Starts to load whole packets straight into registers, by load(offset), which returns one.
+  template <typename Each>
+  NORMD_DEVICE static void LoadEach(const FullOperand& input, const Each& each) {
+    WithBits(input, [&]<typename Bits>(Bits) { each(Loader<Bits>{input}); });
   }
 
-  NORMD_DEVICE static void Unpack(const FullOperand& input, const RawPacket& raw, Values& values) {
-    WithType<In>(input, [&]<typename T>(T) {
-      Packet<T, kElements> packet;
-#pragma unroll
-      for (int i = 0; i < packet.kWords; ++i) packet.word[i] = raw.word[i];
-      packet.Unpack(values);
-    });
-  }
-
-  // Writes the elements that `mask` names.
-  NORMD_DEVICE static void Store(const Operation& op, const FullOperand& output, int64_t offset,
-                                 uint32_t mask, const Values& values) {
-    WithType<Out>(output,
-                  [&]<typename T>(T) { StoreAs<T>(op, output.data, offset, mask, values); });
+  // Converts those, by unpack(raw, values).
+  template <typename Each>
+  NORMD_DEVICE static void UnpackEach(const FullOperand& input, const Each& each) {
+    WithType<In>(input, [&]<typename T>(T) { each(Unpacker<T>()); });
   }
 
   // An int8 x stays in whole steps, and this is the size of one.
@@ -164,40 +149,120 @@ class Mover {
     }
   }
 
+  template <typename T>
   NORMD_DEVICE static SharedAddress Locate(const FullOperand& input, Slot slot) {
     if (!kMixed) return slot + input.shared_offset;
-    return SharedBase() + input.shared_offset + slot * (kElements * input.element_bytes);
+    return SharedBase() + input.shared_offset + slot * static_cast<uint32_t>(kElements * sizeof(T));
   }
+
+  template <typename Bits>
+  struct Fetcher {
+    const Operation& op;
+    const FullOperand& input;
+    bool last_use;
+
+    NORMD_DEVICE void operator()(int64_t offset, Slot slot) const {
+      const SharedAddress to = Locate<Bits>(input, slot);
+      const Bits* from = static_cast<const Bits*>(input.data) + offset;
+      if (kPlain || offset <= op.last_whole_packet) {
+        CopyAsync<sizeof(Bits) * kElements>(to, from, last_use);
+      } else {
+#pragma unroll 1
+        for (int j = 0; j < kElements && offset + j < op.elements; ++j)
+          static_cast<Bits*>(__cvta_shared_to_generic(to))[j] = from[j];
+      }
+    }
+  };
+
+  template <typename T>
+  struct Reader {
+    const FullOperand& input;
+
+    NORMD_DEVICE void operator()(Slot slot, Values& values) const {
+      Packet<T, kElements> packet;
+      LoadShared(Locate<T>(input, slot), packet.word);
+      packet.Unpack(values);
+    }
+  };
+
+  template <typename Bits>
+  struct Loader {
+    const FullOperand& input;
+
+    NORMD_DEVICE RawPacket operator()(int64_t offset) const {
+      const Bits* from = static_cast<const Bits*>(input.data) + offset;
+      if constexpr (!kPlain) {
+        constexpr int kPerWord = 4 / sizeof(Bits);
+        RawPacket raw{};
+#pragma unroll
+        for (int j = 0; j < kElements; ++j)
+          raw.word[j / kPerWord] |= uint32_t{from[j]} << (j % kPerWord * 8 * sizeof(Bits));
+        return raw;
+      } else if constexpr (sizeof(Bits) * kElements == 16) {
+        const uint4 words = __ldcs(reinterpret_cast<const uint4*>(from));
+        return {words.x, words.y, words.z, words.w};
+      } else if constexpr (sizeof(Bits) * kElements == 8) {
+        const uint2 words = __ldcs(reinterpret_cast<const uint2*>(from));
+        return {words.x, words.y};
+      } else {
+        return {__ldcs(reinterpret_cast<const uint32_t*>(from))};
+      }
+    }
+  };
+
+  template <typename T>
+  struct Unpacker {
+    NORMD_DEVICE void operator()(const RawPacket& raw, Values& values) const {
+      Packet<T, kElements> packet;
+#pragma unroll
+      for (int i = 0; i < packet.kWords; ++i) packet.word[i] = raw.word[i];
+      packet.Unpack(values);
+    }
+  };
 
   // Streaming stores leave L2 to the inputs that will be read again.
   template <typename T>
-  NORMD_DEVICE static void StoreAs(const Operation& op, void* tensor, int64_t offset, uint32_t mask,
-                                   const Values& values) {
-    Values scaled;
+  struct Storer {
+    const Operation& op;
+    const FullOperand& output;
+
+    NORMD_DEVICE void operator()(int64_t offset, uint32_t mask, const Values& values) const {
+      Values scaled;
 #pragma unroll
-    for (int j = 0; j < kElements; ++j)
-      scaled[j] = sizeof(T) == 1 ? values[j] * op.out_multiplier : values[j];
-    const auto packet = Packet<T, kElements>::Pack(scaled);
-    const auto& word = packet.word;
-    BitsOf<T>* to = static_cast<BitsOf<T>*>(tensor) + offset;
-    if (kPlain || (mask == kFullMask<kElements> && op.last_whole_packet >= 0)) {
-      if constexpr (packet.kWords == 4) {
-        __stcs(reinterpret_cast<uint4*>(to), make_uint4(word[0], word[1], word[2], word[3]));
-      } else if constexpr (packet.kWords == 2) {
-        __stcs(reinterpret_cast<uint2*>(to), make_uint2(word[0], word[1]));
+      for (int j = 0; j < kElements; ++j)
+        scaled[j] = sizeof(T) == 1 ? values[j] * op.out_multiplier : values[j];
+      const auto packet = Packet<T, kElements>::Pack(scaled);
+      const auto& word = packet.word;
+      BitsOf<T>* to = static_cast<BitsOf<T>*>(output.data) + offset;
+      if (kPlain || (mask == kFullMask<kElements> && op.last_whole_packet >= 0)) {
+        if constexpr (packet.kWords == 4) {
+          __stcs(reinterpret_cast<uint4*>(to), make_uint4(word[0], word[1], word[2], word[3]));
+        } else if constexpr (packet.kWords == 2) {
+          __stcs(reinterpret_cast<uint2*>(to), make_uint2(word[0], word[1]));
+        } else {
+          __stcs(reinterpret_cast<uint32_t*>(to), word[0]);
+        }
       } else {
-        __stcs(reinterpret_cast<uint32_t*>(to), word[0]);
-      }
-    } else {
-      constexpr int kPerWord = 4 / sizeof(T);
+        constexpr int kPerWord = 4 / sizeof(T);
 #pragma unroll
-      for (int j = 0; j < kElements; ++j) {
-        if (mask >> j & 1)
-          to[j] = static_cast<BitsOf<T>>(word[j / kPerWord] >> (j % kPerWord * 8 * sizeof(T)));
+        for (int j = 0; j < kElements; ++j) {
+          if (mask >> j & 1)
+            to[j] = static_cast<BitsOf<T>>(word[j / kPerWord] >> (j % kPerWord * 8 * sizeof(T)));
+        }
       }
     }
-  }
+  };
 };
+
+// Whether this block is among the first, which start while the kernel before this one drains.
+NORMD_DEVICE bool IsEarly(const Operation& op) {
+  return static_cast<int>(blockIdx.x) < op.early_blocks;
+}
+
+// An early block calls this before Enter for its first packets, to make use of the wait.
+NORMD_DEVICE void Anticipate(const FullOperand& tensor, int64_t offset) {
+  Prefetch(static_cast<const char*>(tensor.data) + offset * tensor.element_bytes);
+}
 
 // Comes before any read or write of global memory.
 NORMD_DEVICE void Enter(const Operation& op) {

@@ -38,7 +38,8 @@ struct Operation {
   // or all of them if an address is misaligned.
   int64_t last_whole_packet;
 
-  bool admits_early;  // The next kernel may start beside this one.
+  int32_t early_blocks;  // The first so many ask L2 for x while the kernel before drains.
+  bool admits_early;     // The next kernel may start beside this one.
   bool reduces;
   bool applies;
   Exchange exchange;

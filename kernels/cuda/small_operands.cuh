@@ -87,8 +87,12 @@ struct PendingChannel {
 };
 
 // On the tuned path, every small output is float32.
+NORMD_DEVICE void Put(const SmallOperand& operand, int offset, float value) {
+  if (operand.data != nullptr) static_cast<float*>(operand.data)[offset] = value;
+}
+
 NORMD_DEVICE void Put(const SmallOperand& operand, const Position& position, float value) {
-  if (operand.data != nullptr) static_cast<float*>(operand.data)[position.In(operand)] = value;
+  if (operand.data != nullptr) Put(operand, position.In(operand), value);
 }
 
 }  // namespace normd::internal

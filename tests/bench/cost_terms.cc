@@ -20,7 +20,7 @@ absl::Status PrintTerms(const std::string& path) {
     if (!task) return Invalid(swept.label, " has no tilings");
     internal::ForEachTiling(*task, kH100, [&](const internal::Tiling& t) {
       const auto found = swept.microseconds.find(Describe(t));
-      if (found == swept.microseconds.end()) return;
+      if (found == swept.microseconds.end() || t.As<internal::SlabTiling>() != nullptr) return;
       std::cout << swept.label << ',' << found->first << ',' << ModelOf(*task, t).name << ','
                 << found->second;
       const internal::CostTerms terms = TermsOf(*task, t, kH100);

@@ -37,7 +37,7 @@ void TryRounds(const Task& task, const cuda::DeviceInfo& device, ColumnsTiling t
     t.rounds = static_cast<int>(rounds);
     const int64_t blocks = std::max(std::min(places, t.tiles()), CeilDiv(t.tiles(), rounds));
     visit({cuda::Tier::kBlock, task.types(),
-           MakeGrid(device, blocks, threads, shared_bytes, resident), t});
+           MakeGrid(task, device, blocks, threads, shared_bytes, resident), t});
   }
 }
 

@@ -86,14 +86,17 @@ inline int Places(const cuda::DeviceInfo& device, int each, int cluster) {
   return std::max(1, clusters) * cluster;
 }
 
-// Decides how a launch overlaps the kernel after it.
-inline Grid MakeGrid(const cuda::DeviceInfo& device, int64_t blocks, int threads, int shared_bytes,
-                     int resident) {
+// Decides how a launch overlaps the kernels before and after it.
+inline Grid MakeGrid(const Task& task, const cuda::DeviceInfo& device, int64_t blocks, int threads,
+                     int shared_bytes, int resident) {
   const int wave = device.multiprocessors * resident;
   // Blocks that start early pile up wherever there is room, which unbalances a grid that neither
   // fills the chip nor has a multiprocessor for each block.
   const bool admits_early = blocks <= device.multiprocessors || blocks * 16 >= int64_t{wave} * 15;
-  return {blocks, threads, shared_bytes, resident, admits_early};
+  // For a small tensor, asking early takes longer than it saves.
+  const bool anticipates =
+      device.dependent_launch && task.form.elements() * task.x_bytes() > 4 << 20;
+  return {blocks, threads, shared_bytes, resident, admits_early, anticipates ? wave : 0};
 }
 
 }  // namespace normd::internal

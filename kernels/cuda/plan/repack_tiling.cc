@@ -19,11 +19,11 @@ absl::InlinedVector<int, kMaxAxes> OrderBy(const Axes& axes, Stride stride) {
   return order;
 }
 
-// The extents of a tile, which has at most `volume` elements.
+// The extents of a tile, which has at most `volume` elements, and `longest` on any axis.
 class Box {
  public:
-  Box(const Copy& copy, int64_t volume)
-      : copy_(copy), volume_(volume), extents_(copy.axes.size(), 1) {
+  Box(const Copy& copy, int64_t volume, int64_t longest)
+      : copy_(copy), volume_(volume), longest_(longest), extents_(copy.axes.size(), 1) {
     for (int64_t stretch = 16; stretch < 2 * volume; stretch *= 2) {
       Grow(kTo, stretch);
       Grow(kFrom, stretch);
@@ -60,17 +60,22 @@ class Box {
       // Byte offsets within a tile have 32 bits.
       const int64_t reach =
           kMaxCount / kMaxAxes / copy_.element_bytes / std::max(axis.from, axis.to) + 1;
-      int64_t wanted = std::min({axis.extent, stretch, volume_ / others, reach});
-      if (wanted < axis.extent && wanted > kRepackVector)
+      const int64_t whole =
+          axis.extent <= longest_
+              ? axis.extent
+              : RoundUp<int64_t>(CeilDiv(axis.extent, CeilDiv(axis.extent, longest_)), 8);
+      int64_t wanted = std::min({whole, stretch, volume_ / others, reach});
+      if (wanted < whole && wanted > kRepackVector)
         wanted -= wanted % (wanted > 16 ? 16 : kRepackVector);
       extents_[i] = std::max(extents_[i], wanted);
-      if (extents_[i] < axis.extent) return;
-      stretch = CeilDiv(stretch, axis.extent);
+      if (extents_[i] < whole) return;
+      stretch = CeilDiv(stretch, whole);
     }
   }
 
   const Copy& copy_;
   const int64_t volume_;
+  const int64_t longest_;
   absl::InlinedVector<int64_t, kMaxAxes> extents_;
 };
 
@@ -193,10 +198,16 @@ struct Tiles {
   RepackShape shape;
 };
 
-// Takes the largest box that both sides can walk.
-std::optional<Tiles> PlanTiles(const Copy& copy, int64_t volume, bool aligned) {
-  for (;; volume = volume * 7 / 8) {
-    const Box box(copy, volume);
+// Takes the largest box that both sides can walk. If whole axes leave only a small one, as a long
+// axis with no divisors does, then long axes are cut.
+std::optional<Tiles> PlanTiles(const Copy& copy, int64_t most, bool aligned) {
+  int64_t longest = most;
+  for (int64_t volume = most;; volume = volume * 7 / 8) {
+    if (volume < most * 3 / 5 && longest > kRepackThreads) {
+      longest = kRepackThreads;
+      volume = most;
+    }
+    const Box box(copy, volume, longest);
     Tiles tiles{aligned && box.HasVectors(kFrom), aligned && box.HasVectors(kTo)};
     const TileLayout layout(copy, box, tiles.reads_vectors, tiles.writes_vectors);
     const auto reading = layout.Reading();

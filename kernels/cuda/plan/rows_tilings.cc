@@ -79,7 +79,7 @@ class RowsEnumerator {
 
   void TryDirect() const {
     if (task_.reads.has(kResidual)) return;
-    for (int per_thread = 1; per_thread <= kDirectMostPackets; ++per_thread) {
+    for (int per_thread = 1; per_thread <= DirectMostPackets(types_); ++per_thread) {
       DirectTiling t{Share(packets_, per_thread)};
       if (t.packets_per_thread != per_thread) continue;
       ForEachBlockSize(t, [&](int threads) {
@@ -88,8 +88,8 @@ class RowsEnumerator {
         const int resident =
             ResidentBlocks(device_, threads, shared_bytes, DirectResidentThreads(per_thread));
         const int64_t blocks = CeilDiv<int64_t>(task_.form.statistics, t.rows_per_step);
-        visit_(
-            {Tier::kBlock, types_, MakeGrid(device_, blocks, threads, shared_bytes, resident), t});
+        visit_({Tier::kBlock, types_,
+                MakeGrid(task_, device_, blocks, threads, shared_bytes, resident), t});
       });
     }
   }
@@ -143,8 +143,8 @@ class RowsEnumerator {
       t.splits = static_cast<int>(splits);
       t.steps = static_cast<int>(CeilDiv(all_steps, splits));
       if (t.stages > t.steps) continue;
-      Grid grid =
-          MakeGrid(device_, blocks, t.rows_per_step * t.threads_per_row, shared_bytes, resident);
+      Grid grid = MakeGrid(task_, device_, blocks, t.rows_per_step * t.threads_per_row,
+                           shared_bytes, resident);
       t.rereads = false;
       visit_({tier, types_, grid, t});
       if (tier == Tier::kSplit || !CanReread()) continue;

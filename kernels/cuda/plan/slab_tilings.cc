@@ -36,9 +36,10 @@ void ForEachSlabTiling(const Task& task, const Dense& dense, const cuda::DeviceI
     t.partials = layout.Take(kMaxThreads / kWarp * 16);
     const int resident = ResidentBlocks(device, threads, layout.bytes(), 2 * kMaxThreads);
     if (resident == 0) return;
-    return visit({cuda::Tier::kBlock, task.types(),
-                  MakeGrid(device, form.statistics * t.writers, threads, layout.bytes(), resident),
-                  t});
+    return visit(
+        {cuda::Tier::kBlock, task.types(),
+         MakeGrid(task, device, form.statistics * t.writers, threads, layout.bytes(), resident),
+         t});
   }
 }
 

@@ -205,7 +205,7 @@ class TileEnumerator {
         device_, t.threads, shared_bytes,
         t.frozen ? kFrozenResidentThreads : TileResidentThreads(t.walk, task_.backward, packet_));
     if (resident < std::max(wanted, 1)) return 0;
-    Grid grid = MakeGrid(device_, t.blocks(), t.threads, shared_bytes, resident);
+    Grid grid = MakeGrid(task_, device_, t.blocks(), t.threads, shared_bytes, resident);
     grid.admits_early |= t.tier == Tier::kGrid;
     visit_({t.tier, types_, grid, TileTiling(t)});
     if (wanted == 1 && HoldMore(t)) visit_({t.tier, types_, grid, TileTiling(t)});

@@ -121,6 +121,7 @@ struct Grid {
   int shared_bytes;
   int resident;       // The blocks that fit one multiprocessor.
   bool admits_early;  // The next kernel may start beside this one.
+  int early_blocks;   // As in Operation.
 };
 
 struct Tiling {

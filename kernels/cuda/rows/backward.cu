@@ -85,42 +85,43 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
   walk.ForEachRow([&](const typename WalkT::Row& row) {
     const float mean = next_mean.Get(op.mean);
     const float inv_variance = next_inv_variance.Get(op.inv_variance);
-    const auto read = [&](int k, float(&x_hat)[kElements], float(&gradient)[kElements]) {
-      const Slot slot = walk.SlotOf(row.stage, k);
-      Move::Read(op.x, slot, x_hat);
-      Move::Read(op.dy, slot, gradient);
+    typename WalkT::PerColumn x_hat, gradient;
+    walk.Read(op.x, row, x_hat);
+    walk.Read(op.dy, row, gradient);
+    walk.ForEachPacket([&](int k) {
 #pragma unroll
-      for (float& value : x_hat) value = (value - mean) * inv_variance;
-      if (op.activation == Activation::kNone) return;
-      float z[kElements];
+      for (float& value : x_hat[k]) value = (value - mean) * inv_variance;
+    });
+    if (op.activation != Activation::kNone) {
+      walk.ForEachPacket([&](int k) {
+        float z[kElements];
 #pragma unroll
-      for (int j = 0; j < kElements; j += 4) {
-        float four[4];
-        bias(k, j).Unpack(four);
+        for (int j = 0; j < kElements; j += 4) {
+          float four[4];
+          bias(k, j).Unpack(four);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) z[j + i] = fmaf(x_hat[j + i], scale[k][j + i], four[i]);
-      }
-      if (op.residual.data != nullptr) Move::AddResidual(op, slot, z);
-      ActivationGradient(op, z, gradient);
-    };
+          for (int i = 0; i < 4; ++i) z[j + i] = fmaf(x_hat[k][j + i], scale[k][j + i], four[i]);
+        }
+        if (op.residual.data != nullptr) Move::AddResidual(op, walk.SlotOf(row.stage, k), z);
+        ActivationGradient(op, z, gradient[k]);
+      });
+    }
 
     Sums total{};
+    if (op.reduces && row.exists) {
+      walk.ForEachPacket([&](int k) {
+        if (!kPlain && walk.Mask(k) != kFullMask<kElements>) {
+          Blank(walk.Mask(k), 0, x_hat[k]);
+          Blank(walk.Mask(k), 0, gradient[k]);
+        }
 #pragma unroll
-    for (int k = 0; k < kPackets; ++k) {
-      if (!op.reduces || !row.exists || !walk.Holds(k)) continue;
-      float x_hat[kElements], gradient[kElements];
-      read(k, x_hat, gradient);
-      if (!kPlain && walk.Mask(k) != kFullMask<kElements>) {
-        Blank(walk.Mask(k), 0, x_hat);
-        Blank(walk.Mask(k), 0, gradient);
-      }
-#pragma unroll
-      for (int j = 0; j < kElements; ++j) {
-        const float moment = gradient[j] * x_hat[j];
-        columns[k][j] = {columns[k][j].gradient + gradient[j], columns[k][j].moment + moment};
-        total = {fmaf(gradient[j], scale[k][j], total.gradient),
-                 fmaf(moment, scale[k][j], total.moment)};
-      }
+        for (int j = 0; j < kElements; ++j) {
+          const float moment = gradient[k][j] * x_hat[k][j];
+          columns[k][j] = {columns[k][j].gradient + gradient[k][j], columns[k][j].moment + moment};
+          total = {fmaf(gradient[k][j], scale[k][j], total.gradient),
+                   fmaf(moment, scale[k][j], total.moment)};
+        }
+      });
     }
     ask(row.statistic + walk.StatisticStep());
     if (op.reduces) total = walk.MergeRow(row, total);
@@ -131,20 +132,16 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
     }
     const float offset = op.centered ? total.gradient * -op.share : 0;
     const float slope = total.moment * -op.share;
-    const int64_t start = RowStart(args, args.out_strides, row.statistic);
+    if (op.dresidual.data != nullptr) walk.Store(op.dresidual, row, gradient);
+    if (op.out.data == nullptr) return;
+    walk.ForEachPacket([&](int k) {
 #pragma unroll
-    for (int k = 0; k < kPackets; ++k) {
-      if (!walk.Holds(k)) continue;
-      float x_hat[kElements], gradient[kElements];
-      read(k, x_hat, gradient);
-      if (op.dresidual.data != nullptr)
-        Move::Store(op, op.dresidual, start + walk.Column(k), walk.Mask(k), gradient);
-#pragma unroll
-      for (int j = 0; j < kElements; ++j)
-        gradient[j] = fmaf(gradient[j], scale[k][j], fmaf(x_hat[j], slope, offset)) * inv_variance;
-      if (op.out.data != nullptr)
-        Move::Store(op, op.out, start + walk.Column(k), walk.Mask(k), gradient);
-    }
+      for (int j = 0; j < kElements; ++j) {
+        gradient[k][j] =
+            fmaf(gradient[k][j], scale[k][j], fmaf(x_hat[k][j], slope, offset)) * inv_variance;
+      }
+    });
+    walk.Store(op.out, row, gradient);
   });
   if (op.parameter_sums != nullptr) ReportColumns(args, walk, columns);
 }

@@ -19,12 +19,6 @@ class PendingParameters {
     if (operand.element_bytes == 2) LoadAs<uint16_t>(operand, offset);
   }
 
-  // This takes no registers, and spares the later load most of its wait.
-  NORMD_DEVICE static void Anticipate(const SmallOperand& operand, int offset) {
-    if (operand.data != nullptr)
-      Prefetch(static_cast<const char*>(operand.data) + int64_t{offset} * operand.element_bytes);
-  }
-
   NORMD_DEVICE void Get(const SmallOperand& operand, float (&values)[kElements]) const {
     WithParameterType(operand, [&]<typename T>(T) {
       Packet<T, kElements> packet;
@@ -71,42 +65,55 @@ __global__ void __launch_bounds__(DirectMostThreads(kPackets),
   const int64_t x_start = RowStart(args, args.x_strides, statistic);
   Enter(op);
 
-  RawPacket x[kPackets] = {};
+  const auto for_each_packet = [&](const auto& visit) {
 #pragma unroll
-  for (int k = 0; k < kPackets; ++k) {
-    if (column(k) < width) x[k] = Move::Load(op.x, x_start + column(k));
-  }
+    for (int k = 0; k < kPackets; ++k) {
+      if (column(k) >= width) break;
+      visit(k);
+    }
+  };
+  RawPacket x[kPackets] = {};
+  Move::LoadEach(op.x, [&](const auto& load) {
+#pragma unroll
+    for (int k = 0; k < kPackets; ++k) {
+      if (column(k) < width) x[k] = load(x_start + column(k));
+    }
+  });
   const Position at(op, statistic, 0);
   using Parameters = PendingParameters<kElements, kPlain>;
   const auto load = [&](const SmallOperand& operand, int k) {
     return Parameters(operand, at.In(operand) + column(k));
   };
   Parameters scale[kPackets], bias[kPackets];
-#pragma unroll
-  for (int k = 0; k < kPackets; ++k) {
-    if (column(k) >= width) break;
-    if (kLoadsAhead) {
+  if constexpr (kLoadsAhead) {
+    for_each_packet([&](int k) {
       scale[k] = load(op.scale, k);
       bias[k] = load(op.bias, k);
-    } else {
-      Parameters::Anticipate(op.scale, at.In(op.scale) + column(k));
-      Parameters::Anticipate(op.bias, at.In(op.bias) + column(k));
-    }
+    });
   }
 
   RowMoments<kTypes> moments;
   float count = 0;
+  // Packets of four are converted once, in place. Those of eight would take twice the registers.
+  constexpr bool kConvertsOnce = kElements == 4;
+  float converted[kPackets][kElements];
+  const auto unpack = [&](int k) {
+    Move::UnpackEach(op.x, [&](const auto& own) { own(x[k], converted[k]); });
+  };
+  if constexpr (kConvertsOnce) {
+    Move::UnpackEach(op.x, [&](const auto& own) {
 #pragma unroll
-  for (int k = 0; k < kPackets; ++k) {
-    if (column(k) >= width) break;
-    float values[kElements];
-    Move::Unpack(op.x, x[k], values);
-    if (k == 0) moments.SetPivot(values);
-    moments.Add(values);
+      for (int k = 0; k < kPackets; ++k) own(x[k], converted[k]);
+    });
+  }
+  for_each_packet([&](int k) {
+    if (!kConvertsOnce) unpack(k);
+    if (k == 0) moments.SetPivot(converted[k]);
+    moments.Add(converted[k]);
     count += kElements;
 #pragma unroll
-    for (uint32_t& word : x[k].word) Forget(word);
-  }
+    for (int i = 0; i < 4 && !kConvertsOnce; ++i) Forget(x[k].word[i]);
+  });
   const Moments total =
       MergeRowInBlock(args, row, lane, SharedAt<Moments>(0), moments.Result(count));
   const float unit = Move::Unit(op);
@@ -114,11 +121,10 @@ __global__ void __launch_bounds__(DirectMostThreads(kPackets),
   const float inv_variance = FastInverseDeviation(total.Spread(op) * unit * unit, op.epsilon);
 
   const int64_t out_start = RowStart(args, args.out_strides, statistic);
-#pragma unroll
-  for (int k = 0; k < kPackets; ++k) {
-    if (column(k) >= width) break;
-    float y[kElements], other[kElements];
-    Move::Unpack(op.x, x[k], y);
+  for_each_packet([&](int k) {
+    if (!kConvertsOnce) unpack(k);
+    float(&y)[kElements] = converted[k];
+    float other[kElements];
 #pragma unroll
     for (float& value : y) value = (value - mean) * (inv_variance * unit);
     if (op.scale.data != nullptr) {
@@ -131,8 +137,14 @@ __global__ void __launch_bounds__(DirectMostThreads(kPackets),
 #pragma unroll
       for (int j = 0; j < kElements; ++j) y[j] += other[j];
     }
-    Activate(op, y);
-    Move::Store(op, op.out, out_start + column(k), kFullMask<kElements>, y);
+    if (op.activation != Activation::kNone) Activate(op, y);
+    if (!kConvertsOnce) Move::Store(op, op.out, out_start + column(k), kFullMask<kElements>, y);
+  });
+  if constexpr (kConvertsOnce) {
+    Move::StoreEach(op, op.out, [&](const auto& store) {
+      for_each_packet(
+          [&](int k) { store(out_start + column(k), kFullMask<kElements>, converted[k]); });
+    });
   }
   if (lane != 0 || width == 0) return;
   Put(op.mean_out, at, mean * unit);
@@ -144,9 +156,10 @@ __global__ void __launch_bounds__(DirectMostThreads(kPackets),
 const void* DirectForwardKernel(Types types, int packets_per_thread, bool plain) {
   return PickTypes(types, [&]<typename T>(T) {
     return PickBool(plain, [&]<typename P>(P) {
-      return EntryPoint(packets_per_thread <= kDirectFewPackets
-                            ? DirectForward<T::value, kDirectFewPackets, P::value>
-                            : DirectForward<T::value, kDirectMostPackets, P::value>);
+      constexpr int kMost = DirectMostPackets(T::value);
+      return PickAmong<kDirectFewPackets, 2 * kDirectFewPackets, kMost>(
+          DirectKernelPackets(packets_per_thread),
+          []<typename N>(N) { return EntryPoint(DirectForward<T::value, N::value, P::value>); });
     });
   });
 }

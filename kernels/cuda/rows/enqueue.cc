@@ -81,7 +81,7 @@ absl::Status EnqueueColumnSum(const RowsTiling& t, BoundLaunch& bound) {
 void ListRowsKernels(Types types, bool plain, std::vector<const void*>& kernels) {
   kernels.push_back(RowsForwardKernel(types, plain));
   kernels.push_back(RowsBackwardKernel(types, plain));
-  for (const int packets : {kDirectFewPackets, kDirectMostPackets})
+  for (int packets = 1; packets <= DirectMostPackets(types); ++packets)
     kernels.push_back(DirectForwardKernel(types, packets, plain));
 }
 

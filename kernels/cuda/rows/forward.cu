@@ -7,13 +7,39 @@
 namespace normd::internal {
 namespace {
 
+// The moments of a thread's share of a row. Elements that are not its own are overwritten.
+template <Types kTypes, bool kPlain, typename WalkT>
+NORMD_DEVICE Moments OwnMoments(const WalkT& walk, typename WalkT::PerColumn& x) {
+  constexpr int kElements = PacketElements(kTypes);
+  RowMoments<kTypes> moments;
+  if constexpr (kPlain) {
+    if (walk.Holds(0)) moments.SetPivot(x[0]);
+  } else if (walk.Holds(0)) {
+    // A row's first packet may have a single value of ours, and then the next serves better.
+    const bool second = walk.Mask(0) != kFullMask<kElements> && walk.Holds(1);
+    const uint32_t mask = second ? walk.Mask(1) : walk.Mask(0);
+    float sample[kElements], ours = 0;
+#pragma unroll
+    for (int j = 0; j < kElements; ++j) {
+      sample[j] = second ? x[1][j] : x[0][j];
+      ours = mask >> j & 1 ? sample[j] : ours;
+    }
+    Blank(mask, ours, sample);
+    moments.SetPivot(sample);
+  }
+  walk.ForEachPacket([&](int k) {
+    if (!kPlain && walk.Mask(k) != kFullMask<kElements>) Blank(walk.Mask(k), moments.pivot(), x[k]);
+    moments.Add(x[k]);
+  });
+  return moments.Result(static_cast<float>(walk.Held()));
+}
+
 template <Types kTypes, bool kPlain>
 __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThreads)
     RowsForward(const __grid_constant__ RowsArgs args) {
   using Move = Mover<kTypes, kPlain>;
   using WalkT = RowsWalk<kTypes, kPlain, false>;
   constexpr int kElements = Move::kElements;
-  constexpr int kPackets = WalkT::kPackets;
   const Operation& op = args.op;
   WalkT walk(args);
   walk.Start();
@@ -21,34 +47,13 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
   walk.LoadParameters(op.scale, 1, scale);
   walk.LoadParameters(op.bias, 0, bias);
 
-  const auto reduce = [&](const typename WalkT::Row& row) {
-    RowMoments<kTypes> moments;
-    if (row.exists && walk.Holds(0)) {
-      // A row's first packet may have a single value of ours, and then the next serves better.
-      const int k = kPlain || walk.Mask(0) == kFullMask<kElements> || !walk.Holds(1) ? 0 : 1;
-      float x[kElements], ours = 0;
-      Move::Read(op.x, walk.SlotOf(row.stage, k), x);
-#pragma unroll
-      for (int j = 0; j < kElements; ++j) ours = walk.Mask(k) >> j & 1 ? x[j] : ours;
-      if (!kPlain) Blank(walk.Mask(k), ours, x);
-      moments.SetPivot(x);
-    }
-#pragma unroll
-    for (int k = 0; k < kPackets; ++k) {
-      if (!row.exists || !walk.Holds(k)) continue;
-      float x[kElements];
-      Move::Read(op.x, walk.SlotOf(row.stage, k), x);
-      if (!kPlain && walk.Mask(k) != kFullMask<kElements>) Blank(walk.Mask(k), moments.pivot(), x);
-      moments.Add(x);
-    }
-    return walk.MergeRow(row, moments.Result(static_cast<float>(walk.Held())));
-  };
-
   walk.ForEachRow([&](const typename WalkT::Row& row) {
+    typename WalkT::PerColumn values;
+    walk.Read(op.x, row, values);
     const float unit = Move::Unit(op);
     float mean = 0, inv_variance = 0;
     if (op.reduces) {
-      const Moments total = reduce(row);
+      const Moments total = walk.MergeRow(row, OwnMoments<kTypes, kPlain>(walk, values));
       mean = op.centered ? total.mean : 0;
       inv_variance = FastInverseDeviation(total.Spread(op) * unit * unit, op.epsilon);
     } else if (row.exists) {
@@ -58,18 +63,17 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
       mean = Move::InSteps(op, given_mean);
     }
     if (!row.exists) return;
-    const int64_t start = RowStart(args, args.out_strides, row.statistic);
+    if (op.applies) {
+      walk.ForEachPacket([&](int k) {
 #pragma unroll
-    for (int k = 0; k < kPackets; ++k) {
-      if (!op.applies || !walk.Holds(k)) continue;
-      float y[kElements];
-      Move::Read(op.x, walk.SlotOf(row.stage, k), y);
-#pragma unroll
-      for (int j = 0; j < kElements; ++j)
-        y[j] = fmaf((y[j] - mean) * (inv_variance * unit), scale[k][j], bias[k][j]);
-      if (op.residual.data != nullptr) Move::AddResidual(op, walk.SlotOf(row.stage, k), y);
-      Activate(op, y);
-      Move::Store(op, op.out, start + walk.Column(k), walk.Mask(k), y);
+        for (int j = 0; j < kElements; ++j)
+          values[k][j] =
+              fmaf((values[k][j] - mean) * (inv_variance * unit), scale[k][j], bias[k][j]);
+      });
+      walk.AddResidual(row, values);
+      if (op.activation != Activation::kNone)
+        walk.ForEachPacket([&](int k) { Activate(op, values[k]); });
+      walk.Store(op.out, row, values);
     }
     if (walk.lane == 0 && walk.part == 0) {
       const Position at(op, row.statistic, 0);

@@ -61,6 +61,34 @@ class RowsWalk {
     return statistic < (set + 1) * args_.rows_per_set;
   }
 
+  // Calls visit(k) for each packet that this thread holds.
+  template <typename Visit>
+  NORMD_DEVICE void ForEachPacket(const Visit& visit) const {
+#pragma unroll
+    for (int k = 0; k < kPackets; ++k) {
+      if (!Holds(k)) break;
+      visit(k);
+    }
+  }
+
+  NORMD_DEVICE void Read(const FullOperand& input, const Row& of, PerColumn& values) const {
+    Move::ReadEach(input, [&](const auto& read) {
+      ForEachPacket([&](int k) { read(SlotOf(of.stage, k), values[k]); });
+    });
+  }
+
+  NORMD_DEVICE void AddResidual(const Row& of, PerColumn& values) const {
+    if (op_.residual.data == nullptr) return;
+    ForEachPacket([&](int k) { Move::AddResidual(op_, SlotOf(of.stage, k), values[k]); });
+  }
+
+  NORMD_DEVICE void Store(const FullOperand& output, const Row& of, const PerColumn& values) const {
+    const int64_t start = RowStart(args_, args_.out_strides, of.statistic);
+    Move::StoreEach(op_, output, [&](const auto& store) {
+      ForEachPacket([&](int k) { store(start + Column(k), Mask(k), values[k]); });
+    });
+  }
+
   NORMD_DEVICE Slot SlotOf(Slot stage, int k) const {
     return stage + k * Threads() * Move::kSlotPitch;
   }
@@ -71,6 +99,10 @@ class RowsWalk {
       InboxOf(0).Open();
       InboxOf(1).Open();
       Inbox::AnnounceOpen();
+    }
+    if (IsEarly(op_) && Exists(first_statistic_)) {
+      const int64_t start = RowStart(args_, args_.x_strides, first_statistic_);
+      ForEachPacket([&](int k) { Anticipate(op_.x, start + Column(k)); });
     }
     Enter(op_);
 #pragma unroll 1
@@ -147,18 +179,20 @@ class RowsWalk {
             args_.shared.arrivals + turn * static_cast<int>(sizeof(uint64_t))};
   }
 
+  NORMD_DEVICE void Fetch(const FullOperand& input, const RowStrides& strides, int statistic,
+                          Slot stage) const {
+    const int64_t start = RowStart(args_, strides, statistic);
+    Move::FetchEach(op_, input, op_.applies, [&](const auto& fetch) {
+      ForEachPacket([&](int k) { fetch(start + Column(k), SlotOf(stage, k)); });
+    });
+  }
+
   NORMD_DEVICE void Prefetch(int statistic, Slot stage) const {
-    const auto fetch = [&](const FullOperand& input, const RowStrides& strides) {
-      const int64_t start = RowStart(args_, strides, statistic);
-#pragma unroll
-      for (int k = 0; k < kPackets; ++k) {
-        if (Holds(k)) Move::Fetch(op_, input, start + Column(k), SlotOf(stage, k), op_.applies);
-      }
-    };
     if (Exists(statistic)) {
-      fetch(op_.x, args_.x_strides);
-      if (kBackward) fetch(op_.dy, args_.dy_strides);
-      if (op_.residual.data != nullptr) fetch(op_.residual, args_.residual_strides);
+      Fetch(op_.x, args_.x_strides, statistic, stage);
+      if (kBackward) Fetch(op_.dy, args_.dy_strides, statistic, stage);
+      if (op_.residual.data != nullptr)
+        Fetch(op_.residual, args_.residual_strides, statistic, stage);
     }
     CommitCopies();
   }

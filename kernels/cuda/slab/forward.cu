@@ -50,6 +50,12 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     scales[channel] = scale.Get(op.scale, 1.0F);
     biases[channel] = bias.Get(op.bias);
   }
+  // These addresses are worked out while x is on its way.
+  const bool reports = thread == Threads() - 1 && writer == 0;
+  const Position own(op, statistic, 0);
+  uint32_t mean_offset = own.In(op.mean_out), inv_variance_offset = own.In(op.inv_variance_out);
+  Forget(mean_offset);
+  Forget(inv_variance_offset);
   AwaitCopies<0>();
 
   MomentSum<kTypes, 1> sum;
@@ -60,14 +66,18 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     sum.Add(x, kMask);
   }
   Moments* warps = SharedAt<Moments>(args.partials);
-  const Moments own = sum.Result(0).MergeLanes(5);
-  if (thread % kWarp == 0) warps[thread / kWarp] = own;
+  const Moments partial = sum.Result(0).MergeLanes(5);
+  if (thread % kWarp == 0) warps[thread / kWarp] = partial;
   __syncthreads();
   // Every warp merges for itself, which saves a second barrier.
   const int source = thread % (kMaxThreads / kWarp);
   const Moments total = (source * kWarp < Threads() ? warps[source] : Moments{}).MergeLanes(4);
   const float mean = op.centered ? total.mean : 0;
   const float inv_variance = FastInverseDeviation(total.Spread(op), op.epsilon);
+  if (reports) {
+    Put(op.mean_out, static_cast<int>(mean_offset), total.mean);
+    Put(op.inv_variance_out, static_cast<int>(inv_variance_offset), inv_variance);
+  }
 
   float gain[kElements], bias[kElements];
   reinterpret_cast<const Packet<float, kElements>*>(scales + column)->Unpack(gain);
@@ -83,10 +93,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     Activate(op, y);
     Move::Store(op, op.out, first + i * args.step_pitch, kMask, y);
   }
-  if (thread != Threads() - 1 || writer != 0) return;
-  const Position at(op, statistic, 0);
-  Put(op.mean_out, at, total.mean);
-  Put(op.inv_variance_out, at, inv_variance);
 }
 
 }  // namespace

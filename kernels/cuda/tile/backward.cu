@@ -112,6 +112,7 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   const Tile tile(args);
   const WalkT walk(tile);
   Ring<Move, true, WalkT, kHold> ring(args, walk);
+  ring.Anticipate();
   tile.Enter();
   tile.LoadChannels(
       true, [&] { ring.Start(); },

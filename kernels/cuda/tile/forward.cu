@@ -69,6 +69,7 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   const Tile tile(args);
   const WalkT walk(tile);
   Ring<Move, false, WalkT, kHold> ring(args, walk);
+  ring.Anticipate();
   tile.Enter();
   tile.LoadChannels(
       op.applies, [&] { ring.Start(); },

@@ -103,6 +103,7 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
   const Tile tile(args);
   const WalkT walk(tile);
   Ring<Move, true, WalkT, Hold::kNone> ring(args, walk);
+  ring.Anticipate();
   tile.Enter();
   tile.LoadChannels(
       true, [&] { ring.Start(); },

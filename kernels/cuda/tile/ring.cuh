@@ -34,6 +34,16 @@ class Ring {
         first_kept_(op_.applies ? walk.steps - args.slots : walk.steps),
         ahead_(walk.At(op_.reduces ? 0 : max(walk.steps - 1, 0))) {}
 
+  // This comes before Enter. Asking for more steps gains nothing.
+  NORMD_DEVICE void Anticipate() const {
+    if (!IsEarly(op_) || !op_.reduces) return;
+    auto at = ahead_;
+#pragma unroll
+    for (int i = 0; i < 2; ++i, walk_.Advance(at)) {
+      if (i < walk_.steps) internal::Anticipate(op_.x, walk_.Offset(at));
+    }
+  }
+
   // Starts the first copies of the way down or, if there is none, of the way back.
   NORMD_DEVICE void Start() {
     const int count = min(walk_.steps, kInFlight);
