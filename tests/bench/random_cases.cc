@@ -89,8 +89,8 @@ class CaseDrawer {
   }
 
   bool DrawVariant(Row& row) {
-    row.variant = Pick({"residual", "frozen", "out32", "out16", "over_c", "over_c", "over_c",
-                        "adaptive", "qk", "", "", ""});
+    row.variant = Pick({"residual", "frozen", "out32", "out32", "out16", "out16", "over_c",
+                        "over_c", "over_c", "adaptive", "qk", "", "", ""});
     const bool converts = row.variant.starts_with("out");
     if (converts) row.dtype = row.variant == "out32" ? DType::kFloat16 : DType::kFloat32;
     Descriptor& norm = row.norm;
@@ -106,10 +106,10 @@ class CaseDrawer {
     }
     norm.layout = Layout::kChannelsLast;
     if (OneIn(5)) norm.activation = Activation::kSilu;
-    const int64_t width =
-        row.variant == "qk"
-            ? Pick({64, 96, 128, 256})
-            : Round(Between(32, row.variant.empty() ? 4e5 : 16384), Pick({32, 32, 96, 160}));
+    int64_t width = row.variant == "qk" ? Pick({64, 96, 128, 256})
+                                        : Round(Between(32, row.variant.empty() ? 4e5 : 16384),
+                                                Pick({32, 32, 96, 160}));
+    if (row.variant != "qk" && OneIn(4)) width += Between(1, 32);
     const int64_t rows =
         Round(Between(1 << 16, 1 << 28) / SizeOf(row.dtype) / width, Pick({1, 1, 197, 77}));
     row.shape = {rows, width};

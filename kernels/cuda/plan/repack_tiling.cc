@@ -5,14 +5,15 @@
 namespace normd::internal {
 namespace {
 
+using Order = absl::InlinedVector<int, kMaxAxes>;
 using Stride = int64_t Copy::Axis::*;
 constexpr Stride kFrom = &Copy::Axis::from;
 constexpr Stride kTo = &Copy::Axis::to;
 
 // The numbers of some axes, innermost first. A broadcast axis has no place in memory, and is last.
 template <typename Axes>
-absl::InlinedVector<int, kMaxAxes> OrderBy(const Axes& axes, Stride stride) {
-  absl::InlinedVector<int, kMaxAxes> order(axes.size());
+Order OrderBy(const Axes& axes, Stride stride) {
+  Order order(axes.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {},
                     [&](int i) { return std::tuple(axes[i].*stride == 0, axes[i].*stride, i); });
@@ -109,7 +110,7 @@ class TileLayout {
   };
 
   // The parts over which a side's threads and steps are spread.
-  absl::InlinedVector<int, kMaxAxes> Walked(Stride stride, int vector) const {
+  Order Walked(Stride stride, int vector) const {
     auto order = OrderBy(parts_, stride);
     order.erase(std::remove(order.begin(), order.end(), vector), order.end());
     return order;
@@ -168,21 +169,58 @@ class TileLayout {
   int write_vector_ = -1;
 };
 
-// Tiles that run at the same time should be neighbours in both layouts, so that they share memory's
-// pages and sectors. Returns false if there are too many tiles to count.
-bool PlaceTiles(const Copy& copy, const Box& box, RepackShape& shape) {
-  const auto count = [&](int i) { return CeilDiv(copy.axes[i].extent, box[i]); };
-  auto order = OrderBy(copy.axes, kTo);
-  order.erase(std::remove_if(order.begin(), order.end(), [&](int i) { return count(i) == 1; }),
-              order.end());
-  const auto read_next =
-      std::ranges::min_element(order, {}, [&](int i) { return copy.axes[i].from; });
-  if (read_next != order.begin()) {
-    std::rotate(order.begin() + 1, read_next, read_next + 1);
-    if (count(order[1]) < count(order[0])) std::swap(order[0], order[1]);
-  }
-  int64_t tiles = 1;
+// About how many pages are in use at once, in both tensors, if `together` tiles that follow each
+// other in `order` run side by side.
+double PagesInUse(const Copy& copy, const Box& box, const Order& order, int64_t together) {
+  constexpr double kPageBytes = 2 << 20;
+  absl::InlinedVector<int64_t, kMaxAxes> extents;
+  for (size_t i = 0; i < copy.axes.size(); ++i) extents.push_back(box[i]);
   for (const int i : order) {
+    extents[i] = std::min(copy.axes[i].extent, box[i] * together);
+    together = CeilDiv(together, CeilDiv(copy.axes[i].extent, box[i]));
+  }
+  double total = 0;
+  for (const Stride stride : {kFrom, kTo}) {
+    double pages = 1;
+    for (size_t i = 0; i < extents.size(); ++i) {
+      const auto step = static_cast<double>(copy.axes[i].*stride * copy.element_bytes);
+      pages *= 1 + static_cast<double>(extents[i] - 1) * std::min(step / kPageBytes, 1.0);
+    }
+    total += pages;
+  }
+  return total;
+}
+
+// Tiles that run at the same time should be neighbours in both layouts, so that they share sectors
+// and rows of memory. That gives way if it needs more pages than address translation keeps at hand.
+Order OrderOfTiles(const Copy& copy, const Box& box, int64_t together) {
+  constexpr double kMostPages = 100;
+  const auto count = [&](int i) { return CeilDiv(copy.axes[i].extent, box[i]); };
+  const auto order_by = [&](Stride stride) {
+    Order order = OrderBy(copy.axes, stride);
+    order.erase(std::remove_if(order.begin(), order.end(), [&](int i) { return count(i) == 1; }),
+                order.end());
+    return order;
+  };
+  const Order reading = order_by(kFrom), writing = order_by(kTo);
+  Order best = writing;
+  if (!best.empty() && reading[0] != best[0]) {
+    const auto read_next = std::ranges::find(best, reading[0]);
+    std::rotate(best.begin() + 1, read_next, read_next + 1);
+    if (count(best[1]) < count(best[0])) std::swap(best[0], best[1]);
+  }
+  for (const Order& other : {writing, reading}) {
+    const double pages = PagesInUse(copy, box, best, together);
+    if (pages > kMostPages && PagesInUse(copy, box, other, together) < pages / 2) best = other;
+  }
+  return best;
+}
+
+// Returns false if there are too many tiles to count.
+bool PlaceTiles(const Copy& copy, const Box& box, int together, RepackShape& shape) {
+  const auto count = [&](int i) { return CeilDiv(copy.axes[i].extent, box[i]); };
+  int64_t tiles = 1;
+  for (const int i : OrderOfTiles(copy, box, together)) {
     const Copy::Axis& axis = copy.axes[i];
     if ((tiles *= count(i)) > kMaxCount) return false;
     shape.grid[shape.grid_rank++] = {Divisor::Of(count(i)), static_cast<int32_t>(box[i]),
@@ -200,7 +238,7 @@ struct Tiles {
 
 // Takes the largest box that both sides can walk. If whole axes leave only a small one, as a long
 // axis with no divisors does, then long axes are cut.
-std::optional<Tiles> PlanTiles(const Copy& copy, int64_t most, bool aligned) {
+std::optional<Tiles> PlanTiles(const Copy& copy, int64_t most, int places, bool aligned) {
   int64_t longest = most;
   for (int64_t volume = most;; volume = volume * 7 / 8) {
     if (volume < most * 3 / 5 && longest > kRepackThreads) {
@@ -214,7 +252,7 @@ std::optional<Tiles> PlanTiles(const Copy& copy, int64_t most, bool aligned) {
     const auto writing = layout.Writing();
     if (!reading || !writing) continue;
     tiles.shape = {.reading = *reading, .writing = *writing};
-    if (!PlaceTiles(copy, box, tiles.shape)) return std::nullopt;
+    if (!PlaceTiles(copy, box, places, tiles.shape)) return std::nullopt;
     return tiles;
   }
 }
@@ -226,8 +264,8 @@ std::optional<RepackLaunch> PlanRepack(const Copy& copy, const cuda::DeviceInfo&
   const int64_t most = kRepackThreads * RepackElementsPerThread(copy.element_bytes);
   // A small tensor takes smaller tiles, to keep the chip busy.
   const int64_t volume = copy.elements() < most * places / 2 ? most / 2 : most;
-  const std::optional<Tiles> tiles = PlanTiles(copy, volume, /*aligned=*/true);
-  const std::optional<Tiles> scalar = PlanTiles(copy, volume, /*aligned=*/false);
+  const std::optional<Tiles> tiles = PlanTiles(copy, volume, places, /*aligned=*/true);
+  const std::optional<Tiles> scalar = PlanTiles(copy, volume, places, /*aligned=*/false);
   if (!tiles || !scalar) return std::nullopt;
   // A block works out its threads' places once, and then takes tiles in turn.
   constexpr int kTilesPerBlock = 4;

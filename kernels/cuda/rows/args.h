@@ -7,6 +7,15 @@
 
 namespace normd::internal {
 
+// How much a rows kernel leaves out. Its time follows the length of its loop, and all three give
+// the same bits.
+enum class RowsCode : uint8_t {
+  kAny,
+  kPlain,  // There are no edges and no misaligned addresses.
+  // Besides, one launch does it all, there is no residual, and the statistics are packed float32.
+  kUsual,
+};
+
 // A tensor's strides on the kept axes, in elements.
 struct RowStrides {
   int64_t kept[kMaxKeptAxes];
@@ -38,8 +47,8 @@ struct RowsArgs {
 
 // These give null for a kernel that is not built. A plain kernel also needs parameters that are
 // packed, aligned and not float64.
-const void* RowsForwardKernel(Types types, bool plain);
-const void* RowsBackwardKernel(Types types, bool plain);
+const void* RowsForwardKernel(Types types, RowsCode code);
+const void* RowsBackwardKernel(Types types, RowsCode code);
 const void* DirectForwardKernel(Types types, int packets_per_thread, bool plain);
 const void* ColumnSumKernel(Types types);
 

@@ -1,11 +1,42 @@
 // The backward kernel of the rows walk: reduce, combine, apply, a row at a time.
 
 #include "kernels/cuda/activation.cuh"
-#include "kernels/cuda/pick.h"
 #include "kernels/cuda/rows/walk.cuh"
 
 namespace normd::internal {
 namespace {
+
+// The loads of a row's statistics.
+template <RowsCode kCode>
+class PendingStatistics {
+ public:
+  NORMD_DEVICE void Ask(const Operation& op, int statistic) {
+    const Position at(op, statistic, 0);
+    mean_ = Pending(op.mean, at);
+    inv_variance_ = Pending(op.inv_variance, at);
+  }
+  NORMD_DEVICE float Mean(const Operation& op) const { return mean_.Get(op.mean); }
+  NORMD_DEVICE float InvVariance(const Operation& op) const {
+    return inv_variance_.Get(op.inv_variance);
+  }
+
+ private:
+  Pending mean_, inv_variance_;
+};
+
+template <>
+class PendingStatistics<RowsCode::kUsual> {
+ public:
+  NORMD_DEVICE void Ask(const Operation& op, int statistic) {
+    if (op.mean.data != nullptr) mean_ = static_cast<const float*>(op.mean.data)[statistic];
+    inv_variance_ = static_cast<const float*>(op.inv_variance.data)[statistic];
+  }
+  NORMD_DEVICE float Mean(const Operation& /*op*/) const { return mean_; }
+  NORMD_DEVICE float InvVariance(const Operation& /*op*/) const { return inv_variance_; }
+
+ private:
+  float mean_ = 0, inv_variance_ = 0;
+};
 
 // Adds up the block's sums for each column, through the memory of its packets.
 template <typename WalkT, int kPackets, int kElements>
@@ -46,11 +77,13 @@ NORMD_DEVICE void ReportColumns(const RowsArgs& args, const WalkT& walk,
   }
 }
 
-template <Types kTypes, bool kPlain>
+template <Types kTypes, RowsCode kCode>
 __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThreads)
-    RowsBackward(const __grid_constant__ RowsArgs args) {
+    RowsBackward(const __grid_constant__ RowsArgs given) {
+  const RowsArgs& args = Narrowed<kCode>(given);
+  constexpr bool kPlain = kCode != RowsCode::kAny;
   using Move = Mover<kTypes, kPlain>;
-  using WalkT = RowsWalk<kTypes, kPlain, true>;
+  using WalkT = RowsWalk<kTypes, kCode, true>;
   constexpr int kElements = Move::kElements;
   constexpr int kPackets = WalkT::kPackets;
   using Floats = Packet<float, 4>;
@@ -58,12 +91,9 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
   WalkT walk(args);
   walk.Start();
   // A row's statistics are asked for one row ahead.
-  Pending next_mean, next_inv_variance;
+  PendingStatistics<kCode> next;
   const auto ask = [&](int statistic) {
-    if (!walk.Exists(statistic)) return;
-    const Position at(op, statistic, 0);
-    next_mean = Pending(op.mean, at);
-    next_inv_variance = Pending(op.inv_variance, at);
+    if (walk.Exists(statistic)) next.Ask(op, statistic);
   };
   ask(walk.FirstStatistic());
   // Only an activation needs the bias. No registers are left for it, so it waits in shared memory.
@@ -83,8 +113,8 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
   Sums columns[kPackets][kElements] = {};
 
   walk.ForEachRow([&](const typename WalkT::Row& row) {
-    const float mean = next_mean.Get(op.mean);
-    const float inv_variance = next_inv_variance.Get(op.inv_variance);
+    const float mean = next.Mean(op);
+    const float inv_variance = next.InvVariance(op);
     typename WalkT::PerColumn x_hat, gradient;
     walk.Read(op.x, row, x_hat);
     walk.Read(op.dy, row, gradient);
@@ -127,8 +157,8 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
     if (op.reduces) total = walk.MergeRow(row, total);
     if (!op.applies || !row.exists) return;
     if (op.given_sums != nullptr) {
-      const Partial& given = op.given_sums[row.statistic];
-      total = {static_cast<float>(given.first), static_cast<float>(given.second)};
+      const Partial& sums = op.given_sums[row.statistic];
+      total = {static_cast<float>(sums.first), static_cast<float>(sums.second)};
     }
     const float offset = op.centered ? total.gradient * -op.share : 0;
     const float slope = total.moment * -op.share;
@@ -148,9 +178,9 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
 
 }  // namespace
 
-const void* RowsBackwardKernel(Types types, bool plain) {
-  return PickTypes(types, [&]<typename T>(T) {
-    return EntryPoint(plain ? RowsBackward<T::value, true> : RowsBackward<T::value, false>);
+const void* RowsBackwardKernel(Types types, RowsCode code) {
+  return PickRows(types, code, []<typename T, typename C>(T, C) {
+    return EntryPoint(RowsBackward<T::value, C::value>);
   });
 }
 

@@ -59,12 +59,33 @@ bool IsPlain(const RowShare& t, const BoundLaunch& bound) {
          aligned(bound.op.bias);
 }
 
+// Whether a statistic's number is its place in `operand`, which holds float32.
+bool IsPacked(const Operation& op, const SmallOperand& operand, int64_t statistics) {
+  const int64_t inner = op.kept_inner.value;
+  const int64_t middle = op.kept_middle.value;
+  const auto [outer_stride, middle_stride, inner_stride] = operand.kept_stride;
+  return operand.data == nullptr ||
+         (operand.dtype == DType::kFloat32 && (inner == 1 || inner_stride == 1) &&
+          (middle == 1 || middle_stride == inner) &&
+          (statistics == inner * middle || outer_stride == inner * middle));
+}
+
+RowsCode CodeOf(const RowsTiling& t, const BoundLaunch& bound) {
+  if (!IsPlain(t, bound)) return RowsCode::kAny;
+  const Operation& op = bound.op;
+  bool usual = op.reduces && op.applies && op.residual.data == nullptr &&
+               op.dresidual.data == nullptr && op.partials == nullptr && op.given_sums == nullptr;
+  for (const SmallOperand& operand : {op.mean, op.inv_variance, op.mean_out, op.inv_variance_out})
+    usual &= IsPacked(op, operand, bound.form.statistics);
+  return usual ? RowsCode::kUsual : RowsCode::kPlain;
+}
+
 }  // namespace
 
 absl::Status Enqueue(const RowsTiling& t, BoundLaunch& bound) {
   RowsArgs args = MakeArgs(t, bound);
   const auto kernel = bound.launch.backward ? RowsBackwardKernel : RowsForwardKernel;
-  return bound.enqueue(kernel(bound.tiling().types, IsPlain(t, bound)), &args);
+  return bound.enqueue(kernel(bound.tiling().types, CodeOf(t, bound)), &args);
 }
 
 absl::Status Enqueue(const DirectTiling& t, BoundLaunch& bound) {
@@ -79,8 +100,10 @@ absl::Status EnqueueColumnSum(const RowsTiling& t, BoundLaunch& bound) {
 }
 
 void ListRowsKernels(Types types, bool plain, std::vector<const void*>& kernels) {
-  kernels.push_back(RowsForwardKernel(types, plain));
-  kernels.push_back(RowsBackwardKernel(types, plain));
+  for (const RowsCode code : {RowsCode::kAny, RowsCode::kPlain, RowsCode::kUsual}) {
+    kernels.push_back(RowsForwardKernel(types, code));
+    kernels.push_back(RowsBackwardKernel(types, code));
+  }
   for (int packets = 1; packets <= DirectMostPackets(types); ++packets)
     kernels.push_back(DirectForwardKernel(types, packets, plain));
 }

@@ -1,7 +1,6 @@
 // The forward kernel of the rows walk: reduce, combine, apply, a row at a time.
 
 #include "kernels/cuda/activation.cuh"
-#include "kernels/cuda/pick.h"
 #include "kernels/cuda/rows/walk.cuh"
 
 namespace normd::internal {
@@ -34,11 +33,13 @@ NORMD_DEVICE Moments OwnMoments(const WalkT& walk, typename WalkT::PerColumn& x)
   return moments.Result(static_cast<float>(walk.Held()));
 }
 
-template <Types kTypes, bool kPlain>
+template <Types kTypes, RowsCode kCode>
 __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThreads)
-    RowsForward(const __grid_constant__ RowsArgs args) {
+    RowsForward(const __grid_constant__ RowsArgs given) {
+  const RowsArgs& args = Narrowed<kCode>(given);
+  constexpr bool kPlain = kCode != RowsCode::kAny;
   using Move = Mover<kTypes, kPlain>;
-  using WalkT = RowsWalk<kTypes, kPlain, false>;
+  using WalkT = RowsWalk<kTypes, kCode, false>;
   constexpr int kElements = Move::kElements;
   const Operation& op = args.op;
   WalkT walk(args);
@@ -76,18 +77,17 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
       walk.Store(op.out, row, values);
     }
     if (walk.lane == 0 && walk.part == 0) {
-      const Position at(op, row.statistic, 0);
-      Put(op.mean_out, at, mean * unit);
-      Put(op.inv_variance_out, at, inv_variance);
+      Put(op.mean_out, walk.PlaceIn(op.mean_out, row.statistic), mean * unit);
+      Put(op.inv_variance_out, walk.PlaceIn(op.inv_variance_out, row.statistic), inv_variance);
     }
   });
 }
 
 }  // namespace
 
-const void* RowsForwardKernel(Types types, bool plain) {
-  return PickTypes(types, [&]<typename T>(T) {
-    return EntryPoint(plain ? RowsForward<T::value, true> : RowsForward<T::value, false>);
+const void* RowsForwardKernel(Types types, RowsCode code) {
+  return PickRows(types, code, []<typename T, typename C>(T, C) {
+    return EntryPoint(RowsForward<T::value, C::value>);
   });
 }
 

@@ -55,8 +55,9 @@ class RowMoments {
 // partial from each warp. The whole block must call it.
 template <typename P>
 NORMD_DEVICE P MergeRowInBlock(const RowsArgs& args, int row, int lane, P* area, const P& own) {
-  const P partial = own.MergeLanes(args.lane_shift);
-  if (args.threads_per_row.value <= kWarp) return partial;
+  if (args.threads_per_row.value < kWarp) return own.MergeLanes(args.lane_shift);
+  const P partial = own.MergeLanes(5);
+  if (args.threads_per_row.value == kWarp) return partial;
   if (threadIdx.x % kWarp == 0) area[threadIdx.x / kWarp] = partial;
   __syncthreads();
   const int warps = args.threads_per_row.value / kWarp;

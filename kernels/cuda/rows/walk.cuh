@@ -2,16 +2,35 @@
 #define KERNELS_CUDA_ROWS_WALK_CUH_
 
 #include "kernels/cuda/cluster.cuh"
+#include "kernels/cuda/pick.h"
 #include "kernels/cuda/rows/row.cuh"
 
 namespace normd::internal {
+
+// The same arguments, with what `kCode` promises of them written as constants. The compiler then
+// drops the branches on those.
+template <RowsCode kCode>
+NORMD_DEVICE decltype(auto) Narrowed(const RowsArgs& given) {
+  if constexpr (kCode == RowsCode::kUsual) {
+    RowsArgs args = given;
+    Operation& op = args.op;
+    op.reduces = op.applies = true;
+    op.residual.data = op.dresidual.data = nullptr;
+    op.partials = nullptr;
+    op.given_sums = nullptr;
+    return args;
+  } else {
+    return given;
+  }
+}
 
 // The walk for parameters that differ along the statistic, as in layer norm. Some threads share a
 // row, or a part of a wide one, and each holds up to kPackets of its packets. They keep those
 // columns from row to row, and so keep their parameters and parameter sums in registers, while
 // later rows arrive in shared memory.
-template <Types kTypes, bool kPlain, bool kBackward>
+template <Types kTypes, RowsCode kCode, bool kBackward>
 class RowsWalk {
+  static constexpr bool kPlain = kCode != RowsCode::kAny;
   using Move = Mover<kTypes, kPlain>;
   static constexpr int kElements = Move::kElements;
 
@@ -59,6 +78,11 @@ class RowsWalk {
   NORMD_DEVICE int StatisticStep() const { return args_.splits.value * args_.rows_per_step; }
   NORMD_DEVICE bool Exists(int statistic) const {
     return statistic < (set + 1) * args_.rows_per_set;
+  }
+
+  // Where a row's value lies in a tensor of statistics.
+  NORMD_DEVICE int PlaceIn(const SmallOperand& operand, int statistic) const {
+    return kCode == RowsCode::kUsual ? statistic : Position(op_, statistic, 0).In(operand);
   }
 
   // Calls visit(k) for each packet that this thread holds.
@@ -228,6 +252,15 @@ class RowsWalk {
   int round_ = 0;
   uint32_t masks_ = 0;
 };
+
+// Returns pick(types, code), with each as a constant.
+template <typename Pick>
+const void* PickRows(Types types, RowsCode code, const Pick& pick) {
+  return PickTypes(types, [&](auto some_types) {
+    return PickAmong<RowsCode::kAny, RowsCode::kPlain, RowsCode::kUsual>(
+        code, [&](auto a_code) { return pick(some_types, a_code); });
+  });
+}
 
 }  // namespace normd::internal
 
