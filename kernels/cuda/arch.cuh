@@ -34,7 +34,10 @@ NORMD_DEVICE void AdmitSuccessor() {
 }
 
 // Keeps the compiler from holding on to what it has worked out from `word`, which takes registers.
-NORMD_DEVICE void Forget(uint32_t& word) { asm volatile("" : "+r"(word)); }
+template <typename Word>
+NORMD_DEVICE void Forget(Word& word) {
+  asm volatile("" : "+r"(word));
+}
 
 // An address in shared memory. As plain numbers, these cost one register and
 // no conversion in the inner loops.

@@ -43,8 +43,12 @@ class OrderingTest : public testing::Test {
     const reference::Result expected = example.Expected();
     const auto& all = schedule.launches;
     for (auto late = all.begin(); late != all.end(); ++late) {
-      // This one runs beside the launch before it by design, and follows that launch's wait.
-      if (std::holds_alternative<internal::ColumnSumLaunch>(*late)) continue;
+      // These run beside the launch before them by design, and follow that launch's wait.
+      const auto* repack = std::get_if<internal::RepackLaunch>(&*late);
+      if (std::holds_alternative<internal::ColumnSumLaunch>(*late) ||
+          (repack != nullptr && repack->runs_beside)) {
+        continue;
+      }
       internal::Schedule part = schedule;
       Must(cudaMemcpy(memory.get(), start.data(), bytes, cudaMemcpyDefault));
       Must(cudaDeviceSynchronize());
@@ -95,6 +99,7 @@ TEST_F(OrderingTest, NoKernelOfAnyFamilyStartsBeforeTheOneAheadHasFinished) {
       MakeExample(Kind::kGroup, Layout::kChannelsFirst, DType::kFloat32, {2, 8, 700}, Noise(1), 2);
   scattered.Backward({DType::kFloat32, {2, 8, 700}, {5600, 1, 8}}, Noise(2)).spec.output_strides = {
       6000, 750, 1};
+  scattered.Set(kX, {DType::kFloat32, {2, 8, 700}, {5608, 701, 1}}, Noise(1));
   const Problem problem = *Problem::Create(scattered.spec);
   for (const auto tier : {cuda::Tier::kBlock, cuda::Tier::kGeneral, cuda::Tier::kSmall}) {
     const internal::Schedule schedule = *internal::MakeSchedule(problem.form(), device, tier);

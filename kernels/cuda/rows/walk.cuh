@@ -147,6 +147,11 @@ class RowsWalk {
       if (stages <= 3) AwaitCopies<2>();
       if (stages <= 2) AwaitCopies<1>();
       if (stages <= 1) AwaitCopies<0>();
+      // The longer loops have no registers for what follows from the column and the masks.
+      if constexpr (kCode != RowsCode::kUsual) {
+        Forget(column_);
+        Forget(masks_);
+      }
       here.exists = Exists(here.statistic);
       use(here);
       Prefetch(here.statistic + stages * StatisticStep(), here.stage);

@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   // These addresses are worked out while x is on its way.
   const bool reports = thread == Threads() - 1 && writer == 0;
   const Position own(op, statistic, 0);
-  uint32_t mean_offset = own.In(op.mean_out), inv_variance_offset = own.In(op.inv_variance_out);
+  int mean_offset = own.In(op.mean_out), inv_variance_offset = own.In(op.inv_variance_out);
   Forget(mean_offset);
   Forget(inv_variance_offset);
   AwaitCopies<0>();
@@ -75,8 +75,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const float mean = op.centered ? total.mean : 0;
   const float inv_variance = FastInverseDeviation(total.Spread(op), op.epsilon);
   if (reports) {
-    Put(op.mean_out, static_cast<int>(mean_offset), total.mean);
-    Put(op.inv_variance_out, static_cast<int>(inv_variance_offset), inv_variance);
+    Put(op.mean_out, mean_offset, total.mean);
+    Put(op.inv_variance_out, inv_variance_offset, inv_variance);
   }
 
   float gain[kElements], bias[kElements];
