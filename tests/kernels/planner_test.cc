@@ -1,5 +1,8 @@
 // The planner is a pure function, so this needs no GPU.
 
+#include <filesystem>
+
+#include "kernels/cuda/plan/cost.h"
 #include "kernels/cuda/plan/schedule.h"
 #include "normd/kernels/cpu.h"
 #include "tests/bench/random_cases.h"
@@ -152,6 +155,34 @@ TEST(PlannerTest, RepackingKeepsToItsLimit) {
   broadcast.inputs[kX] = {DType::kFloat32, {1 << 14, 2, 1 << 14}, {0, 1, 0}};
   EXPECT_LT(cpu::WorkspaceBytes(*Problem::Create(broadcast)), 64 << 20);
   EXPECT_LT(ScheduleOf(broadcast).workspace_bytes, 64 << 20);
+}
+
+// The sweep holds times from an H100, of shapes that the cost weights were not fitted to.
+TEST(PlannerTest, TheChosenPlanIsNearTheFastestThatWasTimed) {
+  const std::filesystem::path beside_source =
+      std::filesystem::path(__FILE__).parent_path() / "../bench/small_sweep.csv";
+  // A bundle has no sources, and runs its tests from its own root.
+  const auto problems = bench::ReadSweep(exists(beside_source) ? beside_source.string()
+                                                               : "tests/bench/small_sweep.csv");
+  ASSERT_OK(problems.status());
+  double logs = 0;
+  for (const bench::SweptProblem& swept : *problems) {
+    const internal::Task task = *internal::FindTask(swept.problem.form());
+    std::map<double, double> time_by_cost;
+    double best = INFINITY;
+    internal::ForEachTiling(task, kH100, [&](const internal::Tiling& t) {
+      const auto timed = swept.microseconds.find(Describe(t));
+      if (timed == swept.microseconds.end()) return;
+      time_by_cost.emplace(internal::Cost(task, t, kH100), timed->second);
+      best = std::min(best, timed->second);
+    });
+    ASSERT_GE(2 * time_by_cost.size(), swept.microseconds.size())
+        << swept.label << " has other tilings now, so the sweep must be run again";
+    EXPECT_LT(time_by_cost.begin()->second / best, 1.5) << swept.label;
+    logs += std::log(time_by_cost.begin()->second / best);
+  }
+  ASSERT_GE(problems->size(), 80);
+  EXPECT_LT(std::exp(logs / static_cast<double>(problems->size())), 1.04);
 }
 
 TEST(PlannerTest, OneMemoryLayoutHasOnePlanHoweverItIsDescribed) {

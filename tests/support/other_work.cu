@@ -16,10 +16,11 @@ __device__ int64_t Nanoseconds() {
   return now;
 }
 
-__global__ void Occupy(volatile int* flags, int64_t limit) {
+// The flag that stops it lies in device memory. Polling the host's would hold up other kernels.
+__global__ void Occupy(volatile int* started, const volatile int* stop, int64_t limit) {
   if (threadIdx.x == 0) {
-    flags[1 + blockIdx.x] = 1;
-    for (const int64_t end = Nanoseconds() + limit; Nanoseconds() < end && flags[0] == 0;)
+    started[blockIdx.x] = 1;
+    for (const int64_t end = Nanoseconds() + limit; Nanoseconds() < end && *stop == 0;)
       __nanosleep(1000);
   }
   __syncthreads();
@@ -37,27 +38,28 @@ __global__ void Late(const uint4* from, uint4* to, size_t count) {
 
 Occupier::Occupier(int multiprocessors, std::chrono::nanoseconds limit) {
   Must(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
-  void* memory = nullptr;
-  Must(cudaMallocHost(&memory, (1 + multiprocessors) * sizeof(int)));
-  flags_ = static_cast<int*>(memory);
-  std::fill_n(flags_, 1 + multiprocessors, 0);
+  Must(cudaMallocHost(&started_, multiprocessors * sizeof(int)));
+  std::fill_n(started_, multiprocessors, 0);
+  Must(cudaMalloc(&stop_, sizeof(int)));
+  Must(cudaMemsetAsync(stop_, 0, sizeof(int), stream_));
   // With all of a multiprocessor's shared memory, a block has it to itself.
   int shared_bytes = 0;
   Must(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
   Must(cudaFuncSetAttribute(Occupy, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-  Occupy<<<multiprocessors, 512, shared_bytes, stream_>>>(flags_, limit.count());
+  Occupy<<<multiprocessors, 512, shared_bytes, stream_>>>(started_, stop_, limit.count());
   Must(cudaPeekAtLastError());
   for (int block = 0; block < multiprocessors; ++block) {
-    while (flags_[1 + block] == 0 && running()) {
+    while (static_cast<volatile int*>(started_)[block] == 0 && running()) {
     }
   }
 }
 
 Occupier::~Occupier() {
-  flags_[0] = 1;
+  Must(cudaMemset(stop_, 1, sizeof(int)));
   Must(cudaStreamSynchronize(stream_));
   Must(cudaStreamDestroy(stream_));
-  Must(cudaFreeHost(const_cast<int*>(flags_)));
+  Must(cudaFreeHost(started_));
+  Must(cudaFree(stop_));
 }
 
 void CopyLate(const void* from, void* to, size_t bytes, cudaStream_t stream) {

@@ -23,8 +23,8 @@ class Occupier {
 
  private:
   cudaStream_t stream_ = nullptr;
-  volatile int* flags_ =
-      nullptr;  // The order to stop, and then one for each block that has started.
+  int* started_ = nullptr;  // One for each block, on the host.
+  int* stop_ = nullptr;
 };
 
 // Lets the next kernel start at once, and only much later copies `bytes`, a multiple of 16.

@@ -37,11 +37,9 @@ struct Workload {
   double setup = 1;             // A block's set-up, against that of a plain tile.
   double serial_setup = 1;      // Likewise for one of its threads.
   double merge_length;          // The partials that one thread merges while memory waits.
-  double step_use = 1;          // The share of the blocks' steps that have work.
   double lane_use = 1;          // The share of a step's packets that exist.
   double parameter_bytes;       // What is read of scale and bias for each element.
   int statistics_per_block = 1;
-  int held;
   Hold hold;
   bool ragged;
   bool splits_sectors;
@@ -68,7 +66,6 @@ Workload WorkloadOf(const Task& task, const TileTiling& t, const Tiling& tiling)
   w.merge_length =
       If(task.reduces, t.slices * t.width / (1.0 * std::min(threads, kWarp * t.groups())));
   w.statistics_per_block = t.groups();
-  w.held = t.held;
   w.hold = HoldOf(t, threads);
   w.ragged = t.ragged();
   return w;
@@ -98,8 +95,6 @@ Workload WorkloadOf(const Task& /*task*/, const RowsTiling& t, const Tiling& til
   w.slots = t.stages;
   w.packets_in_flight *= t.stages;
   w.dropped = If(tiling.tier == Tier::kSplit);
-  w.step_use =
-      static_cast<double>(t.rows.rows_per_set) / (1.0 * t.splits * t.steps * t.rows_per_step);
   w.parameter_bytes = 8.0 / t.steps;
   w.rereads = t.rereads;
   return w;
@@ -122,7 +117,6 @@ Workload WorkloadOf(const Task& task, const ColumnsTiling& t, const Tiling& tili
   w.serial_setup = std::ceil(static_cast<double>(t.columns.depth) / tiling.grid.threads);
   w.merge_length =
       t.rows_per_step * t.width / (1.0 * std::min(tiling.grid.threads, kWarp * t.width));
-  w.step_use = static_cast<double>(t.tiles()) / static_cast<double>(tiling.grid.blocks * t.rounds);
   w.lane_use = static_cast<double>(t.columns.depth * t.columns.inner) /
                static_cast<double>(t.tiles_per_outer() * t.steps * tiling.grid.threads *
                                    PacketElements(tiling.types));
@@ -213,7 +207,6 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
       .too_few_warps = moved / (together * warps),
       .single_stage = If(w.slots == 1 && w.steps > 1, moved),
       .too_much_in_flight = moved * Past(std::log2(in_flight / 48e3), 0),
-      .few_waves = moved / waves,
       .few_blocks_together = moved / together,
       .long_tail = moved / std::sqrt(waves),
       .many_steps = moved * std::log2(w.steps + 1) / 8,
@@ -243,14 +236,12 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
           If(combines, tiling.team() / 1e2 + blocks * w.statistics_per_block * 48 / bandwidth),
       .parameter_sums = 2 * parameter_sums / bandwidth,
       .column_sum = If(w.rereads, memory + static_cast<double>(task.form.statistics) / 128),
-      .holding = waves * w.held * (task.backward ? 2 : 1) * warps / 256,
       .not_narrow = If(!narrow, moved),
-      .narrow_issue = If(narrow, issue),
-      .narrow_short_segments = If(narrow, moved * Past(128 / segment, 1)),
       .second_launch = If(tiling.collects()),
-      .uneven_steps = moved * (1 / w.step_use - 1),
       .idle_lanes = moved * (1 / w.lane_use - 1),
       .parameter_loads = elements * w.parameter_bytes / bandwidth,
+      .round_trips = waves * w.steps * w.packets_per_step / w.packets_in_flight,
+      .column_sum_waves = If(w.rereads, static_cast<double>(task.form.count) / kWarp / chips),
       .parameter_sum_launch = If(parameter_sums > 0),
       .launch = 1,
   };

@@ -25,8 +25,6 @@ struct CostTerms {
   double single_stage;
   // More bytes in flight than memory can serve in order.
   double too_much_in_flight;
-  // Too few waves to even out the blocks' progress.
-  double few_waves;
   // Too few blocks on a multiprocessor to overlap reads with writes.
   double few_blocks_together;
   // The time for which the last blocks run alone.
@@ -81,22 +79,18 @@ struct CostTerms {
   double parameter_sums;
   // Reading x and dy again for dscale and dbias.
   double column_sum;
-  // Moving packets to registers and back.
-  double holding;
   // Any but a narrow holding block, which streams better than its few warps suggest.
   double not_narrow;
-  // The instructions of a narrow holding block.
-  double narrow_issue;
-  // Half-used lines, which its few requests in flight cannot hide.
-  double narrow_short_segments;
   // The end of one launch and the start of the next, in place of a barrier.
   double second_launch;
-  // Threads that have nothing to do in a block's last step or tile.
-  double uneven_steps;
   // Threads that hold fewer packets of a row than the others.
   double idle_lanes;
   // Reading the parameters again for every row.
   double parameter_loads;
+  // The times that a thread waits for memory, one after another.
+  double round_trips;
+  // The many small blocks that read wide rows again.
+  double column_sum_waves;
   // The launch that adds up dscale and dbias.
   double parameter_sum_launch;
   // Any launch at all. It puts the kernels' times on one scale.
@@ -120,7 +114,6 @@ inline constexpr NamedTerm kCostTerms[] = {
     NORMD_TERM(too_few_warps),
     NORMD_TERM(single_stage),
     NORMD_TERM(too_much_in_flight),
-    NORMD_TERM(few_waves),
     NORMD_TERM(few_blocks_together),
     NORMD_TERM(long_tail),
     NORMD_TERM(many_steps),
@@ -148,14 +141,12 @@ inline constexpr NamedTerm kCostTerms[] = {
     NORMD_TERM(combine_partials),
     NORMD_TERM(parameter_sums),
     NORMD_TERM(column_sum),
-    NORMD_TERM(holding),
     NORMD_TERM(not_narrow),
-    NORMD_TERM(narrow_issue),
-    NORMD_TERM(narrow_short_segments),
     NORMD_TERM(second_launch),
-    NORMD_TERM(uneven_steps),
     NORMD_TERM(idle_lanes),
     NORMD_TERM(parameter_loads),
+    NORMD_TERM(round_trips),
+    NORMD_TERM(column_sum_waves),
     NORMD_TERM(parameter_sum_launch),
     NORMD_TERM(launch),
 };

@@ -4,6 +4,7 @@
 #define KERNELS_CUDA_PLAN_FIT_H_
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <numeric>
 #include <utility>
@@ -81,8 +82,10 @@ inline int Places(const cuda::DeviceInfo& device, int each, int cluster) {
   constexpr int kGroup = 17;
   if (cluster <= 2) return device.multiprocessors * each;
   const int last = std::max(device.multiprocessors % kGroup - 3, 0);
+  // Groups really have 16 or 18, which only a cluster of an odd size can tell.
+  const int usable = std::has_single_bit<unsigned>(cluster) ? kGroup : kGroup - 1;
   const int clusters =
-      device.multiprocessors / kGroup * (kGroup * each / cluster) + last * each / cluster;
+      device.multiprocessors / kGroup * (usable * each / cluster) + last * each / cluster;
   return std::max(1, clusters) * cluster;
 }
 

@@ -51,6 +51,18 @@ class Box {
   }
 
  private:
+  // How far the box can reach on one axis, given the others. Byte offsets within it have 32 bits.
+  int64_t Reach(size_t axis) const {
+    const auto step = [&](size_t i) {
+      return std::max(copy_.axes[i].from, copy_.axes[i].to) * copy_.element_bytes;
+    };
+    int64_t left = std::numeric_limits<uint32_t>::max() - 64;
+    for (size_t i = 0; i < extents_.size(); ++i)
+      left -= i == axis ? 0 : (extents_[i] - 1) * step(i);
+    // A stride must also fit its own 31 bits.
+    return step(axis) > kMaxCount ? 1 : left / step(axis) + 1;
+  }
+
   // Widens the box until `stretch` of its elements lie together in one layout, if there is room.
   void Grow(Stride stride, int64_t stretch) {
     for (const int i : OrderBy(copy_.axes, stride)) {
@@ -58,14 +70,11 @@ class Box {
       const int64_t others =
           std::accumulate(extents_.begin(), extents_.end(), int64_t{1}, std::multiplies()) /
           extents_[i];
-      // Byte offsets within a tile have 32 bits.
-      const int64_t reach =
-          kMaxCount / kMaxAxes / copy_.element_bytes / std::max(axis.from, axis.to) + 1;
       const int64_t whole =
           axis.extent <= longest_
               ? axis.extent
               : RoundUp<int64_t>(CeilDiv(axis.extent, CeilDiv(axis.extent, longest_)), 8);
-      int64_t wanted = std::min({whole, stretch, volume_ / others, reach});
+      int64_t wanted = std::min({whole, stretch, volume_ / others, Reach(i)});
       if (wanted < whole && wanted > kRepackVector)
         wanted -= wanted % (wanted > 16 ? 16 : kRepackVector);
       extents_[i] = std::max(extents_[i], wanted);
