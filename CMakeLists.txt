@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
-project(normd VERSION 0.1.0 LANGUAGES C CXX)
+project(normd VERSION 0.1.0 LANGUAGES C CXX
+  DESCRIPTION "Batch, group, instance, layer and RMS normalization for CUDA and the CPU")
 
 include(CheckLanguage)
 include(GNUInstallDirs)
@@ -36,7 +37,9 @@ add_compile_options(
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized;-Wno-restrict>"
   "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wthread-safety>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${NORMD_WERROR}>>:-Werror>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-lineinfo>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>"
+  # Line numbers serve profilers, and would more than double a wheel's size.
+  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<NOT:$<BOOL:${SKBUILD}>>>:-lineinfo>")
 
 if(NORMD_CUDA)
   if(NORMD_CUDA_ARCHS STREQUAL "release")
@@ -61,7 +64,6 @@ endif()
 
 find_package(absl REQUIRED)
 find_package(Threads REQUIRED)
-find_package(OpenMP COMPONENTS CXX)
 
 add_subdirectory(kernels)
 if(NORMD_SERVICE)

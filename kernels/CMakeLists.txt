@@ -1,5 +1,6 @@
 add_library(normd_kernels
-  cpu/copy.cc cpu/cpu.cc cpu/dense_run.cc cpu/halves.cc cpu/layer_run.cc cpu/spans.cc cpu/walks.cc
+  cpu/copy.cc cpu/cpu.cc cpu/dense_run.cc cpu/halves.cc cpu/layer_run.cc cpu/spans.cc
+  cpu/thread_pool.cc cpu/walks.cc
   general/program.cc op/names.cc op/operands.cc
   cuda/plan/columns_tilings.cc cuda/plan/cost.cc cuda/plan/repack_tiling.cc cuda/plan/rows_tilings.cc
   cuda/plan/schedule.cc cuda/plan/sequence.cc cuda/plan/slab_tilings.cc cuda/plan/task.cc
@@ -12,7 +13,7 @@ target_include_directories(normd_kernels
 target_compile_features(normd_kernels PUBLIC cxx_std_20)
 target_link_libraries(normd_kernels
   PUBLIC absl::inlined_vector absl::span absl::status absl::statusor absl::strings
-  PRIVATE absl::function_ref)
+  PRIVATE absl::function_ref Threads::Threads)
 
 # Only the source may fuse a multiply and an add. Left to the compilers, two
 # copies of one loop could round differently, and break the same-bits promise.
@@ -21,13 +22,6 @@ target_compile_options(normd_kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
 set_source_files_properties(cpu/halves.cc cpu/spans.cc PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-trapping-math")
-
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(normd_kernels PRIVATE OpenMP::OpenMP_CXX)
-else()
-  message(WARNING "No OpenMP: each problem on the CPU will use one thread")
-  target_compile_options(normd_kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-unknown-pragmas>)
-endif()
 
 if(NORMD_CUDA)
   target_sources(normd_kernels PRIVATE
@@ -47,3 +41,5 @@ if(NORMD_CUDA)
     target_link_libraries(kernels_example PRIVATE normd::kernels)
   endif()
 endif()
+
+add_subdirectory(c)

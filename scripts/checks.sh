@@ -15,7 +15,7 @@ other_build() {
 clang_build() {
   local name=$1 wanted=$2 flags=$3
   shift 3
-  need_packages clang-19 libclang-rt-19-dev libomp-19-dev llvm-19
+  need_packages clang-19 libclang-rt-19-dev llvm-19
   other_build "$name" "$wanted" -DCMAKE_C_COMPILER=clang-19 -DCMAKE_CXX_COMPILER=clang++-19 \
     -DCMAKE_CXX_FLAGS="$flags -gline-tables-only -Wno-pass-failed" -DNORMD_WERROR=ON -DNORMD_TCMALLOC=OFF "$@"
 }
@@ -26,8 +26,7 @@ sanitize() {
   export NORMD_TEST_THINNING=${NORMD_TEST_THINNING:-2}
   clang_build asan all "$memory_checks"
   ctest --test-dir "$build/asan" --output-on-failure --no-tests=error
-  # Without OpenMP, whose run-time library is not built for it.
-  clang_build tsan engine_test -fsanitize=thread -DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON
+  clang_build tsan engine_test -fsanitize=thread
   # Its shadow memory does not fit some kernels' address randomization.
   TSAN_OPTIONS=suppressions=$PWD/tests/server/tsan.supp \
     setarch -R "$build/tsan/bin/engine_test" --gtest_brief=1 --gtest_repeat=5

@@ -5,13 +5,13 @@ build=$1
 
 sources() { git ls-files --cached --others --exclude-standard "$@"; }
 
-sources '*.cc' '*.h' '*.cu' '*.cuh' | xargs clang-format-19 --dry-run --Werror
+sources '*.c' '*.cc' '*.h' '*.cu' '*.cuh' | xargs clang-format-19 --dry-run --Werror
 sources '*.sh' run .ci/run | xargs shellcheck -x
 buf lint proto
 for released in tests/compat/*/proto.json; do buf breaking proto --against "$released"; done
 ruff check -q
 ruff format -q --check
-python -m mypy tests/bench client/python/src client/python/hatch_build.py
+python -m mypy tests/bench client/python/src kernels/python/src client/python/hatch_build.py
 [[ -z $(gofmt -l client/examples) ]]
 rubocop --only Lint,Layout --format quiet client/examples
 

@@ -31,6 +31,10 @@ if(NORMD_CUDA)
   target_sources(kernels_test PRIVATE kernels/gpu_test.cc kernels/ordering_test.cc)
 endif()
 
+if(TARGET normd_c)
+  normd_test(c_test LIBRARIES normd_c SOURCES kernels/c_api_test.cc)
+endif()
+
 if(NORMD_SERVICE)
   normd_test(engine_test LIBRARIES normd_engine SOURCES
     server/admission_test.cc server/arrival_gate_test.cc server/engine_test.cc server/pool_test.cc

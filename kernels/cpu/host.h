@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/cpu/thread_pool.h"
 #include "kernels/general/steps.h"
 #include "normd/kernels/elements.h"
 
@@ -30,10 +31,9 @@ void ParallelFor(int threads, int64_t items, const Body& body) {
     for (int64_t i = 0; i < items; ++i) body(i);
     return;
   }
-  // Several shares for each thread, in case some cores are busy elsewhere.
-  [[maybe_unused]] const int64_t share = std::max<int64_t>(1, items / (int64_t{threads} * 8));
-#pragma omp parallel for num_threads(threads) schedule(dynamic, share)
-  for (int64_t i = 0; i < items; ++i) body(i);
+  ShareOut(threads, items, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) body(i);
+  });
 }
 
 // Inlined whole, the step sheds the offsets of the operands that it does not use.

@@ -3,6 +3,7 @@
 #ifndef KERNELS_CUDA_SMALL_OPERANDS_CUH_
 #define KERNELS_CUDA_SMALL_OPERANDS_CUH_
 
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include "kernels/cuda/arch.cuh"
@@ -86,7 +87,21 @@ struct PendingChannel {
   }
 };
 
-// On the tuned path, every small output is float32.
+// Running statistics that are updated in place may have any float type.
+NORMD_DEVICE void PutAnyType(const SmallOperand& operand, const Position& position, float value) {
+  const int offset = position.In(operand);
+  if (operand.element_bytes == 4) {
+    static_cast<float*>(operand.data)[offset] = value;
+  } else if (operand.element_bytes == 8) {
+    static_cast<double*>(operand.data)[offset] = value;
+  } else if (operand.dtype == DType::kFloat16) {
+    static_cast<__half*>(operand.data)[offset] = __float2half_rn(value);
+  } else if (operand.data != nullptr) {
+    static_cast<__nv_bfloat16*>(operand.data)[offset] = __float2bfloat16_rn(value);
+  }
+}
+
+// On the tuned path, every other small output is float32.
 NORMD_DEVICE void Put(const SmallOperand& operand, int offset, float value) {
   if (operand.data != nullptr) static_cast<float*>(operand.data)[offset] = value;
 }

@@ -40,22 +40,25 @@ Dims DenseInOrderOf(const TensorSpec& x) {
   return dense;
 }
 
+bool MayOverlapItself(const TensorSpec& tensor) {
+  if (tensor.Elements() == 0) return false;
+  int64_t covered = 1;
+  for (const int64_t axis : InnermostFirst(tensor.strides)) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] < covered) return true;
+    covered += (tensor.shape[axis] - 1) * tensor.strides[axis];
+  }
+  return false;
+}
+
 absl::Status CheckOutputStrides(const TensorSpec& out) {
   if (out.strides.size() != out.shape.size() || !out.Validate("").ok()) {
     return Invalid("output_strides is ", ToString(out.strides),
                    "; expected a stride for each axis of ", ToString(out.shape),
                    ", none negative, with offsets below 2^48");
   }
-  if (out.Elements() == 0) return absl::OkStatus();
-  int64_t covered = 1;
-  for (const int64_t axis : InnermostFirst(out.strides)) {
-    if (out.shape[axis] > 1 && out.strides[axis] < covered) {
-      return Invalid("output_strides is ", ToString(out.strides), ", which may overlap for shape ",
-                     ToString(out.shape), "; expected each stride to step over the axes inside it");
-    }
-    covered += (out.shape[axis] - 1) * out.strides[axis];
-  }
-  return absl::OkStatus();
+  if (!MayOverlapItself(out)) return absl::OkStatus();
+  return Invalid("output_strides is ", ToString(out.strides), ", which may overlap for shape ",
+                 ToString(out.shape), "; expected each stride to step over the axes inside it");
 }
 
 class Binder {
@@ -156,8 +159,14 @@ class Binder {
     specs_[kDscale] = {dtype, gradient_shape(kScale, kBias)};
     specs_[kDbias] = {dtype, gradient_shape(kBias, kScale)};
     specs_[kSavedMeanOut] = specs_[kSavedInvVarianceOut] = {dtype, statistic_shape_};
-    specs_[kRunningMeanOut] = {dtype, specs_[kRunningMean].shape};
-    specs_[kRunningVarianceOut] = {dtype, specs_[kRunningVariance].shape};
+    for (const auto& [old, updated] : {std::pair(kRunningMean, kRunningMeanOut),
+                                       std::pair(kRunningVariance, kRunningVarianceOut)}) {
+      specs_[updated] = spec_.running_in_place ? specs_[old] : TensorSpec{dtype, specs_[old].shape};
+      if (form_.has(updated) && MayOverlapItself(specs_[updated])) {
+        return Invalid(Name(old), ".strides is ", ToString(specs_[old].strides),
+                       "; expected memory for each element, since it is updated in place");
+      }
+    }
     specs_[kShardOut] = ShardSpec(statistic_shape_[0]);
     return absl::OkStatus();
   }
@@ -179,8 +188,8 @@ class Binder {
       case OperandShape::kRunning:
         return BindRunning(operand);
       case OperandShape::kShard:
-        return Expect(tensor.dtype == DType::kFloat64 && tensor.strides.empty() &&
-                          tensor.shape == specs_[kShardOut].shape,
+        return Expect(tensor.dtype == DType::kFloat64 && tensor.shape == specs_[kShardOut].shape &&
+                          IsRowMajor(tensor.shape, tensor.EffectiveStrides()),
                       operand, specs_[kShardOut].shape,
                       "dense float64 with a row for each channel: ");
       case OperandShape::kLikeX:

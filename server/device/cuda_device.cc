@@ -4,6 +4,7 @@
 #include <cstring>
 #include <limits>
 
+#include "absl/strings/escaping.h"
 #include "normd/kernels/cuda_status.h"
 #include "normd/kernels/status.h"
 #include "server/device/cuda_stream.h"
@@ -167,6 +168,8 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpu(int index, const DeviceOptions& 
   std::array<char, 32> bus_id{};
   NORMD_CUDA(cudaDeviceGetPCIBusId(bus_id.data(), bus_id.size(), index));
   device->bus_id = bus_id.data();
+  device->uuid = absl::BytesToHexString({properties.uuid.bytes, sizeof(properties.uuid.bytes)});
+  for (const int place : {8, 13, 18, 23}) device->uuid.insert(place, "-");
   if (properties.memoryPoolsSupported != 0) NORMD_RETURN_IF_ERROR(device->OpenHeap());
   void* memory = nullptr;
   NORMD_RETURN_IF_ERROR(

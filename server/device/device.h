@@ -89,6 +89,7 @@ class Device {
   std::string name;
   std::string description;
   std::string bus_id;  // A GPU's PCI address.
+  std::string uuid;    // Likewise only for a GPU.
   size_t total_bytes = 0;
   std::shared_ptr<Pool> host_pool;
   // Null where kernels work in host memory.

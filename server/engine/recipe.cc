@@ -16,11 +16,11 @@ class Key {
  public:
   Key(const ProblemSpec& spec, bool synchronized) {
     bytes.reserve(256);
-    const auto& [pass, norm, inputs, outputs, output_strides] = spec;
+    const auto& [pass, norm, inputs, outputs, output_strides, running_in_place] = spec;
     const auto& [kind, layout, groups, axes, epsilon, mode, momentum, biased, activation, alpha,
                  dtype, scale] = norm;
-    Add(synchronized, pass, outputs, output_strides, kind, layout, groups, axes, epsilon, mode,
-        momentum, biased, activation, alpha, dtype, scale);
+    Add(synchronized, pass, outputs, output_strides, running_in_place, kind, layout, groups, axes,
+        epsilon, mode, momentum, biased, activation, alpha, dtype, scale);
     for (const auto& input : inputs) Add(input);
   }
 

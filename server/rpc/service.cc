@@ -43,6 +43,7 @@ v1::GetServerInfoResponse Describe(const Backend& backend) {
     v1::DeviceInfo& entry = *info.add_devices();
     entry.set_name(device->name);
     entry.set_description(device->description);
+    entry.set_uuid(device->uuid);
     entry.set_host_memory_bytes(device->host_pool->capacity());
     if (device->device_pool) entry.set_device_memory_bytes(device->device_pool->capacity());
     gpu |= device->device_pool != nullptr;

@@ -6,6 +6,7 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -19,6 +20,11 @@ ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("NORMD_BUILD_DIR", ROOT / "build"))
 REQUIRE_GPU = os.environ.get("NORMD_REQUIRE_GPU") == "1"
 DTYPES = [None, torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int8]
+
+# The native module comes from the build, for this process and those that it starts.
+sys.path.insert(0, str(BUILD / "python"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.getenv("PYTHONPATH")]))
+sys.path.append(str(ROOT / "tests/bench"))
 
 POOL = descriptor_pool.DescriptorPool()
 DESCRIPTORS = descriptor_pb2.FileDescriptorSet.FromString(
@@ -137,6 +143,15 @@ def start_server(*flags, program=BUILD / "bin/normd"):
 def _gpu():
     if not torch.cuda.is_available():
         (pytest.fail if REQUIRE_GPU else pytest.skip)("no GPU")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("_gpu")
+        # PyTorch's side of a comparison must not be the rough one.
+        torch.backends.cudnn.allow_tf32 = False
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -54,9 +54,12 @@ def chart_values():
 def signatures():
     """Each public callable's parameters, as `name KIND` or `name KIND default`."""
     callables = {}
-    for module in (normd, normd.torch):
+    for module in (normd, normd.torch, normd.torch.functional):
         for name in module.__all__:
-            value = callables[f"{module.__name__}.{name}"] = getattr(module, name)
+            value = getattr(module, name)
+            if inspect.ismodule(value):
+                continue
+            callables[f"{module.__name__}.{name}"] = value
             for member, method in inspect.getmembers(value, inspect.isfunction):
                 # A layer's methods are torch.nn's.
                 if not member.startswith("_") and module is normd:

@@ -1,8 +1,10 @@
 """What a user installs, used from outside the checkout."""
 
 import os
+import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from conftest import BUILD, ROOT, needs, output_of, start_server
@@ -27,37 +29,70 @@ def installed(tmp_path_factory):
         yield folder / "root/usr", server
 
 
+def without_the_build(**variables):
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A repository of today's files, whether or not they are committed."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in output_of("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m a"):
+        output_of("git", *command.split(), cwd=folder)
+    return folder
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_python_package(installed, tmp_path, source):
+def test_the_python_packages(installed, repository, tmp_path, source):
     output_of(sys.executable, "-m", "venv", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
-    # A repository of today's files, whether or not they are committed.
-    repository = tmp_path / "repository"
-    for folder in ("proto", "client/python"):
-        shutil.copytree(
-            ROOT / folder,
-            repository / folder,
-            ignore=shutil.ignore_patterns("*.binpb", "__pycache__"),
-        )
+    # The GPU's kernels take minutes to compile, and the other tests have done that.
+    building = {"env": without_the_build(CMAKE_ARGS="-DNORMD_CUDA=OFF"), "timeout": 900}
     if source == "wheel":
         output_of(
-            python, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, repository / "client/python"
+            repository / "run",
+            "wheel",
+            **building | {"env": building["env"] | {"NORMD_BUILD_DIR": str(tmp_path)}},
         )
-        (target,) = tmp_path.glob("normd-*.whl")
+        client, kernels = sorted(tmp_path.glob("dist/*.whl"))
+        assert "-cp310-abi3-" in kernels.name
     else:
-        for command in (
-            "init",
-            "add .",
-            "-c user.name=test -c user.email=test@localhost commit -m test",
-        ):
-            output_of("git", *command.split(), cwd=repository)
-        target = f"git+file://{repository}#subdirectory=client/python"
-    output_of(python, "-m", "pip", "install", target)
-    shutil.rmtree(repository)
-    printed = output_of(
-        python, "-I", "-c", CALL, env=os.environ | {"NORMD_SERVER": installed[1].address}
-    )
-    assert printed.startswith(f"[-0.5, 0.5] {tmp_path}/venv")
+        client, kernels = (
+            f"git+file://{repository}#subdirectory={folder}/python"
+            for folder in ("client", "kernels")
+        )
+
+    def call(server):
+        environment = without_the_build(NORMD_SERVER=server)
+        return output_of(python, "-I", "-c", CALL, env=environment, cwd=tmp_path)
+
+    output_of(python, "-m", "pip", "install", client, **building)
+    assert call(installed[1].address).startswith(f"[-0.5, 0.5] {tmp_path}/venv")
+    with pytest.raises(AssertionError, match="needs the normd-kernels package"):
+        call("local")
+    output_of(python, "-m", "pip", "install", kernels, **building)
+    assert call("local").startswith("[-0.5, 0.5]")
+    (module,) = tmp_path.glob("venv/**/normd_kernels/_native.abi3.so")
+    libraries = re.findall(r"=> (/\S+)", output_of("ldd", module))
+    outside = {Path(one).name.partition(".")[0] for one in libraries if str(tmp_path) not in one}
+    assert outside <= {"libc", "libm", "libdl", "libpthread", "librt", "libgcc_s", "libstdc++"}
+
+
+def test_a_c_program_builds_through_pkg_config(installed, tmp_path):
+    (description,) = installed[0].glob("lib*/**/pkgconfig/normd.pc")
+    library = description.parents[1] / "libnormd.so"
+    flags = output_of("pkg-config", "--cflags", "--libs", description).split()
+    strict = ["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+    output_of("cc", *strict, ROOT / "kernels/c/example.c", "-o", tmp_path / "example", *flags)
+    printed = output_of(tmp_path / "example", env={"LD_LIBRARY_PATH": str(library.parent)})
+    assert printed == "y = -0.5 0.5 -0.5 0.5, mean = 3 12\n"
+    exported = output_of("nm", "-D", "--defined-only", "--format=just-symbols", library).split()
+    assert [name for name in exported if not name.startswith("normd_")] == []
+    assert "cuda" not in output_of("ldd", library)
 
 
 def test_another_cmake_project_links_both_libraries(installed, tmp_path):

@@ -8,7 +8,6 @@ import normd
 import normd.torch
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
 
@@ -30,9 +29,14 @@ each_layer = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def client(server):
+def remote(server):
     with normd.Client(server.address) as opened:
         yield opened
+
+
+@pytest.fixture(params=["remote", "local"])
+def client(request):
+    return normd.Local() if request.param == "local" else request.getfixturevalue("remote")
 
 
 def twins(client, name, args, options):
@@ -51,10 +55,7 @@ def step(module, x, dy):
 
 
 @each_layer
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_each_layer_matches_its_twin(request, client, name, args, options, shape, device):
-    if device == "cuda":
-        request.getfixturevalue("_gpu")
+def test_each_layer_matches_its_twin(client, name, args, options, shape, device):
     ours, theirs = (module.to(device) for module in twins(client, name, args, options))
     for training in (True, True, False):
         x, dy = torch.randn(2, *shape, device=device)
@@ -103,13 +104,13 @@ def test_a_gradient_penalty_matches_the_twin(client, name, args, options, shape,
 
 @pytest.mark.usefixtures("_gpu")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_cuda_tensors_go_by_ipc_and_get_the_wires_bits(server, client, second_server, dtype):
+def test_cuda_tensors_go_by_ipc_and_get_the_wires_bits(server, remote, second_server, dtype):
     x, dy = (
         torch.randn(8, 64, 56, 56, device="cuda", dtype=dtype).to(memory_format=torch.channels_last)
         for _ in "xy"
     )
     layer = nn.GroupNorm(8, 64).cuda()
-    by_ipc = step(normd.torch.convert(copy.deepcopy(layer), client), x, dy)
+    by_ipc = step(normd.torch.convert(copy.deepcopy(layer), remote), x, dy)
     page = urllib.request.urlopen(f"http://{server.metrics}/metrics").read().decode()
     assert re.search(r"^normd_regions [1-9]", page, re.M)
     with normd.Client(second_server.address) as no_ipc:
@@ -117,10 +118,10 @@ def test_cuda_tensors_go_by_ipc_and_get_the_wires_bits(server, client, second_se
     assert by_ipc[0].is_contiguous(memory_format=torch.channels_last)
 
 
-def test_a_pretrained_resnet_keeps_its_top_five(client):
+def test_a_pretrained_resnet_keeps_its_top_five(remote):
     timm = pytest.importorskip("timm")
     theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    ours = normd.torch.convert(copy.deepcopy(theirs), client)
+    ours = normd.torch.convert(copy.deepcopy(theirs), remote)
     assert sum(isinstance(module, normd.torch.BatchNorm2d) for module in ours.modules()) == 20
     # Smooth blobs of colour, at eight scales.
     images = torch.cat(
@@ -164,31 +165,3 @@ def test_training_follows_pytorchs_loss_curve(client):
     actual = curve(normd.torch.convert(copy.deepcopy(theirs), client))
     assert_close(actual, curve(theirs), rtol=1e-3, atol=1e-4)
     assert actual[-1] < actual[0] / 2
-
-
-def run_rank(rank, addresses, folder):
-    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
-    x, dy, state = torch.load(folder / "inputs")
-    layer = normd.torch.SyncBatchNorm(4, client=normd.Client(addresses[rank]))
-    layer.load_state_dict(state)
-    x, dy = x.split([2, 5])[rank], dy.split([2, 5])[rank]
-    torch.save(step(layer, x, dy), folder / str(rank))
-    torch.save(penalty_gradients(layer, x, dy)[1], folder / f"penalty{rank}")
-    dist.destroy_process_group()
-
-
-def test_two_processes_match_one_batch_norm(server, second_server, client, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    whole = twins(client, "BatchNorm1d", (4,), {})[1]
-    x, dy = torch.randn(2, 7, 4, 9) * 3 + 1
-    torch.save((x, dy, whole.state_dict()), tmp_path / "inputs")
-    torch.multiprocessing.spawn(run_rank, ([server.address, second_server.address], tmp_path), 2)
-    (y0, grads0, state0), (y1, grads1, state1) = (torch.load(tmp_path / rank) for rank in "01")
-    y, grads, state = step(whole, x, dy)
-    joined = [torch.cat([grads0[0], grads1[0]]), grads0[1] + grads1[1], grads0[2] + grads1[2]]
-    assert_close(
-        (torch.cat([y0, y1]), joined, state0), (y, list(grads), state), rtol=1e-4, atol=1e-4
-    )
-    assert_close(state0, state1, rtol=0, atol=0)
-    penalties = torch.cat([torch.load(tmp_path / f"penalty{rank}") for rank in "01"])
-    assert_close(penalties, penalty_gradients(whole, x, dy)[1], rtol=1e-4, atol=1e-4)

@@ -49,11 +49,11 @@ NORMD_DEVICE void Report(const Tile& tile, const WalkT& walk, const Tile::Channe
   if (op.partials != nullptr) {
     op.partials[tile.first_statistic + channel.group] = total.Widen(op.x_quant_scale);
   } else if (op.old_mean.data != nullptr) {
-    Put(op.new_mean, at,
-        Blend(walk.Table(kOldMeanColumn, channel.index), mean, op.keep, op.momentum));
-    Put(op.new_variance, at,
-        Blend(walk.Table(kOldVarianceColumn, channel.index), spread * op.unbias, op.keep,
-              op.momentum));
+    PutAnyType(op.new_mean, at,
+               Blend(walk.Table(kOldMeanColumn, channel.index), mean, op.keep, op.momentum));
+    PutAnyType(op.new_variance, at,
+               Blend(walk.Table(kOldVarianceColumn, channel.index), spread * op.unbias, op.keep,
+                     op.momentum));
   }
 }
 

@@ -2,10 +2,11 @@
 
 from ._aio import AsyncClient, AsyncStream
 from ._calls import Norm, Result, Sync
-from ._client import Client, default_client
+from ._client import Client
 from ._connection import Tls
 from ._errors import Error, InvalidArgumentError, NotFoundError
-from ._functions import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from ._functions import batch_norm, default_client, group_norm, instance_norm, layer_norm, rms_norm
+from ._local import Local
 from ._shared import SharedMemory
 from ._stream import Stream
 from ._tensors import Handle, InRegion
@@ -18,6 +19,7 @@ __all__ = [
     "Handle",
     "InRegion",
     "InvalidArgumentError",
+    "Local",
     "Norm",
     "NotFoundError",
     "Result",

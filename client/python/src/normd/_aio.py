@@ -8,12 +8,12 @@ from typing import Any
 from ._calls import Call, Result
 from ._client import Client
 from ._connection import Tls
-from ._operations import Operations
+from ._operations import RemoteOperations
 from ._shared import SharedMemory
 from ._stream import Stream
 from ._tensors import Array, Handle
 
-AsyncOperations = Operations[Coroutine[Any, Any, Array], Coroutine[Any, Any, Result]]
+AsyncOperations = RemoteOperations[Coroutine[Any, Any, Array], Coroutine[Any, Any, Result]]
 
 
 class AsyncStream(AsyncOperations):

@@ -68,7 +68,7 @@ class Result:
 
     arrays: dict[str, Array]
     handles: dict[str, Handle]
-    #: The API's Timing message.
+    #: The API's Timing message, or None from Local.
     timing: Any
 
     def __getattr__(self, name: str) -> Array:
@@ -139,6 +139,8 @@ class Call:
     def _encode(self, name: str, value: Any) -> Any:
         if name == "outputs":
             return [enum_value("Output", output) for output in value]
+        if name == "output_strides":
+            return value
         if name == "sync":
             return dataclasses.asdict(value)
         if name in _SHARDS:
@@ -152,6 +154,8 @@ class Call:
 
     def _direct(self, name: str, target: Array | InRegion, x: Tensor, norm: Norm) -> None:
         """Has the server write y or dx straight into a region. Any other is copied there."""
+        if not isinstance(target, np.ndarray | InRegion):
+            raise TypeError(f"{name} goes into a {type(target).__name__}; expected a NumPy array")
         if isinstance(target, np.ndarray) and not target.flags.writeable:
             raise ValueError(f"the array for {name} is read-only; expected one to write to")
         if name not in ("y", "dx", "dresidual"):

@@ -1,5 +1,7 @@
 import functools
 import os
+import secrets
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 from ._calls import Call, Places, Result
 from ._connection import Connection, Tls
 from ._errors import from_grpc
-from ._operations import Operations
+from ._operations import RemoteOperations
 from ._proto import message_class
 from ._shared import SharedMemory
 from ._stream import Stream
@@ -17,8 +19,11 @@ from ._tensors import Array, Handle, InRegion, decode, flatten, to_handle
 
 _CHUNK_BYTES = 2 << 20
 
+#: A PyTorch operator takes only plain values, and so names its client by a key.
+BY_KEY: "weakref.WeakValueDictionary[str, Client]" = weakref.WeakValueDictionary()
 
-class Client(Operations[Array, Result]):
+
+class Client(RemoteOperations[Array, Result]):
     """A blocking client. Thread-safe.
 
     `address` is HOST:PORT or unix:PATH, or a list; dns:///NAME:PORT stands for all of NAME's
@@ -38,9 +43,22 @@ class Client(Operations[Array, Result]):
     ) -> None:
         if address is None:
             address = os.environ.get("NORMD_SERVER", "127.0.0.1:50051")
+            if address == "local":
+                raise ValueError(
+                    "NORMD_SERVER is local, which names no server; use normd.default_client() or "
+                    "normd.Local(), or give an address"
+                )
         addresses = address.split(",") if isinstance(address, str) else address
         token = os.environ.get("NORMD_TOKEN") if token is None else token
         self._connection = Connection(addresses, tls, token, timeout, retries)
+        self._settings: dict[str, Any] = {
+            "address": addresses,
+            "tls": tls,
+            "timeout": timeout,
+            "retries": retries,
+        }
+        self._key = f"{','.join(addresses)}#{secrets.token_hex(4)}"
+        BY_KEY[self._key] = self
         self._shared: dict[str, SharedMemory] = {}
         self._places = Places(self._locate, lambda handle: self._ask("Delete", handle=handle))
 
@@ -60,6 +78,10 @@ class Client(Operations[Array, Result]):
     def __deepcopy__(self, _memo: object) -> "Client":
         """So that a model that holds one can be copied."""
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The token is left out, so an unpickled client takes NORMD_TOKEN."""
+        return functools.partial(Client, **self._settings), ()
 
     def _run(self, call: Call, pick: Callable[[Result], object]) -> Any:
         return pick(call.finish(self._connection.call(call.method, call.request, call.stateful)))
@@ -135,12 +157,3 @@ class Client(Operations[Array, Result]):
     def unregister(self, name: str) -> None:
         self._shared.pop(name, None)
         self._ask("UnregisterRegion", name=name)
-
-
-@functools.cache
-def default_client() -> Client:
-    """The client of the module's own functions, made on first use."""
-    return Client()
-
-
-os.register_at_fork(after_in_child=default_client.cache_clear)

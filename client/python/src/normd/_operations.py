@@ -1,4 +1,4 @@
-"""The calls that blocking clients, asyncio clients and streams all have."""
+"""The calls that blocking clients, asyncio clients, streams and Local all have."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -35,26 +35,27 @@ def rms_epsilon(eps: float | None, float64: bool) -> float:
     return float(np.finfo(np.float64 if float64 else np.float32).eps) if eps is None else eps
 
 
-def _as_tensor(value: Tensor) -> Tensor:
-    return value if isinstance(value, Handle | InRegion) else np.asarray(value)
-
-
 class Operations(ABC, Generic[ArrayT, ResultT]):
     """The five norms take the arguments of torch.nn.functional's, and `out` for y."""
 
-    _places: Places
+    @abstractmethod
+    def _call(
+        self, method: str, norm: Norm, arguments: dict[str, Any], pick: Callable[[Result], object]
+    ) -> Any:
+        """Makes the call, and gives pick(result) in this client's way."""
 
     @abstractmethod
-    def _run(self, call: Call, pick: Callable[[Result], object]) -> Any: ...
+    def _describe(self, x: Any) -> tuple[Sequence[int], str]:
+        """The shape of a tensor, and the name of its type."""
 
     def _result(self, method: str, norm: Norm, x: Tensor, **arguments: Any) -> ResultT:
-        call = Call(method, norm, {"x": _as_tensor(x), **arguments}, self._places)
-        result: ResultT = self._run(call, lambda result: result)
+        result: ResultT = self._call(method, norm, {"x": x, **arguments}, lambda result: result)
         return result
 
     def _array(self, method: str, name: str, norm: Norm, x: Tensor, **arguments: Any) -> ArrayT:
-        call = Call(method, norm, {"x": _as_tensor(x), **arguments}, self._places)
-        array: ArrayT = self._run(call, lambda result: result.arrays[name])
+        array: ArrayT = self._call(
+            method, norm, {"x": x, **arguments}, lambda result: result.arrays[name]
+        )
         return array
 
     def forward(self, norm: Norm, x: Tensor, **arguments: "Unpack[Arguments]") -> ResultT:
@@ -88,11 +89,11 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
             raise ValueError(
                 "running_mean and running_var are needed unless the input's statistics are used"
             )
-        targets = {} if out is None else {"y": out}
+        targets: dict[str, Any] = {} if out is None else {"y": out}
         sent = dict(zip(("running_mean", "running_variance"), running, strict=True))
         for name, tensor in sent.items():
             if norm.mode == "training" and tensor is not None and not isinstance(tensor, Handle):
-                if not isinstance(tensor, np.ndarray):
+                if not hasattr(tensor, "__dlpack__"):
                     raise TypeError(f"{name} is updated in place; expected an array or a Handle")
                 targets[name] = tensor
         outputs = list({"y": None, **targets})
@@ -163,14 +164,8 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         *,
         out: Array | None = None,
     ) -> ArrayT:
-        x = _as_tensor(input)
-        return self._y(
-            Norm("layer", axes=last_axes(x.shape, normalized_shape), epsilon=eps),
-            x,
-            weight,
-            bias,
-            out,
-        )
+        axes = last_axes(self._describe(input)[0], normalized_shape)
+        return self._y(Norm("layer", axes=axes, epsilon=eps), input, weight, bias, out)
 
     def rms_norm(
         self,
@@ -181,12 +176,28 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         *,
         out: Array | None = None,
     ) -> ArrayT:
-        x = _as_tensor(input)
-        epsilon = rms_epsilon(eps, x.dtype.name == "float64")
-        return self._y(
-            Norm("rms", axes=last_axes(x.shape, normalized_shape), epsilon=epsilon),
-            x,
-            weight,
-            None,
-            out,
-        )
+        shape, dtype = self._describe(input)
+        epsilon = rms_epsilon(eps, dtype == "float64")
+        norm = Norm("rms", axes=last_axes(shape, normalized_shape), epsilon=epsilon)
+        return self._y(norm, input, weight, None, out)
+
+
+def _as_tensor(value: Tensor) -> Tensor:
+    return value if isinstance(value, Handle | InRegion) else np.asarray(value)
+
+
+class RemoteOperations(Operations[ArrayT, ResultT]):
+    _places: Places
+
+    @abstractmethod
+    def _run(self, call: Call, pick: Callable[[Result], object]) -> Any: ...
+
+    def _call(
+        self, method: str, norm: Norm, arguments: dict[str, Any], pick: Callable[[Result], object]
+    ) -> Any:
+        arguments["x"] = _as_tensor(arguments["x"])
+        return self._run(Call(method, norm, arguments, self._places), pick)
+
+    def _describe(self, x: Any) -> tuple[Sequence[int], str]:
+        tensor = _as_tensor(x)
+        return tensor.shape, tensor.dtype.name

@@ -10,7 +10,7 @@ import grpc
 from ._calls import Call, Places, Result
 from ._connection import Connection
 from ._errors import Error, from_grpc, make_error
-from ._operations import Operations
+from ._operations import RemoteOperations
 from ._proto import message_class
 from ._tensors import Array
 
@@ -19,7 +19,7 @@ _CODES = {code.value[0]: code.name for code in grpc.StatusCode}
 _ENVELOPE_BYTES = 64
 
 
-class Stream(Operations[Future[Array], Future[Result]]):
+class Stream(RemoteOperations[Future[Array], Future[Result]]):
     """Many small calls on one RPC. Each gives a future, and none is retried. Thread-safe.
 
     A call waits while the server's limit are unanswered. Leaving a `with` waits for them all.

@@ -42,6 +42,9 @@ struct ProblemSpec {
   std::vector<Operand> outputs;
   // Of y, dx and dresidual. Empty means dense, in the stride order of x.
   Dims output_strides;
+  // The new running statistics get the types and strides of the old ones, and may then be given the
+  // same addresses.
+  bool running_in_place = false;
 };
 
 // A call that is known to be valid. Immutable, and so safe to share.

@@ -140,7 +140,8 @@ NORMD_HOST_DEVICE int8_t RoundToInt8(double value) {
 }
 
 // Where each operand of a problem lies. An address must be a multiple of its
-// element's size, and no output may overlap another operand.
+// element's size. No output may overlap another operand, except as
+// ProblemSpec::running_in_place allows.
 class Buffers {
  public:
   Buffers& Set(Operand operand, const void* address) {

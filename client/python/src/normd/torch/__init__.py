@@ -1,5 +1,7 @@
-"""torch.nn's norm layers, run by a normd server. docs/python.md is their manual."""
+"""torch.nn's norm layers, on a normd server or in this process. docs/pytorch.md is their manual."""
 
+from . import functional
+from ._conversion import Report, accelerate, convert, restore
 from ._modules import (
     BatchNorm1d,
     BatchNorm2d,
@@ -11,7 +13,6 @@ from ._modules import (
     LayerNorm,
     RMSNorm,
     SyncBatchNorm,
-    convert,
 )
 
 __all__ = [
@@ -24,6 +25,10 @@ __all__ = [
     "InstanceNorm3d",
     "LayerNorm",
     "RMSNorm",
+    "Report",
     "SyncBatchNorm",
+    "accelerate",
     "convert",
+    "functional",
+    "restore",
 ]

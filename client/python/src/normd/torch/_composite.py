@@ -1,4 +1,7 @@
-"""The norms in PyTorch's own operators, which autograd can differentiate any number of times."""
+"""The norms in PyTorch's own operators.
+
+Autograd can differentiate these any number of times, and they take any tensor that PyTorch does.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +9,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
-from .._calls import Norm
+from ._settings import Settings, memory_format
 
-Statistics = tuple[torch.Tensor, torch.Tensor]
+OptionalTensor = torch.Tensor | None
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -34,32 +38,75 @@ def _mean(x: torch.Tensor, axes: Sequence[int], group: dist.ProcessGroup | None)
     return total / ranks_count
 
 
-def normalize(
-    norm: Norm,
-    x: torch.Tensor,
-    weight: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    frozen: Statistics | None = None,
-    group: dist.ProcessGroup | None = None,
+def activate(z: torch.Tensor, activation: str, alpha: float) -> torch.Tensor:
+    if activation == "none":
+        return z
+    if activation == "leaky_relu":
+        return F.leaky_relu(z, alpha)
+    result: torch.Tensor = {"relu": F.relu, "silu": F.silu}[activation](z)
+    return result
+
+
+def _finish(settings: Settings, y: torch.Tensor, residual: OptionalTensor) -> torch.Tensor:
+    z = y if residual is None else y + residual
+    return activate(z, settings.activation, settings.alpha).to(settings.dtype)
+
+
+def differentiable(
+    settings: Settings,
+    inputs: Sequence[OptionalTensor],
+    statistics: Sequence[OptionalTensor],
+    group: dist.ProcessGroup | None,
 ) -> torch.Tensor:
-    """`frozen` is a mean and an inverse variance to use as constants. The layout is N, C, ..."""
-    assert norm.epsilon is not None
+    """Gives y again. `statistics` are the saved pair, which counts only if it is frozen."""
+    x, weight, bias, residual = inputs
+    assert x is not None
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     spatial = (1,) * (x.dim() - 2)
-    if frozen:
-        mean, inv_variance = (one.reshape(one.shape + spatial) for one in frozen)
+    if settings.frozen:
+        mean, inv_variance = (
+            one.reshape(one.shape + spatial) for one in statistics if one is not None
+        )
         y = (wide - mean) * inv_variance
     else:
-        if norm.kind == "group":
-            assert norm.groups is not None
-            wide = wide.unflatten(1, (norm.groups, x.shape[1] // norm.groups))
-        axes = norm.axes or [0] * (norm.kind == "batch") + list(range(2, wide.dim()))
-        if norm.kind != "rms":
+        if settings.kind == "group":
+            wide = wide.unflatten(1, (settings.groups, x.shape[1] // settings.groups))
+        axes = settings.axes or [0] * (settings.kind == "batch") + list(range(2, wide.dim()))
+        if settings.kind != "rms":
             wide = wide - _mean(wide, axes, group)
-        y = (wide * torch.rsqrt(_mean(wide.square(), axes, group) + norm.epsilon)).reshape(x.shape)
-    trailing = () if norm.axes else spatial
+        y = wide * torch.rsqrt(_mean(wide.square(), axes, group) + settings.epsilon)
+        y = y.reshape(x.shape)
+    trailing = () if settings.axes else spatial
     if weight is not None:
         y = y * weight.reshape(weight.shape + trailing)
     if bias is not None:
         y = y + bias.reshape(bias.shape + trailing)
-    return y.to(x.dtype)
+    return _finish(settings, y, residual)
+
+
+def fallback(
+    settings: Settings,
+    inputs: Sequence[OptionalTensor],
+    running_mean: OptionalTensor,
+    running_var: OptionalTensor,
+) -> torch.Tensor:
+    """The whole forward pass, for a call that the kernels cannot take."""
+    x, weight, bias, residual = inputs
+    assert x is not None
+    if settings.kind in ("batch", "instance"):
+        function = F.batch_norm if settings.kind == "batch" else F.instance_norm
+        uses_input = not settings.frozen
+        y = function(
+            x,
+            running_mean,
+            running_var,
+            weight,
+            bias,
+            uses_input,
+            settings.momentum,
+            settings.epsilon,
+        )
+        return _finish(settings, y, residual)
+    y = differentiable(settings, inputs, (), None)
+    # Under vmap, PyTorch can make nothing but a contiguous tensor.
+    return y.contiguous() if memory_format(settings, x) == torch.contiguous_format else y

@@ -1,106 +1,153 @@
-"""One autograd function for every kind of norm."""
+"""Takes a norm to autograd, to the registered operators or to PyTorch's own, as the call needs."""
 
 import itertools
-from dataclasses import dataclass
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 
-from .._calls import Norm
-from .._client import Client
-from .._tensors import Array
-from . import _composite
-from ._transport import call
+from . import _composite, _passes
+from ._operators import backward_operator, forward_operator
+from ._passes import OptionalTensor
+from ._settings import DTYPE_NAMES, Settings
 
+Route = Literal["kernels", "operator", "pytorch"]
 
-@dataclass(frozen=True)
-class Layer:
-    """All of a call that has no gradient."""
-
-    client: Client
-    norm: Norm
-    running_mean: torch.Tensor | None = None
-    running_var: torch.Tensor | None = None
-    #: The processes that share their statistics.
-    group: dist.ProcessGroup | None = None
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TRACED = (
+    *_PLAIN,
+    torch._subclasses.FakeTensor,
+    torch._subclasses.functional_tensor.FunctionalTensor,
+)
 
 
-def _gather(shard: torch.Tensor, group: dist.ProcessGroup) -> list[Array]:
-    shard = shard.contiguous()
-    shards = [torch.empty_like(shard) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(shards, shard, group)
-    return [one.cpu().numpy() for one in shards]
+def route(client: str, tensors: Sequence[OptionalTensor]) -> Route:
+    """The kernels work on memory, behind the back of whatever traces or transforms a model.
 
-
-def _differentiable_gradients(ctx: Any, dy: torch.Tensor) -> list[torch.Tensor | None]:
-    """Under create_graph, the gradients need a history, which the server's results lack."""
-    layer: Layer = ctx.layer
-    # Aliases keep each gradient to its own path, even if one input was computed from another.
-    x, weight, bias = (None if one is None else one.view_as(one) for one in ctx.saved_tensors)
-    assert x is not None
-    frozen = None
-    if layer.norm.mode == "inference":
-        frozen = ctx.statistics["saved_mean"], ctx.statistics["saved_inv_variance"]
-    y = _composite.normalize(layer.norm, x, weight, bias, frozen, layer.group)
-    needed = ctx.needs_input_grad[:3]
-    inputs = list(itertools.compress((x, weight, bias), needed))
-    gradients = iter(
-        torch.autograd.grad(y, cast(list[torch.Tensor], inputs), dy, create_graph=True)
+    So a call that is traced becomes an operator, and one that is transformed is left to PyTorch.
+    """
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "pytorch"
+    if torch.compiler.is_compiling():
+        traceable = all(one is None or _is_traceable(one) for one in tensors)
+        return "operator" if traceable and not torch.onnx.is_in_onnx_export() else "pytorch"
+    if torch._C._is_tracing():
+        return "pytorch"
+    traced = torch._C._len_torch_dispatch_stack() > 0 or (
+        torch._C._is_torch_function_mode_enabled()
+        and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0
     )
+    for one in tensors:
+        if one is None or (type(one) in _PLAIN and _is_in_memory(one)):
+            continue
+        if not _is_traceable(one) or not torch._C._has_storage(one):
+            return "pytorch"
+        if type(one) in _PLAIN and not one.is_meta:
+            # A server takes tensors from any device, through the host.
+            if one.is_neg() or _passes.is_local(client):
+                return "pytorch"
+        else:
+            traced = True
+    return "operator" if traced else "kernels"
+
+
+def _is_in_memory(tensor: torch.Tensor) -> bool:
+    return (
+        (tensor.is_cuda or tensor.is_cpu)
+        and tensor.dtype in DTYPE_NAMES
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_nested or tensor.is_neg())
+    )
+
+
+def _is_traceable(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in _TRACED
+        and tensor.dtype in DTYPE_NAMES
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )
+
+
+def _differentiable_gradients(
+    ctx: Any, saved: Sequence[OptionalTensor], dy: torch.Tensor, needed: Sequence[bool]
+) -> list[OptionalTensor]:
+    keeps_history = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep each gradient to its own path, even if one input was computed from another.
+        inputs = [None if one is None else one.view_as(one) for one in saved[:4]]
+        y = _composite.differentiable(ctx.settings, inputs, saved[4:], ctx.group)
+    wanted = cast(list[torch.Tensor], list(itertools.compress(inputs, needed)))
+    gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=keeps_history))
     return [next(gradients) if one else None for one in needed]
 
 
-class Normalize(torch.autograd.Function):
+def _gradients(ctx: Any, dy: torch.Tensor) -> list[OptionalTensor]:
+    """Those of x, weight, bias and residual, which were saved before the two statistics."""
+    saved, settings = ctx.saved_tensors, ctx.settings
+    needed = list(ctx.needs_input_grad[:4])
+    way = route(settings.client, (dy, *saved))
+    # Under create_graph the gradients need a history, which the kernels' results lack.
+    if torch.is_grad_enabled() or way == "pytorch":
+        gradients = _differentiable_gradients(ctx, saved, dy, needed)
+    elif way == "kernels" or ctx.group is not None:
+        gradients = _passes.backward(settings, saved[:4], saved[4], saved[5], dy, ctx.group, needed)
+    else:
+        results = backward_operator(*saved, dy, needed, *settings)
+        gradients = [result if one else None for result, one in zip(results, needed, strict=True)]
+    return gradients
+
+
+class _Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        weight: torch.Tensor | None,
-        bias: torch.Tensor | None,
-        layer: Layer,
-    ) -> torch.Tensor:
-        client, norm = layer.client, layer.norm
-        running = {"running_mean": layer.running_mean, "running_variance": layer.running_var}
-        updated = {
-            name: tensor
-            for name, tensor in running.items()
-            if tensor is not None and norm.mode == "training"
-        }
-        saved = ["saved_inv_variance"] + ["saved_mean"] * (norm.kind != "rms")
-        moments = None
-        if layer.group:
-            moments = _gather(call(client, "ComputeMoments", norm, x=x)["moments"], layer.group)
-        outputs = call(
-            client,
-            "Forward",
-            norm,
-            x=x,
-            scale=weight,
-            bias=bias,
-            moments=moments,
-            outputs=["y", *saved, *updated],
-            **running,
+    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+        *inputs, (settings, running_mean, running_var, group) = arguments
+        y, mean, inv_variance = _passes.forward(
+            settings, inputs, running_mean, running_var, group, saves=True
         )
-        for name, tensor in updated.items():
-            tensor.copy_(outputs[name])
-        ctx.save_for_backward(x, weight, bias)
-        ctx.layer, ctx.statistics = layer, {name: outputs[name] for name in saved}
-        return outputs["y"]
+        ctx.save_for_backward(*inputs, mean, inv_variance)
+        ctx.settings, ctx.group = settings, group
+        return y
 
     @staticmethod
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        x, weight, bias = ctx.saved_tensors
-        layer: Layer = ctx.layer
-        if torch.is_grad_enabled():
-            return *_differentiable_gradients(ctx, dy), None
-        arguments = {"x": x, "dy": dy, "scale": weight, "bias": bias, **ctx.statistics}
-        if layer.group:
-            sums = call(layer.client, "ComputeGradientSums", layer.norm, **arguments)[
-                "gradient_sums"
-            ]
-            arguments["gradient_sums"] = _gather(sums, layer.group)
-        names = ("dx", "dscale", "dbias")
-        wanted = [name for name, needed in zip(names, ctx.needs_input_grad, strict=False) if needed]
-        outputs = call(layer.client, "Backward", layer.norm, outputs=wanted, **arguments)
-        return *(outputs.get(name) for name in names), None
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[OptionalTensor, ...]:
+        return *_gradients(ctx, dy), None
+
+
+def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+    ctx.settings, ctx.group = Settings(*inputs[6:]), None
+    _, mean, inv_variance, *_ = output
+    ctx.save_for_backward(*inputs[:4], None if ctx.settings.kind == "rms" else mean, inv_variance)
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _operator_gradients(ctx: Any, dy: torch.Tensor, *_unused: Any) -> tuple[OptionalTensor, ...]:
+    return *_gradients(ctx, dy), *[None] * (len(ctx.needs_input_grad) - 4)
+
+
+forward_operator.register_autograd(_operator_gradients, setup_context=_save_for_operator)
+
+
+def normalize(
+    way: Route,
+    settings: Settings,
+    inputs: tuple[OptionalTensor, ...],
+    running_mean: OptionalTensor = None,
+    running_var: OptionalTensor = None,
+    group: dist.ProcessGroup | None = None,
+) -> torch.Tensor:
+    """`inputs` are x, weight, bias and residual, and only the kernels can take a `group`."""
+    if way == "pytorch":
+        return _composite.fallback(settings, inputs, running_mean, running_var)
+    if way == "operator":
+        y, _, _, new_mean, new_var = forward_operator(*inputs, running_mean, running_var, *settings)
+        if running_mean is not None and running_var is not None and not settings.frozen:
+            running_mean.copy_(new_mean)
+            running_var.copy_(new_var)
+        return cast(torch.Tensor, y)
+    if torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in inputs):
+        rest = (settings, running_mean, running_var, group)
+        return cast(torch.Tensor, _Normalize.apply(*inputs, rest))
+    return _passes.forward(settings, inputs, running_mean, running_var, group, saves=False)[0]

@@ -10,14 +10,19 @@ import ctypes
 import functools
 import secrets
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from .._client import Client
 from .._errors import Error
+
+# A call that had started when its region was dropped may write to it for a little longer.
+_GRACE_SECONDS = 10
 
 
 @functools.cache
@@ -54,6 +59,15 @@ class Buffer:
         _check("cuMemFree_v2", self._address)
 
 
+def _server_device(devices: Any, device: torch.device) -> str | None:
+    """The server's name for a GPU, which it may number differently, or None if it lacks it."""
+    if not any(one.uuid for one in devices):
+        # An older server gives no UUIDs.
+        return str(device) if any(one.name == str(device) for one in devices) else ""
+    uuid = str(torch.cuda.get_device_properties(device).uuid)
+    return next((one.name for one in devices if one.uuid == uuid), None)
+
+
 class Buffers:
     """One client's buffers on one GPU; a call has one to itself."""
 
@@ -63,25 +77,44 @@ class Buffers:
         self._idle: list[Buffer] = []
         self._lock = threading.Lock()
         info = client.info()
-        self.usable = "cuda_ipc" in info.features
-        names = [one.name for one in info.devices]
-        self._server_device = str(device) if str(device) in names else ""
+        self._set_aside: dict[Buffer, float | None] = {}
+        self._server_device = _server_device(info.devices, device)
+        self.usable = "cuda_ipc" in info.features and self._server_device is not None
         atexit.register(self._release)
 
     def _release(self) -> None:
         # The server's mapping would keep the memory until the region expired.
         with contextlib.suppress(Error, ReferenceError, ValueError):
-            for buffer in self._idle:
+            for buffer in (*self._idle, *self._set_aside):
                 self._client.unregister(buffer.name)
 
+    def _unregister(self, buffer: Buffer) -> None:
+        with contextlib.suppress(LookupError):
+            self._client.unregister(buffer.name)
+
+    def _free_set_aside(self) -> None:
+        """Frees the buffers of failed calls, some time after the server has dropped them."""
+        with self._lock:
+            waiting, self._set_aside = self._set_aside, {}
+        for buffer, dropped_at in waiting.items():
+            if dropped_at is None:
+                with contextlib.suppress(Error):
+                    self._unregister(buffer)
+                    dropped_at = time.monotonic()
+            if dropped_at is not None and time.monotonic() - dropped_at > _GRACE_SECONDS:
+                buffer.free()
+            else:
+                with self._lock:
+                    self._set_aside[buffer] = dropped_at
+
     def _take(self, size: int) -> Buffer | None:
+        self._free_set_aside()
         with self._lock:
             buffer = self._idle.pop() if self._idle else None
         if buffer and buffer.bytes.numel() >= size:
             return buffer
         if buffer:
-            with contextlib.suppress(LookupError):
-                self._client.unregister(buffer.name)
+            self._unregister(buffer)
             buffer.free()
         buffer = Buffer(self._device, max(2 << 20, 1 << (size - 1).bit_length()))
         try:
@@ -98,7 +131,7 @@ class Buffers:
         return buffer
 
     def register(self, buffer: Buffer) -> None:
-        self._client.register_cuda(buffer.name, buffer.ipc_handle, self._server_device)
+        self._client.register_cuda(buffer.name, buffer.ipc_handle, self._server_device or "")
 
     @contextlib.contextmanager
     def borrow(self, size: int) -> Iterator[Buffer | None]:
@@ -113,6 +146,8 @@ class Buffers:
                 "CANCELLED",
                 "UNAVAILABLE",
             ):
+                with self._lock:
+                    self._set_aside |= {buffer: None} if buffer else {}
                 buffer = None
             raise
         finally:

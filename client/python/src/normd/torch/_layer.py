@@ -1,0 +1,256 @@
+"""What every norm layer does, whichever library's layer it stands in for."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._client import Client
+from .._local import Local
+from .._operations import last_axes
+from ._function import Route, normalize, route
+from ._passes import OptionalTensor
+from ._settings import Settings, rms_epsilon
+
+#: A name, and leaky ReLU's slope.
+Activation = tuple[str, float]
+NO_ACTIVATION: Activation = ("none", 0.01)
+
+#: Weight, bias, running mean and running variance.
+State = tuple[OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor]
+
+_PYTORCH_DTYPES: dict[tuple[object, ...], torch.dtype] = {}
+
+
+class Layer:
+    """This goes before the class of a norm module, whose attributes it reads."""
+
+    #: None is the default client.
+    client: Client | Local | None = None
+    #: Under `accelerate`, a layer gives the type that its original gives, unless `_keep_dtype`.
+    _accelerated = False
+    _keep_dtype = False
+
+    def _state(self: Any, x: torch.Tensor) -> State:
+        return self.weight, self.bias, None, None
+
+    def _fields(self, x: torch.Tensor) -> dict[str, Any]:
+        """The fields of Settings that say which norm this is."""
+        raise NotImplementedError
+
+    def _takes(self, x: torch.Tensor) -> bool:
+        return True
+
+    def _tail(self) -> Sequence[torch.nn.Module]:
+        """The modules that the layer runs after its norm."""
+        return ()
+
+    def _key(self) -> str:
+        return "" if self.client is None else self.client._key
+
+    def _original(self, x: torch.Tensor) -> torch.Tensor:
+        y: torch.Tensor = super().forward(x)  # type: ignore[misc]
+        return y.to(x.dtype) if self._keep_dtype else y
+
+    def _route(self, x: torch.Tensor) -> tuple[Route, State]:
+        # The compiler fuses a norm with its neighbours, which an operator of ours would prevent.
+        if not isinstance(x, torch.Tensor) or (self._accelerated and torch.compiler.is_compiling()):
+            return "pytorch", (None, None, None, None)
+        state = self._state(x)
+        way = route(self._key(), (x, *state))
+        return (way if way == "pytorch" or self._takes(x) else "pytorch"), state
+
+    def _forward(self, x: torch.Tensor) -> torch.Tensor:
+        way, state = self._route(x)
+        return self._original(x) if way == "pytorch" else self._unfused(way, state, x)
+
+    def _unfused(self, way: Route, state: State, x: torch.Tensor) -> torch.Tensor:
+        y = self._normalize(way, state, x)
+        for module in self._tail():
+            y = module(y)
+        return y
+
+    def _dtype(self, x: torch.Tensor, weight: OptionalTensor) -> torch.dtype:
+        """Autocast's rules differ by device, version and library, so the original is asked."""
+        if not self._accelerated or self._keep_dtype:
+            return x.dtype
+        weight_dtype = x.dtype if weight is None else weight.dtype
+        if weight_dtype == x.dtype and not torch._C._is_any_autocast_enabled():
+            return x.dtype
+        device = x.device.type
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        key = (type(self), x.dtype, weight_dtype, device, autocast)
+        if key not in _PYTORCH_DTYPES:
+            count = self._fields(x).get("last_axes", 0)
+            whole = range(x.dim() - count, x.dim()) if count else [1]
+            shape = [extent if axis in whole else 2 for axis, extent in enumerate(x.shape)]
+            # A layer's own dropout or activation must not see this call.
+            alone: Any = copy.copy(self)
+            alone.__dict__["_modules"] = {name: torch.nn.Identity() for name in alone._modules}
+            with torch.no_grad():
+                _PYTORCH_DTYPES[key] = alone._original(x.new_ones(shape)).dtype
+        return _PYTORCH_DTYPES[key]
+
+    def _normalize(
+        self,
+        way: Route,
+        state: State,
+        x: torch.Tensor,
+        residual: OptionalTensor = None,
+        activation: Activation = NO_ACTIVATION,
+        promotes: bool = False,
+        tracks: bool = True,
+    ) -> torch.Tensor:
+        """`promotes` lets the residual widen y. Without `tracks`, running statistics stay."""
+        weight, bias, running_mean, running_var = state
+        dtype = self._dtype(x, weight)
+        if promotes and residual is not None:
+            dtype = torch.promote_types(dtype, residual.dtype)
+        name, alpha = activation
+        settings = Settings(
+            self._key(), dtype=dtype, activation=name, alpha=alpha, **self._fields(x)
+        )
+        if not (tracks or settings.frozen):
+            running_mean = running_var = None
+        inputs = (x, weight, bias, residual)
+        return normalize(way, settings, inputs, running_mean, running_var, self._group())
+
+    def _group(self) -> dist.ProcessGroup | None:
+        """The processes that share their statistics."""
+        return None
+
+    def _allows_single_value(self) -> bool:
+        """Says what to do where a statistic of the input would cover just one value."""
+        if not self._accelerated:
+            warnings.warn(
+                f"normd: {type(self).__name__} has one value for each statistic, so its output "
+                "does not depend on its input. PyTorch refuses such a call.",
+                stacklevel=2,
+            )
+        return not self._accelerated
+
+
+class _TrackingLayer(Layer):
+    def _dtype(self, x: torch.Tensor, weight: OptionalTensor) -> torch.dtype:
+        """Autocast leaves batch and instance norm alone."""
+        return x.dtype
+
+
+class BatchLayer(_TrackingLayer):
+    def _state(self: Any, x: torch.Tensor) -> State:
+        if self.training and not self.track_running_stats:
+            return self.weight, self.bias, None, None
+        return self.weight, self.bias, self.running_mean, self.running_var
+
+    def _frozen(self: Any) -> bool:
+        return not self.training and self.running_mean is not None
+
+    def _counts(self: Any) -> bool:
+        return (
+            bool(self.training and self.track_running_stats)
+            and self.num_batches_tracked is not None
+        )
+
+    def _takes(self: Any, x: torch.Tensor) -> bool:
+        self._check_input_dim(x)
+        if x.numel() != x.shape[1] or self._frozen() or self._group() is not None:
+            return True
+        return bool(self._allows_single_value())
+
+    def _fields(self: Any, x: torch.Tensor) -> dict[str, Any]:
+        momentum = self.momentum
+        if momentum is None:
+            momentum = 1 / (int(self.num_batches_tracked) + 1) if self._counts() else 0.0
+        return {
+            "kind": "batch",
+            "epsilon": self.eps,
+            "frozen": self._frozen(),
+            "momentum": momentum,
+        }
+
+    def _normalize(self: Any, *arguments: Any, tracks: bool = True, **options: Any) -> torch.Tensor:
+        y = Layer._normalize(self, *arguments, tracks=tracks, **options)  # type: ignore[misc]
+        if tracks and self._counts():
+            self.num_batches_tracked.add_(1)
+        return y
+
+
+class SyncBatchLayer(BatchLayer):
+    def _group(self: Any) -> dist.ProcessGroup | None:
+        if not (self.training and dist.is_available() and dist.is_initialized()):
+            return None
+        group: dist.ProcessGroup | None = self.process_group or dist.group.WORLD
+        return group
+
+    def _route(self, x: torch.Tensor) -> tuple[Route, State]:
+        way, state = super()._route(x)
+        # The registered operators make no exchange.
+        return ("pytorch" if way == "operator" and self._group() is not None else way), state
+
+    def _forward(self, x: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_dynamo_compiling() and self._group() is not None:
+            y: torch.Tensor = _forward_outside_the_graph(self, x)
+            return y
+        return super()._forward(x)
+
+
+_forward_outside_the_graph = torch.compiler.disable(Layer._forward)
+
+
+class InstanceLayer(_TrackingLayer):
+    def _state(self: Any, x: torch.Tensor) -> State:
+        return self.weight, self.bias, self.running_mean, self.running_var
+
+    def _frozen(self: Any) -> bool:
+        return bool(self.track_running_stats) and not self.training
+
+    def _takes(self: Any, x: torch.Tensor) -> bool:
+        self._check_input_dim(x)
+        spatial = x.shape[1 - self._get_no_batch_dim() :]
+        return spatial.numel() != 1 or self._frozen() or bool(self._allows_single_value())
+
+    def _fields(self: Any, x: torch.Tensor) -> dict[str, Any]:
+        momentum = self.momentum or 0.0
+        return {
+            "kind": "instance",
+            "epsilon": self.eps,
+            "frozen": self._frozen(),
+            "momentum": momentum,
+        }
+
+    def _normalize(
+        self: Any,
+        way: Route,
+        state: State,
+        x: torch.Tensor,
+        residual: OptionalTensor = None,
+        *rest: Any,
+        **options: Any,
+    ) -> torch.Tensor:
+        if x.dim() != self._get_no_batch_dim():
+            return Layer._normalize(self, way, state, x, residual, *rest, **options)
+        residual = None if residual is None else residual[None]
+        return Layer._normalize(self, way, state, x[None], residual, *rest, **options).squeeze(0)
+
+
+class GroupLayer(Layer):
+    def _fields(self: Any, x: torch.Tensor) -> dict[str, Any]:
+        return {"kind": "group", "epsilon": self.eps, "groups": self.num_groups}
+
+
+class LayerNormLayer(Layer):
+    def _fields(self: Any, x: torch.Tensor) -> dict[str, Any]:
+        axes = len(last_axes(x.shape, self.normalized_shape))
+        return {"kind": "layer", "epsilon": self.eps, "last_axes": axes}
+
+
+class RmsLayer(Layer):
+    def _state(self: Any, x: torch.Tensor) -> State:
+        return self.weight, None, None, None
+
+    def _fields(self: Any, x: torch.Tensor) -> dict[str, Any]:
+        axes = len(last_axes(x.shape, self.normalized_shape))
+        return {"kind": "rms", "epsilon": rms_epsilon(self.eps, x.dtype), "last_axes": axes}

@@ -1,0 +1,107 @@
+"""Makes a call with torch's tensors on the kernels in this process.
+
+A model makes hundreds of these calls in a step, so whatever follows from the shapes is cached.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from .._kernels import CPU, kernels
+from ._settings import DTYPE_NAMES, Settings, output_strides
+
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+# A tensor's type, device, shape and strides.
+_Signature = tuple[torch.dtype, torch.device, torch.Size, tuple[int, ...]] | None
+
+
+class _Plan(NamedTuple):
+    run: Any
+    device: int
+    workspace_bytes: int
+    #: The name, shape, strides and type of each output.
+    outputs: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]]
+
+
+@functools.lru_cache(4096)
+def _plan(
+    method: str,
+    settings: Settings,
+    dtype: torch.dtype,
+    names: tuple[str, ...],
+    outputs: tuple[str, ...],
+    updates: bool,
+    distributed: bool,
+    *signatures: _Signature,
+) -> _Plan:
+    given = {name: one for name, one in zip(names, signatures, strict=True) if one}
+    _, device, shape, strides = given["x"]
+    for name, (own_dtype, own_device, _, _) in given.items():
+        if own_device != device:
+            raise ValueError(f"{name} is on {own_device}; expected the input's device, {device}")
+        if own_dtype not in DTYPE_NAMES:
+            raise TypeError(f"{name} is {own_dtype}; expected a float type of 16 to 64 bits")
+    x = torch.empty_strided(shape, strides, device="meta")
+    index = CPU if device.type == "cpu" else device.index
+    plan, made, workspace_bytes, _ = kernels().plan(
+        index,
+        method,
+        vars(settings.to_norm(dtype)),
+        [(name, (DTYPE_NAMES[one[0]], *one[2:])) for name, one in given.items()],
+        outputs + ("running_mean", "running_variance") * updates,
+        output_strides(settings, x, method == "Backward"),
+        0,
+        updates,
+        distributed or settings.client != "local",
+    )
+    return _Plan(
+        functools.partial(kernels().run, plan),
+        index,
+        workspace_bytes,
+        [(name, shape, strides, _DTYPES[dtype]) for name, (dtype, shape, strides) in made],
+    )
+
+
+def call(
+    method: str,
+    settings: Settings,
+    dtype: torch.dtype,
+    names: tuple[str, ...],
+    tensors: Sequence[torch.Tensor | None],
+    outputs: tuple[str, ...],
+    updates: bool = False,
+) -> dict[str, torch.Tensor]:
+    """As `_call` in _passes.py."""
+    run, device, workspace_bytes, made = _plan(
+        method,
+        settings,
+        dtype,
+        names,
+        outputs,
+        updates,
+        dist.is_available() and dist.is_initialized(),
+        *[
+            None if one is None else (one.dtype, one.device, one.shape, one.stride())
+            for one in tensors
+        ],
+    )
+    x = tensors[0]
+    assert x is not None
+    addresses = [one.data_ptr() for one in tensors if one is not None]
+    results = {}
+    for name, shape, strides, output_dtype in made:
+        results[name] = output = x.new_empty_strided(shape, strides, dtype=output_dtype)
+        addresses.append(output.data_ptr())
+    # PyTorch's allocator keeps freed memory to this stream, so the workspace may go at once.
+    workspace = x.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
+    run(
+        0 if device == CPU else torch._C._cuda_getCurrentRawStream(device),
+        torch.get_num_threads() if device == CPU else 1,
+        0 if workspace is None else workspace.data_ptr(),
+        *addresses,
+    )
+    return results

@@ -1,0 +1,79 @@
+"""All of a call apart from its tensors."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .._calls import Norm
+
+DTYPE_NAMES = {
+    torch.float32: "float32",
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.float64: "float64",
+}
+
+ACTIVATIONS = ("relu", "leaky_relu", "silu")
+
+
+def rms_epsilon(eps: float | None, dtype: torch.dtype) -> float:
+    """PyTorch's default is the spacing of the type that it computes in."""
+    return torch.finfo(torch.promote_types(dtype, torch.float32)).eps if eps is None else eps
+
+
+class Settings(NamedTuple):
+    """These are plain values, so that they can key a cache and pass through an operator."""
+
+    #: The key of a Client or a Local, or "" for the default client.
+    client: str
+    kind: str
+    epsilon: float
+    #: The type of y.
+    dtype: torch.dtype
+    groups: int = 0
+    #: For layer and RMS norm: so many last axes, or 0 for axis 1.
+    last_axes: int = 0
+    #: Whether the running statistics normalize x, and are not updated.
+    frozen: bool = False
+    momentum: float = 0.0
+    activation: str = "none"
+    alpha: float = 0.01
+    #: Whether y is channels-last even if x is not.
+    channels_last: bool = False
+
+    @property
+    def axes(self) -> tuple[int, ...] | None:
+        if self.kind not in ("layer", "rms"):
+            return None
+        return tuple(range(-self.last_axes, 0)) or (1,)
+
+    def to_norm(self, dtype: torch.dtype) -> Norm:
+        """`dtype` is that of the outputs which have the shape of x."""
+        fields: dict[str, Any] = {
+            "kind": self.kind,
+            "groups": self.groups,
+            "axes": self.axes,
+            "epsilon": self.epsilon,
+            "mode": "inference" if self.frozen else "training",
+            "momentum": self.momentum,
+            "activation": None if self.activation == "none" else self.activation,
+            "activation_alpha": self.alpha if self.activation == "leaky_relu" else None,
+            "output_dtype": DTYPE_NAMES[dtype],
+        }
+        return Norm(**fields)
+
+
+def memory_format(settings: Settings, x: torch.Tensor) -> torch.memory_format:
+    """As in PyTorch, y is contiguous, unless x is an image or a volume with its channels last."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    if x.dim() not in formats or settings.last_axes:
+        return torch.contiguous_format
+    if settings.channels_last or (x.stride(1) == 1 and x.stride(-1) != 1):
+        return formats[x.dim()]
+    return torch.contiguous_format
+
+
+def output_strides(settings: Settings, x: torch.Tensor, backward: bool) -> tuple[int, ...]:
+    """The strides of y or, backward, of dx, which is laid out like x."""
+    layout = torch.preserve_format if backward else memory_format(settings, x)
+    return torch.empty_like(x, device="meta", memory_format=layout).stride()

@@ -1,0 +1,141 @@
+"""A norm, a residual and an activation in one call, for people who write their own models.
+
+Each function takes the arguments of its namesake in torch.nn.functional, and gives
+
+    activation(norm(input) + residual)
+
+The keyword arguments are those of Fusion. Autocast has no effect on these functions.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+import torch
+
+from .._client import Client
+from .._local import Local
+from .._operations import last_axes
+from ._function import normalize, route
+from ._passes import OptionalTensor
+from ._settings import ACTIVATIONS, Settings, rms_epsilon
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+
+
+class Fusion(TypedDict, total=False):
+    #: A tensor of the input's shape.
+    residual: OptionalTensor
+    activation: Literal["relu", "leaky_relu", "silu"] | None
+    #: Leaky ReLU's slope below 0. The default is 0.01.
+    alpha: float
+    #: The output's type. The default is the input's.
+    dtype: torch.dtype | None
+    #: The default runs in this process.
+    client: Client | Local | None
+
+
+def _fused(
+    kind: str,
+    fields: dict[str, Any],
+    x: torch.Tensor,
+    weight: OptionalTensor,
+    bias: OptionalTensor,
+    running: tuple[OptionalTensor, OptionalTensor] = (None, None),
+    /,
+    *,
+    residual: OptionalTensor = None,
+    activation: str | None = None,
+    alpha: float = 0.01,
+    dtype: torch.dtype | None = None,
+    client: Client | Local | None = None,
+) -> torch.Tensor:
+    if activation is not None and activation not in ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(f"residual has shape {residual.shape}; expected the input's, {x.shape}")
+    if fields.get("frozen") and (running[0] is None or running[1] is None):
+        raise ValueError(
+            "running_mean and running_var are needed unless the input's statistics are used"
+        )
+    if not x.is_floating_point():
+        raise TypeError(f"the input is {x.dtype}; expected a float type")
+    settings = Settings(
+        "local" if client is None else client._key,
+        kind,
+        dtype=dtype or x.dtype,
+        activation=activation or "none",
+        alpha=alpha,
+        **fields,
+    )
+    inputs = (x, weight, bias, residual)
+    return normalize(route(settings.client, inputs + running), settings, inputs, *running)
+
+
+def batch_norm(
+    input: torch.Tensor,
+    running_mean: OptionalTensor,
+    running_var: OptionalTensor,
+    weight: OptionalTensor = None,
+    bias: OptionalTensor = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    **fusion: "Unpack[Fusion]",
+) -> torch.Tensor:
+    fields = {"epsilon": eps, "frozen": not training, "momentum": momentum}
+    return _fused("batch", fields, input, weight, bias, (running_mean, running_var), **fusion)
+
+
+def instance_norm(
+    input: torch.Tensor,
+    running_mean: OptionalTensor = None,
+    running_var: OptionalTensor = None,
+    weight: OptionalTensor = None,
+    bias: OptionalTensor = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    **fusion: "Unpack[Fusion]",
+) -> torch.Tensor:
+    fields = {"epsilon": eps, "frozen": not use_input_stats, "momentum": momentum}
+    return _fused("instance", fields, input, weight, bias, (running_mean, running_var), **fusion)
+
+
+def group_norm(
+    input: torch.Tensor,
+    num_groups: int,
+    weight: OptionalTensor = None,
+    bias: OptionalTensor = None,
+    eps: float = 1e-5,
+    **fusion: "Unpack[Fusion]",
+) -> torch.Tensor:
+    return _fused("group", {"epsilon": eps, "groups": num_groups}, input, weight, bias, **fusion)
+
+
+def layer_norm(
+    input: torch.Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: OptionalTensor = None,
+    bias: OptionalTensor = None,
+    eps: float = 1e-5,
+    **fusion: "Unpack[Fusion]",
+) -> torch.Tensor:
+    """Here weight and bias may have any shape that broadcasts to the input's."""
+    fields = {"epsilon": eps, "last_axes": len(last_axes(input.shape, normalized_shape))}
+    return _fused("layer", fields, input, weight, bias, **fusion)
+
+
+def rms_norm(
+    input: torch.Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: OptionalTensor = None,
+    eps: float | None = None,
+    **fusion: "Unpack[Fusion]",
+) -> torch.Tensor:
+    """Here weight may have any shape that broadcasts to the input's."""
+    axes = len(last_axes(input.shape, normalized_shape))
+    fields = {"epsilon": rms_epsilon(eps, input.dtype), "last_axes": axes}
+    return _fused("rms", fields, input, weight, None, **fusion)

@@ -1,0 +1,74 @@
+"""The whole models that model_bench.py times. Their weights are random."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import nn
+
+
+def monai_networks() -> ModuleType:
+    # MONAI 1.6 decorates some classes with a part of TorchScript that PyTorch has since removed.
+    vars(torch.jit).setdefault("interface", lambda kind: kind)
+    return importlib.import_module("monai.networks.nets")
+
+
+def vae_decoder() -> nn.Module:
+    from diffusers import AutoencoderKL
+
+    vae = AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+    )
+    decoder: nn.Module = vae.decoder
+    return decoder
+
+
+def unet_3d() -> nn.Module:
+    strides = [1] + [2] * 5
+    model: nn.Module = monai_networks().DynUNet(3, 1, 3, [3] * 6, strides, strides[1:])
+    return model
+
+
+def resnet_50() -> nn.Module:
+    from torchvision.models import resnet50
+
+    model: nn.Module = resnet50()
+    return model
+
+
+class DiffusionStep(nn.Module):
+    def __init__(self) -> None:
+        from diffusers import UNet2DConditionModel
+
+        super().__init__()
+        self.unet = UNet2DConditionModel(cross_attention_dim=768)
+        self.time = nn.Buffer(torch.full((4,), 500.0))
+        self.text = nn.Buffer(torch.randn(4, 77, 768))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        sample: torch.Tensor = self.unet(x, self.time, self.text).sample
+        return sample
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[], nn.Module]
+    shape: tuple[int, ...]
+    #: Training is forward and backward under bfloat16 autocast. Inference is in float16.
+    trains: bool
+    #: Whether it is also timed in a CUDA graph, because the host limits it.
+    graphed: bool = False
+
+
+WORKLOADS = {
+    "VAE decode": Workload(vae_decoder, (1, 4, 128, 128), trains=False),
+    "VAE training": Workload(vae_decoder, (8, 4, 32, 32), trains=True),
+    "3-D U-Net training": Workload(unet_3d, (2, 1, 128, 128, 128), trains=True),
+    "ResNet-50 training": Workload(resnet_50, (128, 3, 224, 224), trains=True),
+    "Diffusion UNet": Workload(DiffusionStep, (4, 4, 64, 64), trains=False, graphed=True),
+}
