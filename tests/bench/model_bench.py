@@ -57,7 +57,7 @@ class Runner:
             layout = torch.channels_last if self.x.dim() == 4 else torch.channels_last_3d
             self.x = self.x.to(memory_format=layout)
             if not variant.accelerated:
-                self.model.to(memory_format=layout)  # type: ignore[call-overload]
+                self.model.to(memory_format=layout)
         if variant.accelerated:
             options = variant.channels_last
             normd.torch.accelerate(self.model, keep_dtype=options, channels_last=options)
@@ -76,7 +76,8 @@ class Runner:
             torch.manual_seed(2)
             self.dy = torch.empty_like(y).copy_(torch.randn(y.shape, device="cuda").bfloat16())
         y.backward(self.dy)
-        return y.detach()
+        output: torch.Tensor = y.detach()
+        return output
 
     def results(self) -> list[torch.Tensor]:
         """The output and, in training, all the gradients."""

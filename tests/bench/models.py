@@ -16,9 +16,7 @@ def monai_networks() -> ModuleType:
 
 
 def vae_decoder() -> nn.Module:
-    from diffusers import AutoencoderKL
-
-    vae = AutoencoderKL(
+    vae = importlib.import_module("diffusers").AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
         block_out_channels=(128, 256, 512, 512),
@@ -35,18 +33,16 @@ def unet_3d() -> nn.Module:
 
 
 def resnet_50() -> nn.Module:
-    from torchvision.models import resnet50
-
-    model: nn.Module = resnet50()
+    model: nn.Module = importlib.import_module("torchvision.models").resnet50()
     return model
 
 
 class DiffusionStep(nn.Module):
     def __init__(self) -> None:
-        from diffusers import UNet2DConditionModel
-
         super().__init__()
-        self.unet = UNet2DConditionModel(cross_attention_dim=768)
+        self.unet = importlib.import_module("diffusers").UNet2DConditionModel(
+            cross_attention_dim=768
+        )
         self.time = nn.Buffer(torch.full((4,), 500.0))
         self.text = nn.Buffer(torch.randn(4, 77, 768))
 

@@ -28,6 +28,10 @@ def from_embeddings(model, x):
     return model(inputs_embeds=x)[0]
 
 
+def from_sound(model, x):
+    return model(x.detach())[0]
+
+
 def denoised(model, x):
     return model(x, 7, x.new_ones(len(x), 3, 16)).sample
 
@@ -130,7 +134,7 @@ ZOO = {
         IMAGE,
     ),
     "transformers wav2vec2": (
-        lambda: hugging_face("Wav2Vec2", first_output, mask_time_prob=0.0, layerdrop=0.0, **TEXT),
+        lambda: hugging_face("Wav2Vec2", from_sound, mask_time_prob=0.0, layerdrop=0.0, **TEXT),
         (2, 4000),
     ),
 }

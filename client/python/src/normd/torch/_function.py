@@ -23,6 +23,18 @@ _TRACED = (
 )
 
 
+def is_plain_eager() -> bool:
+    """Whether nothing at all is compiling, tracing or transforming this thread's calls."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+    )
+
+
 def route(client: str, tensors: Sequence[OptionalTensor]) -> Route:
     """The kernels work on memory, behind the back of whatever traces or transforms a model.
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from .._client import Client
 from .._local import Local
 from .._operations import last_axes
+from . import _shortcut
 from ._function import Route, normalize, route
 from ._passes import OptionalTensor
 from ._settings import Settings, rms_epsilon
@@ -25,6 +26,13 @@ State = tuple[OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor]
 _PYTORCH_DTYPES: dict[tuple[object, ...], torch.dtype] = {}
 
 
+def tensor_of(module: Any, name: str) -> OptionalTensor:
+    """This is several times quicker than nn.Module's own search."""
+    parameters = module._parameters
+    tensor: OptionalTensor = parameters[name] if name in parameters else getattr(module, name)
+    return tensor
+
+
 class Layer:
     """This goes before the class of a norm module, whose attributes it reads."""
 
@@ -33,9 +41,12 @@ class Layer:
     #: Under `accelerate`, a layer gives the type that its original gives, unless `_keep_dtype`.
     _accelerated = False
     _keep_dtype = False
+    #: How a layer of another library is to be read.
+    _recipe: Any = None
+    _counts_batches = False
 
     def _state(self: Any, x: torch.Tensor) -> State:
-        return self.weight, self.bias, None, None
+        return tensor_of(self, "weight"), tensor_of(self, "bias"), None, None
 
     def _fields(self, x: torch.Tensor) -> dict[str, Any]:
         """The fields of Settings that say which norm this is."""
@@ -64,8 +75,18 @@ class Layer:
         return (way if way == "pytorch" or self._takes(x) else "pytorch"), state
 
     def _forward(self, x: torch.Tensor) -> torch.Tensor:
+        if (y := _shortcut.forward(self, x)) is not None:
+            return y
         way, state = self._route(x)
         return self._original(x) if way == "pytorch" else self._unfused(way, state, x)
+
+    def _settings_without_effects(self, x: torch.Tensor) -> Settings | None:
+        """The settings of a call that is one plain launch and nothing more, and otherwise None."""
+        way, state = self._route(x)
+        if way != "kernels" or self._tail() or self._group() is not None or x.numel() == 0:
+            return None
+        settings = Settings(self._key(), dtype=self._dtype(x, state[0]), **self._fields(x))
+        return settings if settings.frozen or state[2] is None else None
 
     def _unfused(self, way: Route, state: State, x: torch.Tensor) -> torch.Tensor:
         y = self._normalize(way, state, x)
@@ -140,6 +161,8 @@ class _TrackingLayer(Layer):
 
 
 class BatchLayer(_TrackingLayer):
+    _counts_batches = True
+
     def _state(self: Any, x: torch.Tensor) -> State:
         if self.training and not self.track_running_stats:
             return self.weight, self.bias, None, None
@@ -221,6 +244,10 @@ class InstanceLayer(_TrackingLayer):
             "momentum": momentum,
         }
 
+    def _settings_without_effects(self: Any, x: torch.Tensor) -> Settings | None:
+        batched = x.dim() != self._get_no_batch_dim()
+        return Layer._settings_without_effects(self, x) if batched else None
+
     def _normalize(
         self: Any,
         way: Route,
@@ -242,15 +269,21 @@ class GroupLayer(Layer):
 
 
 class LayerNormLayer(Layer):
+    def _takes(self: Any, x: torch.Tensor) -> bool:
+        """For a shape that does not fit, an accelerated layer leaves the error to PyTorch."""
+        shape = tuple(self.normalized_shape)
+        if not self._accelerated:
+            last_axes(x.shape, shape)
+        return bool(shape) and x.shape[-len(shape) :] == shape
+
     def _fields(self: Any, x: torch.Tensor) -> dict[str, Any]:
-        axes = len(last_axes(x.shape, self.normalized_shape))
-        return {"kind": "layer", "epsilon": self.eps, "last_axes": axes}
+        return {"kind": "layer", "epsilon": self.eps, "last_axes": len(self.normalized_shape)}
 
 
-class RmsLayer(Layer):
+class RmsLayer(LayerNormLayer):
     def _state(self: Any, x: torch.Tensor) -> State:
-        return self.weight, None, None, None
+        return tensor_of(self, "weight"), None, None, None
 
     def _fields(self: Any, x: torch.Tensor) -> dict[str, Any]:
-        axes = len(last_axes(x.shape, self.normalized_shape))
-        return {"kind": "rms", "epsilon": rms_epsilon(self.eps, x.dtype), "last_axes": axes}
+        epsilon = rms_epsilon(self.eps, x.dtype)
+        return {"kind": "rms", "epsilon": epsilon, "last_axes": len(self.normalized_shape)}

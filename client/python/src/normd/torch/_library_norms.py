@@ -17,7 +17,7 @@ from torch import nn
 from . import _check, _layer
 from ._adapted import adapted_class, library_of
 from ._deferred import defer, may_fuse, resolved
-from ._layer import Layer, State
+from ._layer import Layer, State, tensor_of
 
 LIBRARIES = ("diffusers", "monai", "timm", "torchvision", "transformers")
 
@@ -105,8 +105,8 @@ class AxesNorm(_LibraryLayer):
 
     def _state(self, x: torch.Tensor) -> State:
         recipe = self._recipe
-        weight = getattr(self, recipe.weight) if recipe.weight else None
-        bias = getattr(self, recipe.bias) if recipe.bias else None
+        weight = tensor_of(self, recipe.weight) if recipe.weight else None
+        bias = tensor_of(self, recipe.bias) if recipe.bias else None
         if not recipe.last_axes:
             shape = (-1,) + (1,) * (x.dim() - 2)
             weight, bias = (None if one is None else one.reshape(shape) for one in (weight, bias))

@@ -14,12 +14,13 @@ from .._kernels import CPU, kernels
 from ._settings import DTYPE_NAMES, Settings, output_strides
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_HAS_DISTRIBUTED = dist.is_available()
 
 # A tensor's type, device, shape and strides.
 _Signature = tuple[torch.dtype, torch.device, torch.Size, tuple[int, ...]] | None
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     run: Any
     device: int
     workspace_bytes: int
@@ -37,7 +38,7 @@ def _plan(
     updates: bool,
     distributed: bool,
     *signatures: _Signature,
-) -> _Plan:
+) -> Plan:
     given = {name: one for name, one in zip(names, signatures, strict=True) if one}
     _, device, shape, strides = given["x"]
     for name, (own_dtype, own_device, _, _) in given.items():
@@ -58,7 +59,7 @@ def _plan(
         updates,
         distributed or settings.client != "local",
     )
-    return _Plan(
+    return Plan(
         functools.partial(kernels().run, plan),
         index,
         workspace_bytes,
@@ -66,7 +67,11 @@ def _plan(
     )
 
 
-def call(
+def is_distributed() -> bool:
+    return _HAS_DISTRIBUTED and dist.is_initialized()
+
+
+def plan_for(
     method: str,
     settings: Settings,
     dtype: torch.dtype,
@@ -74,34 +79,39 @@ def call(
     tensors: Sequence[torch.Tensor | None],
     outputs: tuple[str, ...],
     updates: bool = False,
-) -> dict[str, torch.Tensor]:
-    """As `_call` in _passes.py."""
-    run, device, workspace_bytes, made = _plan(
-        method,
-        settings,
-        dtype,
-        names,
-        outputs,
-        updates,
-        dist.is_available() and dist.is_initialized(),
-        *[
-            None if one is None else (one.dtype, one.device, one.shape, one.stride())
-            for one in tensors
-        ],
-    )
-    x = tensors[0]
-    assert x is not None
-    addresses = [one.data_ptr() for one in tensors if one is not None]
+) -> Plan:
+    signatures = [
+        None if one is None else (one.dtype, one.device, one.shape, one.stride()) for one in tensors
+    ]
+    return _plan(method, settings, dtype, names, outputs, updates, is_distributed(), *signatures)
+
+
+def launch(plan: Plan, x: torch.Tensor, addresses: list[int]) -> dict[str, torch.Tensor]:
+    """`addresses` are those of the inputs."""
+    run, device, workspace_bytes, outputs = plan
     results = {}
-    for name, shape, strides, output_dtype in made:
-        results[name] = output = x.new_empty_strided(shape, strides, dtype=output_dtype)
+    for name, shape, strides, dtype in outputs:
+        results[name] = output = x.new_empty_strided(shape, strides, dtype=dtype)
         addresses.append(output.data_ptr())
     # PyTorch's allocator keeps freed memory to this stream, so the workspace may go at once.
     workspace = x.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
-    run(
-        0 if device == CPU else torch._C._cuda_getCurrentRawStream(device),
-        torch.get_num_threads() if device == CPU else 1,
-        0 if workspace is None else workspace.data_ptr(),
-        *addresses,
-    )
+    start = 0 if workspace is None else workspace.data_ptr()
+    if device == CPU:
+        run(0, torch.get_num_threads(), start, *addresses)
+    else:
+        run(torch._C._cuda_getCurrentRawStream(device), 1, start, *addresses)
     return results
+
+
+def call(
+    method: str,
+    settings: Settings,
+    dtype: torch.dtype,
+    names: tuple[str, ...],
+    tensors: Sequence[Any],
+    outputs: tuple[str, ...],
+    updates: bool = False,
+) -> dict[str, torch.Tensor]:
+    """As `_call` in _passes.py."""
+    plan = plan_for(method, settings, dtype, names, tensors, outputs, updates)
+    return launch(plan, tensors[0], [one.data_ptr() for one in tensors if one is not None])

@@ -12,7 +12,7 @@ from ._settings import Settings
 
 OptionalTensor = torch.Tensor | None
 
-_FORWARD = ("x", "scale", "bias", "residual", "running_mean", "running_variance", "moments")
+FORWARD_INPUTS = ("x", "scale", "bias", "residual", "running_mean", "running_variance", "moments")
 _BACKWARD = ("x", "scale", "bias", "residual", "saved_mean", "saved_inv_variance", "dy")
 _GRADIENTS = ("dx", "dscale", "dbias", "dresidual")
 
@@ -69,7 +69,7 @@ def forward(
         "Forward",
         settings,
         settings.dtype,
-        _FORWARD,
+        FORWARD_INPUTS,
         (*inputs, running_mean, running_var, moments),
         outputs,
         running_mean is not None and not settings.frozen,

@@ -18,7 +18,7 @@ ACTIVATIONS = ("relu", "leaky_relu", "silu")
 
 def rms_epsilon(eps: float | None, dtype: torch.dtype) -> float:
     """PyTorch's default is the spacing of the type that it computes in."""
-    return torch.finfo(torch.promote_types(dtype, torch.float32)).eps if eps is None else eps
+    return (2.0**-52 if dtype == torch.float64 else 2.0**-23) if eps is None else eps
 
 
 class Settings(NamedTuple):
