@@ -41,13 +41,14 @@ PyObject* WriteLayout(const TensorSpec& spec) {
 
 }  // namespace normd::python
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier): Python fixes this
-// name.
+// Python fixes this name.
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
 PyMODINIT_FUNC PyInit__native() {
   namespace python = normd::python;
   static PyMethodDef functions[] = {
       {"plan", python::Plan, METH_VARARGS},
-      {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(python::Run)), METH_FASTCALL},
+      {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(python::Run)),
+       METH_FASTCALL},
       {"describe", python::Describe, METH_VARARGS},
       {"allocate", python::Allocate, METH_VARARGS},
       {"export", python::Export, METH_VARARGS},

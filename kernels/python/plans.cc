@@ -17,15 +17,17 @@ struct HeldPlan {
 };
 
 // Sets one field of a descriptor, by its name in normd.Norm.
-int ReadField(std::string_view field, PyObject* value, Descriptor& norm) {
+int ReadField(const char* name, PyObject* value, Descriptor& norm) {
+  const std::string_view field = name;
   const char* text = PyUnicode_Check(value) ? PyUnicode_AsUTF8AndSize(value, nullptr) : "";
   if (text == nullptr) return 0;
-  const auto is_second = [&](std::string_view first, std::string_view second) {
-    if (text != first && text != second) {
-      PyErr_Format(PyExc_ValueError, "norm.%s is %R; expected %s or %s", field.data(), value,
-                   first.data(), second.data());
+  const auto is_second = [&](const char* first, const char* second) {
+    const std::string_view given = text;
+    if (given != first && given != second) {
+      PyErr_Format(PyExc_ValueError, "norm.%s is %R; expected %s or %s", name, value, first,
+                   second);
     }
-    return text == second;
+    return given == second;
   };
   if (field == "kind") return ReadName(text, kKinds, "norm.kind", &norm.kind);
   if (field == "activation")
@@ -51,7 +53,7 @@ int ReadField(std::string_view field, PyObject* value, Descriptor& norm) {
   } else if (field == "output_quant_scale") {
     norm.output_quant_scale = PyFloat_AsDouble(value);
   } else {
-    PyErr_Format(PyExc_ValueError, "norm.%s is newer than this normd-kernels", field.data());
+    PyErr_Format(PyExc_ValueError, "norm.%s is newer than this normd-kernels", name);
   }
   return PyErr_Occurred() == nullptr;
 }

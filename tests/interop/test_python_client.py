@@ -213,7 +213,11 @@ def test_tls_and_tokens(certificate):
 
 
 def test_the_manual_runs_as_typed(server):
-    script = "\n".join(blocks("docs/python.md", "python") + blocks("README.md", "python"))
+    script = "\n".join(
+        block
+        for page in ("docs/python.md", "docs/pytorch.md", "README.md")
+        for block in blocks(page, "python")
+    )
     printed = output_of(
         sys.executable, "-c", script, env=os.environ | {"NORMD_SERVER": server.address}
     )

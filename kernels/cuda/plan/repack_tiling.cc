@@ -231,7 +231,8 @@ bool PlaceTiles(const Copy& copy, const Box& box, int together, RepackShape& sha
   int64_t tiles = 1;
   for (const int i : OrderOfTiles(copy, box, together)) {
     const Copy::Axis& axis = copy.axes[i];
-    if ((tiles *= count(i)) > kMaxCount) return false;
+    tiles *= count(i);
+    if (tiles > kMaxCount) return false;
     shape.grid[shape.grid_rank++] = {Divisor::Of(count(i)), static_cast<int32_t>(box[i]),
                                      axis.extent - box[i], axis.from, axis.to};
   }
