@@ -11,7 +11,7 @@ import torch
 import torchvision
 import transformers
 import zoo
-from normd.torch import _passes, accelerate, restore
+from normd.torch import _passes, _shortcut, accelerate, restore
 from torch import nn
 from torch.testing import assert_close
 
@@ -19,13 +19,18 @@ from torch.testing import assert_close
 @pytest.fixture
 def calls(monkeypatch):
     """The activation of each forward call, and whether it had a residual."""
-    seen, forward = [], _passes.forward
+    seen, forward, run = [], _passes.forward, _shortcut.Shortcut.run
 
     def spy(settings, inputs, *rest, **options):
         seen.append((settings.activation, inputs[3] is not None))
         return forward(settings, inputs, *rest, **options)
 
+    def shortcut_spy(self, layer, state, x, residual, activation, promotes):
+        seen.append((activation[0], residual is not None))
+        return run(self, layer, state, x, residual, activation, promotes)
+
     monkeypatch.setattr(_passes, "forward", spy)
+    monkeypatch.setattr(_shortcut.Shortcut, "run", shortcut_spy)
     return seen
 
 
@@ -143,6 +148,30 @@ def test_a_hook_sees_what_it_would_have_seen(where):
         return seen
 
     assert_close(seen_by_hook(accelerated(theirs)[0]), seen_by_hook(theirs), rtol=1e-3, atol=1e-3)
+
+
+def test_a_repeated_call_notices_every_change(device):
+    theirs = nn.Sequential(nn.BatchNorm2d(4), nn.LeakyReLU(), nn.GroupNorm(2, 4)).to(device)
+    ours, x = accelerated(theirs)[0], torch.randn(3, 4, 5, 6, device=device)
+    changes = [
+        lambda model: None,
+        lambda model: setattr(model[0], "eps", 0.5),
+        lambda model: setattr(model[0], "momentum", None),
+        lambda model: setattr(model[1], "negative_slope", 0.3),
+        lambda model: setattr(model[2], "num_groups", 1),
+        lambda model: model[0].weight.requires_grad_(False),
+        lambda model: setattr(model[0], "track_running_stats", False),
+        lambda model: model.eval(),
+    ]
+    # These hooks give the saved tensors back in another layout.
+    relaid = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda one: one)
+    for change in changes:
+        change(ours), change(theirs)
+        for given in (x, x.to(memory_format=torch.channels_last), x[:, :, 1:]):
+            assert_close(step(ours, given), step(theirs, given), rtol=1e-3, atol=1e-3)
+            with relaid:
+                actual = step(ours, given)
+            assert_close(actual, step(theirs, given), rtol=1e-3, atol=1e-3)
 
 
 def test_accelerate_leaves_the_weights_buffers_and_random_state_alone():

@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from . import _shortcut
 from ._function import route
-from ._layer import NO_ACTIVATION, Activation, Layer, State
+from ._layer import Layer, State
+from ._settings import NO_ACTIVATION, Activation
 
 
 def _relu(input: Any, inplace: bool = False) -> tuple[Any, Activation, bool]:
@@ -40,13 +42,24 @@ _ACTIVATIONS: dict[Any, Callable[..., tuple[Any, Activation, bool]]] = {
     F.silu: _silu,
 }
 
-# The modules that do nothing but call one of those. The last is from transformers.
-_ACTIVATION_MODULES = {"ReLU", "LeakyReLU", "SiLU", "SiLUActivation"}
+# The modules that do nothing but call one of those, with what each asks for.
+_ACTIVATION_MODULES: dict[type, Callable[[Any], Activation]] = {
+    nn.ReLU: lambda _: ("relu", 0.01),
+    nn.LeakyReLU: lambda module: ("leaky_relu", module.negative_slope),
+    nn.SiLU: lambda _: ("silu", 0.01),
+}
+
+# Other libraries' modules of these names are given the Deferred, and call one of the functions.
+_ACTIVATION_NAMES = {"ReLU", "LeakyReLU", "SiLU", "SiLUActivation"}
+
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
 class Deferred:
-    def __init__(self, layer: Layer, state: State, x: torch.Tensor) -> None:
-        self._layer, self._state, self._x = layer, state, x
+    def __init__(
+        self, layer: Layer, state: State, x: torch.Tensor, shortcut: _shortcut.Shortcut | None
+    ) -> None:
+        self._layer, self._state, self._x, self._shortcut = layer, state, x, shortcut
         self._residual: torch.Tensor | None = None
         self._promotes = False
         self._value: torch.Tensor | None = None
@@ -55,15 +68,17 @@ class Deferred:
 
     def _run(self, activation: Activation) -> torch.Tensor:
         self._runs[0] += 1
-        return self._layer._normalize(
-            "kernels",
-            self._state,
-            self._x,
-            self._residual,
-            activation,
-            self._promotes,
-            tracks=self._runs[0] == 1,
-        )
+        call = (self._state, self._x, self._residual, activation, self._promotes)
+        first = self._runs[0] == 1
+        if first and self._shortcut is not None:
+            return self._shortcut.run(self._layer, *call)
+        return self._layer._normalize("kernels", *call, tracks=first)
+
+    def _activate(self, activation: Activation, in_place: bool) -> torch.Tensor:
+        y = self._run(activation)
+        if in_place:
+            self._value = y
+        return y
 
     def resolve(self) -> torch.Tensor:
         if self._value is None:
@@ -112,10 +127,7 @@ class Deferred:
         if function in _ACTIVATIONS:
             deferred, activation, in_place = _ACTIVATIONS[function](*args, **kwargs)
             if deferred._value is None:
-                y = deferred._run(activation)
-                if in_place:
-                    deferred._value = y
-                return y
+                return deferred._activate(activation, in_place)
         if function is torch.Tensor.add and len(args) == 2 and not kwargs:
             return args[1] + args[0] if isinstance(args[1], Deferred) else args[0] + args[1]
         args, kwargs = tree_map_only(Deferred, Deferred.resolve, (args, kwargs))
@@ -168,10 +180,8 @@ def may_fuse() -> bool:
 
 
 def _does_nothing(module: nn.Module) -> bool:
-    if type(module) is nn.Identity:
-        return True
-    dropouts = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
-    return type(module) in dropouts and not (module.training and module.p)
+    kind = type(module)
+    return kind is nn.Identity or (kind in _DROPOUTS and not (module.training and module.p))
 
 
 class Block:
@@ -189,10 +199,12 @@ class Block:
 
 
 def defer(layer: Layer, x: torch.Tensor) -> Any:
-    way, state = layer._route(x)
-    if way != "kernels":
-        return layer._forward(x)
-    value = Deferred(layer, state, x)
+    shortcut, state = _shortcut.find(layer, x)
+    if shortcut is None:
+        way, state = layer._route(x)
+        if way != "kernels":
+            return layer._forward(x)
+    value = Deferred(layer, state, x, shortcut)
     for module in layer._tail():
         value = call_module(module, value)
     return value
@@ -200,15 +212,21 @@ def defer(layer: Layer, x: torch.Tensor) -> Any:
 
 def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Calls one part of a block. Its first argument, and its result, may be deferred."""
-    if len(args) == 1 and not kwargs and is_unobserved(module):
-        (value,) = args
-        if isinstance(module, Layer):
-            return defer(module, resolved(value))
-        if isinstance(module, Block):
-            return module._run(value)
-        if type(value) is Deferred:
-            if _does_nothing(module):
-                return value
-            if type(module).__name__ in _ACTIVATION_MODULES:
-                return module.forward(value)
-    return module(*map(resolved, args), **{name: resolved(one) for name, one in kwargs.items()})
+    if len(args) != 1 or kwargs:
+        return module(*map(resolved, args), **{name: resolved(one) for name, one in kwargs.items()})
+    (value,) = args
+    if isinstance(module, Layer):
+        return defer(module, resolved(value)) if is_unobserved(module) else module(resolved(value))
+    if isinstance(module, Block) and is_unobserved(module):
+        return module._run(value)
+    if type(value) is not Deferred:
+        return module(value)
+    if is_unobserved(module):
+        kind = type(module)
+        if kind in _ACTIVATION_MODULES and value._value is None:
+            return value._activate(_ACTIVATION_MODULES[kind](module), bool(module.inplace))
+        if _does_nothing(module):
+            return value
+        if kind.__name__ in _ACTIVATION_NAMES:
+            return module.forward(value)
+    return module(value.resolve())

@@ -92,24 +92,22 @@ def _differentiable_gradients(
         inputs = [None if one is None else one.view_as(one) for one in saved[:4]]
         y = _composite.differentiable(ctx.settings, inputs, saved[4:], ctx.group)
     wanted = cast(list[torch.Tensor], list(itertools.compress(inputs, needed)))
-    gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=keeps_history))
-    return [next(gradients) if one else None for one in needed]
+    results = iter(torch.autograd.grad(y, wanted, dy, create_graph=keeps_history))
+    return [next(results) if one else None for one in needed]
 
 
-def _gradients(ctx: Any, dy: torch.Tensor) -> list[OptionalTensor]:
+def gradients(ctx: Any, saved: Sequence[Any], dy: torch.Tensor) -> list[OptionalTensor]:
     """Those of x, weight, bias and residual, which were saved before the two statistics."""
-    saved, settings = ctx.saved_tensors, ctx.settings
+    settings = ctx.settings
     needed = list(ctx.needs_input_grad[:4])
     way = route(settings.client, (dy, *saved))
     # Under create_graph the gradients need a history, which the kernels' results lack.
     if torch.is_grad_enabled() or way == "pytorch":
-        gradients = _differentiable_gradients(ctx, saved, dy, needed)
-    elif way == "kernels" or ctx.group is not None:
-        gradients = _passes.backward(settings, saved[:4], saved[4], saved[5], dy, ctx.group, needed)
-    else:
-        results = backward_operator(*saved, dy, needed, *settings)
-        gradients = [result if one else None for result, one in zip(results, needed, strict=True)]
-    return gradients
+        return _differentiable_gradients(ctx, saved, dy, needed)
+    if way == "kernels" or ctx.group is not None:
+        return _passes.backward(settings, saved[:4], saved[4], saved[5], dy, ctx.group, needed)
+    results = backward_operator(*saved, dy, needed, *settings)
+    return [result if one else None for result, one in zip(results, needed, strict=True)]
 
 
 class _Normalize(torch.autograd.Function):
@@ -125,7 +123,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[OptionalTensor, ...]:
-        return *_gradients(ctx, dy), None
+        return *gradients(ctx, ctx.saved_tensors, dy), None
 
 
 def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
@@ -136,7 +134,7 @@ def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Te
 
 
 def _operator_gradients(ctx: Any, dy: torch.Tensor, *_unused: Any) -> tuple[OptionalTensor, ...]:
-    return *_gradients(ctx, dy), *[None] * (len(ctx.needs_input_grad) - 4)
+    return *gradients(ctx, ctx.saved_tensors, dy), *[None] * (len(ctx.needs_input_grad) - 4)
 
 
 forward_operator.register_autograd(_operator_gradients, setup_context=_save_for_operator)

@@ -14,11 +14,7 @@ from .._operations import last_axes
 from . import _shortcut
 from ._function import Route, normalize, route
 from ._passes import OptionalTensor
-from ._settings import Settings, rms_epsilon
-
-#: A name, and leaky ReLU's slope.
-Activation = tuple[str, float]
-NO_ACTIVATION: Activation = ("none", 0.01)
+from ._settings import NO_ACTIVATION, Activation, Settings, rms_epsilon
 
 #: Weight, bias, running mean and running variance.
 State = tuple[OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor]
@@ -28,9 +24,19 @@ _PYTORCH_DTYPES: dict[tuple[object, ...], torch.dtype] = {}
 
 def tensor_of(module: Any, name: str) -> OptionalTensor:
     """This is several times quicker than nn.Module's own search."""
-    parameters = module._parameters
-    tensor: OptionalTensor = parameters[name] if name in parameters else getattr(module, name)
+    parameters, buffers = module._parameters, module._buffers
+    own = parameters if name in parameters else buffers
+    tensor: OptionalTensor = own[name] if name in own else getattr(module, name)
     return tensor
+
+
+def tracked_state(module: Any) -> State:
+    return (
+        tensor_of(module, "weight"),
+        tensor_of(module, "bias"),
+        tensor_of(module, "running_mean"),
+        tensor_of(module, "running_var"),
+    )
 
 
 class Layer:
@@ -43,7 +49,6 @@ class Layer:
     _keep_dtype = False
     #: How a layer of another library is to be read.
     _recipe: Any = None
-    _counts_batches = False
 
     def _state(self: Any, x: torch.Tensor) -> State:
         return tensor_of(self, "weight"), tensor_of(self, "bias"), None, None
@@ -54,6 +59,10 @@ class Layer:
 
     def _takes(self, x: torch.Tensor) -> bool:
         return True
+
+    def _counts(self) -> bool:
+        """Whether a call adds one to `num_batches_tracked`."""
+        return False
 
     def _tail(self) -> Sequence[torch.nn.Module]:
         """The modules that the layer runs after its norm."""
@@ -75,21 +84,26 @@ class Layer:
         return (way if way == "pytorch" or self._takes(x) else "pytorch"), state
 
     def _forward(self, x: torch.Tensor) -> torch.Tensor:
-        if (y := _shortcut.forward(self, x)) is not None:
-            return y
+        shortcut, state = _shortcut.find(self, x)
+        if shortcut is not None:
+            return self._run_tail(shortcut.run(self, state, x, None, NO_ACTIVATION, False))
         way, state = self._route(x)
         return self._original(x) if way == "pytorch" else self._unfused(way, state, x)
 
-    def _settings_without_effects(self, x: torch.Tensor) -> Settings | None:
-        """The settings of a call that is one plain launch and nothing more, and otherwise None."""
+    def _settings(self, x: torch.Tensor, weight: OptionalTensor) -> Settings:
+        return Settings(self._key(), dtype=self._dtype(x, weight), **self._fields(x))
+
+    def _settings_of_one_launch(self, x: torch.Tensor) -> Settings | None:
+        """This is None unless a pass is one call of the kernels on the tensors as they are."""
         way, state = self._route(x)
-        if way != "kernels" or self._tail() or self._group() is not None or x.numel() == 0:
+        if way != "kernels" or self._group() is not None or x.numel() == 0:
             return None
-        settings = Settings(self._key(), dtype=self._dtype(x, state[0]), **self._fields(x))
-        return settings if settings.frozen or state[2] is None else None
+        return self._settings(x, state[0])
 
     def _unfused(self, way: Route, state: State, x: torch.Tensor) -> torch.Tensor:
-        y = self._normalize(way, state, x)
+        return self._run_tail(self._normalize(way, state, x))
+
+    def _run_tail(self, y: torch.Tensor) -> torch.Tensor:
         for module in self._tail():
             y = module(y)
         return y
@@ -127,13 +141,7 @@ class Layer:
     ) -> torch.Tensor:
         """`promotes` lets the residual widen y. Without `tracks`, running statistics stay."""
         weight, bias, running_mean, running_var = state
-        dtype = self._dtype(x, weight)
-        if promotes and residual is not None:
-            dtype = torch.promote_types(dtype, residual.dtype)
-        name, alpha = activation
-        settings = Settings(
-            self._key(), dtype=dtype, activation=name, alpha=alpha, **self._fields(x)
-        )
+        settings = self._settings(x, weight).fused(residual, activation, promotes)
         if not (tracks or settings.frozen):
             running_mean = running_var = None
         inputs = (x, weight, bias, residual)
@@ -161,20 +169,18 @@ class _TrackingLayer(Layer):
 
 
 class BatchLayer(_TrackingLayer):
-    _counts_batches = True
-
     def _state(self: Any, x: torch.Tensor) -> State:
         if self.training and not self.track_running_stats:
             return self.weight, self.bias, None, None
-        return self.weight, self.bias, self.running_mean, self.running_var
+        return tracked_state(self)
 
     def _frozen(self: Any) -> bool:
-        return not self.training and self.running_mean is not None
+        return not self.training and tensor_of(self, "running_mean") is not None
 
     def _counts(self: Any) -> bool:
         return (
             bool(self.training and self.track_running_stats)
-            and self.num_batches_tracked is not None
+            and tensor_of(self, "num_batches_tracked") is not None
         )
 
     def _takes(self: Any, x: torch.Tensor) -> bool:
@@ -225,7 +231,7 @@ _forward_outside_the_graph = torch.compiler.disable(Layer._forward)
 
 class InstanceLayer(_TrackingLayer):
     def _state(self: Any, x: torch.Tensor) -> State:
-        return self.weight, self.bias, self.running_mean, self.running_var
+        return tracked_state(self)
 
     def _frozen(self: Any) -> bool:
         return bool(self.track_running_stats) and not self.training
@@ -244,9 +250,9 @@ class InstanceLayer(_TrackingLayer):
             "momentum": momentum,
         }
 
-    def _settings_without_effects(self: Any, x: torch.Tensor) -> Settings | None:
+    def _settings_of_one_launch(self: Any, x: torch.Tensor) -> Settings | None:
         batched = x.dim() != self._get_no_batch_dim()
-        return Layer._settings_without_effects(self, x) if batched else None
+        return Layer._settings_of_one_launch(self, x) if batched else None
 
     def _normalize(
         self: Any,

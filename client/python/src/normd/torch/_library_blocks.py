@@ -44,6 +44,7 @@ _BLOCKS = {
     """,
 }
 _NAMES = {(library, name) for library, names in _BLOCKS.items() for name in names.split()}
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
 class _Part:
@@ -72,24 +73,28 @@ class _StandIn:
     def __init__(self, block: Any) -> None:
         object.__setattr__(self, "_block", block)
 
-    def __getattr__(self, name: str) -> Any:
-        block = self._block
+    def __getattribute__(self, name: str) -> Any:
+        """Python would look in vain before each call of a __getattr__, which takes a while."""
+        block = _block_of(self)
         module = block._modules.get(name)
-        if module is not None and not isinstance(module, nn.ModuleList | nn.ModuleDict):
+        if module is not None and not isinstance(module, _CONTAINERS):
             return _Part(module)
         # The class's own helpers call parts too.
-        helper = vars(block._original_class).get(name)
-        if type(helper) is types.FunctionType:
+        helper = block._original_class.__dict__.get(name)
+        if type(helper) is types.FunctionType and name != "forward":
             return types.MethodType(helper, self)
         return getattr(block, name)
 
     @property
     def forward(self) -> Any:
         """transformers looks for this on the class of `self`."""
-        return self._block.forward
+        return _block_of(self).forward
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._block, name, resolved(value))
+        setattr(_block_of(self), name, resolved(value))
+
+
+_block_of = vars(_StandIn)["_block"].__get__
 
 
 class LibraryBlock(Block):

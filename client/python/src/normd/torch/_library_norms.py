@@ -17,7 +17,7 @@ from torch import nn
 from . import _check, _layer
 from ._adapted import adapted_class, library_of
 from ._deferred import defer, may_fuse, resolved
-from ._layer import Layer, State, tensor_of
+from ._layer import Layer, State, tensor_of, tracked_state
 
 LIBRARIES = ("diffusers", "monai", "timm", "torchvision", "transformers")
 
@@ -88,7 +88,7 @@ class GroupNorm(_LibraryLayer, _layer.GroupLayer):
 
 class FrozenBatchNorm(_LibraryLayer):
     def _state(self: Any, x: torch.Tensor) -> State:
-        return self.weight, self.bias, self.running_mean, self.running_var
+        return tracked_state(self)
 
     def _fields(self, x: torch.Tensor) -> dict[str, Any]:
         return {"kind": "batch", "epsilon": self._epsilon(), "frozen": True}

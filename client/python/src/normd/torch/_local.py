@@ -86,9 +86,10 @@ def plan_for(
     return _plan(method, settings, dtype, names, outputs, updates, is_distributed(), *signatures)
 
 
-def launch(plan: Plan, x: torch.Tensor, addresses: list[int]) -> dict[str, torch.Tensor]:
-    """`addresses` are those of the inputs."""
+def launch(plan: Plan, inputs: Sequence[Any]) -> dict[str, torch.Tensor]:
+    """The first of the inputs is x, and any other may be None."""
     run, device, workspace_bytes, outputs = plan
+    x, addresses = inputs[0], [one.data_ptr() for one in inputs if one is not None]
     results = {}
     for name, shape, strides, dtype in outputs:
         results[name] = output = x.new_empty_strided(shape, strides, dtype=dtype)
@@ -113,5 +114,4 @@ def call(
     updates: bool = False,
 ) -> dict[str, torch.Tensor]:
     """As `_call` in _passes.py."""
-    plan = plan_for(method, settings, dtype, names, tensors, outputs, updates)
-    return launch(plan, tensors[0], [one.data_ptr() for one in tensors if one is not None])
+    return launch(plan_for(method, settings, dtype, names, tensors, outputs, updates), tensors)

@@ -13,8 +13,8 @@ from ._settings import Settings
 OptionalTensor = torch.Tensor | None
 
 FORWARD_INPUTS = ("x", "scale", "bias", "residual", "running_mean", "running_variance", "moments")
-_BACKWARD = ("x", "scale", "bias", "residual", "saved_mean", "saved_inv_variance", "dy")
-_GRADIENTS = ("dx", "dscale", "dbias", "dresidual")
+BACKWARD_INPUTS = ("x", "scale", "bias", "residual", "saved_mean", "saved_inv_variance", "dy")
+GRADIENTS = ("dx", "dscale", "dbias", "dresidual")
 
 
 def _call(
@@ -49,6 +49,12 @@ def _merged(name: str, shard: torch.Tensor, group: dist.ProcessGroup) -> torch.T
     return merged
 
 
+def forward_outputs(settings: Settings, saves: bool) -> tuple[str, ...]:
+    if not saves:
+        return ("y",)
+    return ("y", "saved_inv_variance") + ("saved_mean",) * (settings.kind != "rms")
+
+
 def forward(
     settings: Settings,
     inputs: Sequence[OptionalTensor],
@@ -62,16 +68,13 @@ def forward(
     if group is not None:
         own = _call("ComputeMoments", settings, settings.dtype, ("x",), inputs[:1], ("shard",))
         moments = _merged("moments", own["shard"], group)
-    outputs: tuple[str, ...] = ("y",)
-    if saves:
-        outputs = ("y", "saved_inv_variance") + ("saved_mean",) * (settings.kind != "rms")
     results = _call(
         "Forward",
         settings,
         settings.dtype,
         FORWARD_INPUTS,
         (*inputs, running_mean, running_var, moments),
-        outputs,
+        forward_outputs(settings, saves),
         running_mean is not None and not settings.frozen,
     )
     return results["y"], results.get("saved_mean"), results.get("saved_inv_variance")
@@ -94,13 +97,13 @@ def backward(
     """Gives the gradients of the inputs that `needed` marks."""
     x, _, _, residual = inputs
     assert x is not None
-    names: tuple[str, ...] = _BACKWARD
+    names: tuple[str, ...] = BACKWARD_INPUTS
     tensors = [*inputs, mean, inv_variance, dy]
     dtype = gradient_dtype(x, residual)
     if group is not None:
         own = _call("ComputeGradientSums", settings, dtype, names, tensors, ("shard",))
         names += ("gradient_sums",)
         tensors.append(_merged("gradient_sums", own["shard"], group))
-    wanted = tuple(name for name, one in zip(_GRADIENTS, needed, strict=True) if one)
+    wanted = tuple(name for name, one in zip(GRADIENTS, needed, strict=True) if one)
     results = _call("Backward", settings, dtype, names, tensors, wanted) if wanted else {}
-    return [results.get(name) for name in _GRADIENTS]
+    return [results.get(name) for name in GRADIENTS]

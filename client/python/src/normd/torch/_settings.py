@@ -15,6 +15,10 @@ DTYPE_NAMES = {
 
 ACTIVATIONS = ("relu", "leaky_relu", "silu")
 
+#: A name, and leaky ReLU's slope.
+Activation = tuple[str, float]
+NO_ACTIVATION: Activation = ("none", 0.01)
+
 
 def rms_epsilon(eps: float | None, dtype: torch.dtype) -> float:
     """PyTorch's default is the spacing of the type that it computes in."""
@@ -46,6 +50,15 @@ class Settings(NamedTuple):
         if self.kind not in ("layer", "rms"):
             return None
         return tuple(range(-self.last_axes, 0)) or (1,)
+
+    def fused(
+        self, residual: torch.Tensor | None, activation: Activation, promotes: bool
+    ) -> "Settings":
+        """`promotes` lets the residual widen y."""
+        dtype = self.dtype
+        if promotes and residual is not None:
+            dtype = torch.promote_types(dtype, residual.dtype)
+        return self._replace(dtype=dtype, activation=activation[0], alpha=activation[1])
 
     def to_norm(self, dtype: torch.dtype) -> Norm:
         """`dtype` is that of the outputs which have the shape of x."""

@@ -1,79 +1,170 @@
-"""Repeats an accelerated layer's call with no gradient, at little cost to the host.
+"""Repeats an accelerated layer's call at little cost to the host.
 
-A small norm takes the GPU less time than Python takes to decide how to run it. So the decision is
-made once for everything that it depends on, and after that a call is one lookup and one launch.
+A norm can take the GPU less time than Python takes to decide how to run it. So each decision is
+made once for everything that it depends on, and after that a pass is a lookup and a launch.
 """
 
-from typing import Any
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from . import _local, _passes
-from ._function import is_plain_eager
+from ._function import gradients, is_plain_eager, route
+from ._passes import OptionalTensor
+from ._settings import Activation, Settings
 
-_MOST_PLANS = 4096
+_MOST_SHORTCUTS = 4096
+
+_Key = tuple[object, ...]
+
+
+def _key(start: list[object], tensors: Iterable[OptionalTensor]) -> _Key | None:
+    """Adds to `start` all that decides how the tensors are handled."""
+    try:
+        for one in tensors:
+            start.append(
+                None
+                if one is None
+                else (type(one), one.dtype, one.device, one.shape, one.stride(), one.is_neg())
+            )
+    except RuntimeError:
+        # A sparse or nested tensor has no strides.
+        return None
+    return tuple(start)
+
+
+class _Passes(NamedTuple):
+    settings: Settings
+    forward: _local.Plan
+    #: None stands for a backward pass that must take the long way.
+    backward: dict[_Key | None, _local.Plan | None]
+
+
+def _backward_plan(ctx: Any, tensors: tuple[Any, ...]) -> _local.Plan | None:
+    wanted = tuple(itertools.compress(_passes.GRADIENTS, ctx.needs_input_grad))
+    if route(ctx.settings.client, tensors) != "kernels":
+        return None
+    dtype = _passes.gradient_dtype(tensors[0], tensors[3])
+    return _local.plan_for(
+        "Backward", ctx.settings, dtype, _passes.BACKWARD_INPUTS, tensors, wanted
+    )
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Any, weight: Any, bias: Any, residual: Any, rest: Any) -> torch.Tensor:
+        (ctx.settings, plan, ctx.plans), tensors = rest
+        ctx.group = None
+        results = _local.launch(plan, tensors)
+        statistics = results.get("saved_mean"), results["saved_inv_variance"]
+        ctx.save_for_backward(x, weight, bias, residual, *statistics)
+        return results["y"]
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[OptionalTensor, ...]:
+        saved = ctx.saved_tensors
+        if is_plain_eager() and not torch.is_grad_enabled():
+            # A hook on saved tensors may give them back in another layout.
+            tensors = (*saved, dy)
+            key = _key([ctx.needs_input_grad, _local.is_distributed()], tensors)
+            plan = ctx.plans.get(key, False)
+            if plan is False:
+                plan = ctx.plans[key] = _backward_plan(ctx, tensors)
+            if plan:
+                return *map(_local.launch(plan, tensors).get, _passes.GRADIENTS), None
+        return *gradients(ctx, saved, dy), None
+
+
+class Shortcut:
+    """The plans for one configuration of a layer and its input, by what is fused with it."""
+
+    def __init__(self, settings: Settings, counts: bool) -> None:
+        self._settings, self._counts = settings, counts
+        self._passes: dict[_Key | None, _Passes] = {}
+
+    def _plan(
+        self, tensors: tuple[Any, ...], activation: Activation, promotes: bool, records: bool
+    ) -> _Passes:
+        settings = self._settings.fused(tensors[3], activation, promotes)
+        plan = _local.plan_for(
+            "Forward",
+            settings,
+            settings.dtype,
+            _passes.FORWARD_INPUTS,
+            (*tensors, None),
+            _passes.forward_outputs(settings, records),
+            tensors[4] is not None and not settings.frozen,
+        )
+        return _Passes(settings, plan, {})
+
+    def run(
+        self,
+        layer: Any,
+        state: tuple[OptionalTensor, ...],
+        x: torch.Tensor,
+        residual: OptionalTensor,
+        activation: Activation,
+        promotes: bool,
+    ) -> torch.Tensor:
+        """As the layer's `_normalize`. The kernels must be able to take the residual."""
+        weight, bias, running_mean, running_var = state
+        tensors = (x, weight, bias, residual, running_mean, running_var)
+        records = torch.is_grad_enabled() and (
+            x.requires_grad or any(one is not None and one.requires_grad for one in tensors[1:4])
+        )
+        key = _key([activation, promotes, records], (residual,))
+        passes = self._passes.get(key)
+        if passes is None:
+            passes = self._passes[key] = self._plan(tensors, activation, promotes, records)
+        y: torch.Tensor
+        if records:
+            y = _Recorded.apply(x, weight, bias, residual, (passes, tensors))
+        else:
+            y = _local.launch(passes.forward, tensors)["y"]
+        if self._counts:
+            layer.num_batches_tracked.add_(1)
+        return y
+
 
 # None stands for a call that must take the long way.
-_PLANS: dict[tuple[object, ...], _local.Plan | None] = {}
+_SHORTCUTS: dict[_Key | None, Shortcut | None] = {}
 
 
-def _plan(layer: Any, x: torch.Tensor) -> _local.Plan | None:
-    settings = layer._settings_without_effects(x)
-    weight, bias, *running = state = layer._state(x)
-    recorded = torch.is_grad_enabled() and any(
-        one.requires_grad for one in state if one is not None
-    )
-    if settings is None or recorded or not _passes.is_local(settings.client):
-        return None
-    tensors = (x, weight, bias, None, *running, None)
-    return _local.plan_for(
-        "Forward", settings, settings.dtype, _passes.FORWARD_INPUTS, tensors, ("y",)
-    )
-
-
-def forward(layer: Any, x: torch.Tensor) -> torch.Tensor | None:
-    """Gives y, or None if the call must take the long way."""
+def find(layer: Any, x: torch.Tensor) -> tuple[Shortcut | None, Any]:
+    """Gives None if the call must take the long way. With a shortcut comes the layer's state."""
     if not (layer._accelerated and type(x) is torch.Tensor and is_plain_eager()):
-        return None
-    records = torch.is_grad_enabled()
-    if (records and x.requires_grad) or (layer.training and layer._counts_batches):
-        return None
-    shape = layer.__dict__.get("normalized_shape")
-    key = [
+        return None, None
+    state, attributes = layer._state(x), layer.__dict__
+    shape = attributes.get("normalized_shape")
+    counts = layer._counts()
+    start = [
         type(layer),
         layer._keep_dtype,
         layer._recipe,
         layer._key(),
-        records,
+        layer.training,
+        counts,
         _local.is_distributed(),
-        torch._C._is_any_autocast_enabled()
-        and (torch.is_autocast_enabled(x.device.type), torch.get_autocast_dtype(x.device.type)),
+        torch._C._is_any_autocast_enabled() and _autocast(x),
         tuple(shape) if type(shape) is list else shape,
         *layer._fields(x).values(),
     ]
-    addresses = []
+    key = _key(start, (x, *state))
     try:
-        for one in (x, *layer._state(x)):
-            if one is None:
-                key.append(None)
-                continue
-            key += (
-                type(one),
-                one.dtype,
-                one.device,
-                one.shape,
-                one.stride(),
-                one.is_neg(),
-                one.requires_grad,
-            )
-            addresses.append(one.data_ptr())
-    except RuntimeError:
-        # A sparse or nested tensor has no strides or no address.
+        return _SHORTCUTS[key], state
+    except KeyError:
+        settings = layer._settings_of_one_launch(x)
+    if len(_SHORTCUTS) >= _MOST_SHORTCUTS:
+        _SHORTCUTS.clear()
+    local = key is not None and settings is not None and _passes.is_local(settings.client)
+    shortcut = _SHORTCUTS[key] = Shortcut(settings, counts) if local else None
+    return shortcut, state
+
+
+def _autocast(x: torch.Tensor) -> tuple[bool, torch.dtype] | None:
+    if not (x.is_cuda or x.is_cpu):
         return None
-    known = tuple(key)
-    plan = _PLANS.get(known, False)
-    if plan is False:
-        if len(_PLANS) >= _MOST_PLANS:
-            _PLANS.clear()
-        plan = _PLANS[known] = _plan(layer, x)
-    return _local.launch(plan, x, addresses)["y"] if isinstance(plan, _local.Plan) else None
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
