@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import cudnn_peers
 import report
@@ -21,6 +22,12 @@ from layer import Layer, keep_freed_memory
 HERE = Path(__file__).parent
 LISTS = [HERE / "cases.csv", HERE / "model_cases.csv"]
 Row = dict[str, str]
+GPU_PEERS: dict[str, Callable[[Layer, bool], float | None]] = {
+    "eager": functools.partial(torch_peers.on_gpu, compiled=False),
+    "compiled": functools.partial(torch_peers.on_gpu, compiled=True),
+    "cudnn": cudnn_peers.persistent,
+    "cudnn_graph": cudnn_peers.graph,
+}
 
 
 def rows_from(lists: list[Path], *command: str | Path) -> list[Row]:
@@ -32,34 +39,49 @@ def rows_from(lists: list[Path], *command: str | Path) -> list[Row]:
     return rows
 
 
-def compile_ahead(row: Row) -> None:
-    """Fills the compiler's cache, so that the timed pass does not wait for it."""
-    torch_peers.warm_up(Layer.from_row(row))
+def time_peers(rows: list[Row], all_ready: Any, turn: Any) -> list[Row]:
+    """Runs in a process of its own. All compile side by side, and then take turns."""
+    try:
+        torch.set_num_threads(1)
+        torch.cuda.set_stream(torch.cuda.Stream())
+        for row in rows:
+            torch_peers.warm_up(Layer.from_row(row))
+            cudnn_peers.warm_up(Layer.from_row(row), row["pass"] == "backward")
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        all_ready.wait()
+        with turn:
+            for row in rows:
+                for name, measure in GPU_PEERS.items():
+                    time = measure(Layer.from_row(row), row["pass"] == "backward")
+                    row[f"{name}_us"] = "" if time is None else f"{time:.2f}"
+                shown = (key for key in row if key in ("name", "pass") or key.endswith("_us"))
+                print(*(row[key] for key in shown), file=sys.stderr)
+            torch.cuda.empty_cache()
+        return rows
+    except BaseException:
+        all_ready.abort()
+        raise
 
 
 def time_gpu_peers(rows: list[Row]) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    names = list(dict.fromkeys(row["name"] for row in rows))
+    count = min(os.cpu_count() or 1, 16, len(names))
+    shares = [[row for row in rows if row["name"] in names[i::count]] for i in range(count)]
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 14), context) as pool:
-        list(pool.map(compile_ahead, {row["name"]: row for row in rows}.values()))
+    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
+        work = functools.partial(time_peers, all_ready=manager.Barrier(count), turn=manager.Lock())
+        for share, timed in zip(shares, list(pool.map(work, shares)), strict=True):
+            for row, times in zip(share, timed, strict=True):
+                row |= times
     with (HERE / "recorded_peers.csv").open() as file:
         recorded = {(row["name"], row["pass"]): row for row in csv.DictReader(file)}
-    torch.cuda.set_stream(torch.cuda.Stream())
-    peers: dict[str, Callable[[Layer, bool], float | None]] = {
-        "eager": functools.partial(torch_peers.on_gpu, compiled=False),
-        "compiled": functools.partial(torch_peers.on_gpu, compiled=True),
-        "cudnn": cudnn_peers.persistent,
-        "cudnn_graph": cudnn_peers.graph,
-    }
     for row in rows:
-        for name, measure in peers.items():
-            time = measure(Layer.from_row(row), row["pass"] == "backward")
-            row[f"{name}_us"] = "" if time is None else f"{time:.2f}"
         row["apex_us"] = row["tensorrt_us"] = ""
         if old := recorded.get((row["name"], row["pass"])):
             scaled = float(old["peer_us"]) * float(row["copy_us"]) / float(old["copy_us"])
             row[f"{old['peer']}_us"] = f"{scaled:.2f}"
-        print(*(row[key] for key in row if key == "name" or "_us" in key), file=sys.stderr)
 
 
 def main() -> None:

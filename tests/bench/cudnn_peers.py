@@ -1,8 +1,9 @@
 """cuDNN's time for a layer, through the library that PyTorch has loaded.
 
-Both functions give None where cuDNN has nothing for the layer.
+`persistent` and `graph` give None where cuDNN has nothing for the layer.
 """
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -141,14 +142,9 @@ def _operands(layer: Layer, backward: bool) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def graph(layer: Layer, backward: bool) -> float | None:
-    """The fastest engine that the graph API's heuristics offer, for the norm alone.
-
-    It runs without the activation and the running statistics, which favours cuDNN.
-    """
-    if layer.kind not in NORM_MODES or layer.variant:
-        return None
-    sets = [_operands(layer, backward) for _ in range(layer.sets(backward))]
+@functools.cache
+def _graph_plans(layer: Layer, backward: bool) -> list[ctypes.c_void_p]:
+    """The plans of the engines that the heuristics offer. Some take seconds to compile."""
     prefix = "OPERATION_NORM_BWD_" if backward else "OPERATION_NORM_FWD_"
     attributes: dict[str, tuple[str, Sequence[Any]]] = {}
     attributes[prefix + "MODE"] = ("NORM_MODE", [NORM_MODES[layer.kind]])
@@ -156,7 +152,7 @@ def graph(layer: Layer, backward: bool) -> float | None:
         attributes[prefix + "PHASE"] = ("NORM_FWD_PHASE", [NORM_FWD_TRAINING])
     handle = ("HANDLE", [_handle()])
     try:
-        for uid, (name, tensor) in enumerate(sets[0].items()):
+        for uid, (name, tensor) in enumerate(_operands(layer, backward).items()):
             described = _describe(
                 "TENSOR",
                 TENSOR_UNIQUE_ID=("INT64", [uid]),
@@ -181,18 +177,39 @@ def graph(layer: Layer, backward: bool) -> float | None:
         configs = (ctypes.c_void_p * len(empty))(*empty)
         found = _get(heuristics, "ENGINEHEUR_RESULTS", "BACKEND_DESCRIPTOR", configs)
     except UnsupportedError:
+        return []
+    plans = []
+    for config in empty[:found]:
+        with contextlib.suppress(UnsupportedError):
+            plans.append(
+                _describe(
+                    "EXECUTION_PLAN",
+                    EXECUTION_PLAN_HANDLE=handle,
+                    EXECUTION_PLAN_ENGINE_CONFIG=("BACKEND_DESCRIPTOR", [config]),
+                )
+            )
+    return plans
+
+
+def warm_up(layer: Layer, backward: bool) -> list[ctypes.c_void_p]:
+    """Gives the graph API's plans for the layer."""
+    return [] if layer.kind not in NORM_MODES or layer.variant else _graph_plans(layer, backward)
+
+
+def graph(layer: Layer, backward: bool) -> float | None:
+    """The fastest engine that the graph API's heuristics offer, for the norm alone.
+
+    It runs without the activation and the running statistics, which favours cuDNN.
+    """
+    if not (plans := warm_up(layer, backward)):
         return None
-    times = [_time_engine(config, sets) for config in empty[:found]]
+    sets = [_operands(layer, backward) for _ in range(layer.sets(backward))]
+    times = [_time_plan(plan, sets) for plan in plans]
     return min((time for time in times if time is not None), default=None)
 
 
-def _time_engine(config: ctypes.c_void_p, sets: list[dict[str, torch.Tensor]]) -> float | None:
+def _time_plan(plan: ctypes.c_void_p, sets: list[dict[str, torch.Tensor]]) -> float | None:
     try:
-        plan = _describe(
-            "EXECUTION_PLAN",
-            EXECUTION_PLAN_HANDLE=("HANDLE", [_handle()]),
-            EXECUTION_PLAN_ENGINE_CONFIG=("BACKEND_DESCRIPTOR", [config]),
-        )
         size = (ctypes.c_int64 * 1)()
         _get(plan, "EXECUTION_PLAN_WORKSPACE_SIZE", "INT64", size)
         workspace = torch.empty(size[0] + 16, dtype=torch.uint8, device="cuda")

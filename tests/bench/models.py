@@ -34,6 +34,11 @@ def unet_3d() -> nn.Module:
 
 def resnet_50() -> nn.Module:
     model: nn.Module = importlib.import_module("torchvision.models").resnet50()
+    # With its branches at full strength, a random ResNet's gradients are all noise in 16 bits, and
+    # a check of them would show nothing.
+    for name, parameter in model.named_parameters():
+        if name.endswith("bn3.weight"):
+            nn.init.constant_(parameter, 0.05)
     return model
 
 

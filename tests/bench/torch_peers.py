@@ -65,6 +65,13 @@ def _parameter_shape(layer: Layer) -> tuple[int, ...]:
     return (layer.shape[-1 if layer.reduces_last_axis else 1],)
 
 
+@functools.cache
+def _compiled(layer: Layer) -> Callable[..., torch.Tensor]:
+    torch._functorch.config.donated_buffer = False  # Backward runs more than once.
+    torch._dynamo.config.recompile_limit = 1000  # Every case is a version of one function.
+    return torch.compile(functools.partial(_normalize, layer), dynamic=False, fullgraph=True)
+
+
 def _calls(layer: Layer, backward: bool, device: str, compiled: bool, sets: int) -> list[Call]:
     wide = layer.kind.startswith("batch") or layer.variant == "out32"
     dtype = torch.float32 if wide else layer.dtype
@@ -72,11 +79,7 @@ def _calls(layer: Layer, backward: bool, device: str, compiled: bool, sets: int)
         torch.rand(_parameter_shape(layer), dtype=dtype, device=device) + 0.5 for _ in range(4)
     ]
     trained = [t.requires_grad_() for t in state[: 1 if layer.kind == "rms" else 2]]
-    function: Callable[..., torch.Tensor] = functools.partial(_normalize, layer)
-    if compiled:
-        torch.compiler.reset()
-        torch._functorch.config.donated_buffer = False  # Backward runs more than once.
-        function = torch.compile(function, dynamic=False)
+    function = _compiled(layer) if compiled else functools.partial(_normalize, layer)
     calls: list[Call] = []
     for _ in range(sets):
         x = layer.random(device).requires_grad_()
