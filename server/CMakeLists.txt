@@ -4,7 +4,7 @@ find_package(spdlog REQUIRED)
 
 # Links no gRPC and no protobuf.
 add_library(normd_engine
-  budget.cc
+  base/budget.cc
   device/cpu_device.cc device/open.cc device/pool.cc device/self_test.cc
   engine/attachments.cc engine/engine.cc engine/job.cc engine/recipe.cc engine/scheduler.cc
   engine/storage.cc engine/sync_groups.cc engine/turns.cc
@@ -37,7 +37,7 @@ add_library(normd_translate rpc/inference/infer.cc rpc/inference/models.cc rpc/t
 target_link_libraries(normd_translate PUBLIC normd_engine normd_server_proto normd_wire)
 
 add_library(normd_server
-  gauges.cc library_logs.cc lifecycle.cc log.cc metrics.cc nvml.cc server.cc
+  rpc/gauges.cc telemetry/library_logs.cc lifecycle.cc telemetry/log.cc telemetry/metrics.cc telemetry/nvml.cc server.cc
   rpc/call.cc rpc/call_stream.cc rpc/gated_call.cc rpc/health.cc rpc/listener.cc rpc/poller.cc
   rpc/reactor.cc rpc/service.cc rpc/submit.cc rpc/transfer_calls.cc rpc/unary_call.cc
   rpc/inference/service.cc

@@ -6,10 +6,10 @@
 
 #include "server/device/device.h"
 #include "server/engine/options.h"
-#include "server/log.h"
 #include "server/rpc/arrival_gate.h"
 #include "server/rpc/options.h"
 #include "server/security/options.h"
+#include "server/telemetry/log.h"
 
 namespace normd {
 

@@ -6,11 +6,11 @@
 #include <thread>
 
 #include "server/config.h"
-#include "server/nvml.h"
 #include "server/rpc/backend.h"
 #include "server/rpc/health.h"
 #include "server/rpc/listener.h"
 #include "server/security/tls.h"
+#include "server/telemetry/nvml.h"
 
 namespace normd {
 

@@ -6,7 +6,7 @@
 
 #include "normd/kernels/cuda_status.h"
 #include "normd/kernels/status.h"
-#include "server/clock.h"
+#include "server/base/clock.h"
 
 namespace normd::device {
 namespace {

@@ -8,7 +8,7 @@
 #include <memory>
 #include <vector>
 
-#include "server/mutex.h"
+#include "server/base/mutex.h"
 
 namespace normd::device {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "normd/kernels/status.h"
-#include "server/quote.h"
+#include "server/base/quote.h"
 
 namespace normd::engine {
 namespace {

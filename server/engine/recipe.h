@@ -6,8 +6,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "server/base/mutex.h"
 #include "server/device/device.h"
-#include "server/mutex.h"
 
 namespace normd::engine {
 

@@ -15,7 +15,7 @@
 
 #include "absl/status/statusor.h"
 #include "normd/kernels/problem.h"
-#include "server/clock.h"
+#include "server/base/clock.h"
 
 namespace normd::engine {
 

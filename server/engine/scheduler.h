@@ -8,9 +8,9 @@
 #include <thread>
 #include <vector>
 
+#include "server/base/mutex.h"
 #include "server/engine/job.h"
 #include "server/engine/options.h"
-#include "server/mutex.h"
 
 namespace normd::engine {
 

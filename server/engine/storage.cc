@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "normd/kernels/status.h"
-#include "server/quote.h"
+#include "server/base/quote.h"
 
 namespace normd::engine {
 

@@ -6,8 +6,8 @@
 #include "absl/strings/str_format.h"
 #include "normd/kernels/shards.h"
 #include "normd/kernels/status.h"
-#include "server/budget.h"
-#include "server/quote.h"
+#include "server/base/budget.h"
+#include "server/base/quote.h"
 
 namespace normd::engine {
 

@@ -6,8 +6,8 @@
 #include <map>
 #include <vector>
 
+#include "server/base/mutex.h"
 #include "server/engine/job.h"
-#include "server/mutex.h"
 
 namespace normd::engine {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "server/budget.h"
+#include "server/base/budget.h"
 
 namespace normd::rpc {
 

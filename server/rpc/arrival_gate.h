@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "server/clock.h"
-#include "server/mutex.h"
+#include "server/base/clock.h"
+#include "server/base/mutex.h"
 
 namespace normd::rpc {
 

@@ -5,11 +5,11 @@
 #include <memory>
 
 #include "server/engine/engine.h"
-#include "server/log.h"
-#include "server/metrics.h"
 #include "server/rpc/arrival_gate.h"
 #include "server/rpc/options.h"
 #include "server/security/tokens.h"
+#include "server/telemetry/log.h"
+#include "server/telemetry/metrics.h"
 
 namespace normd::rpc {
 

@@ -6,7 +6,7 @@
 #include <set>
 #include <string>
 
-#include "server/mutex.h"
+#include "server/base/mutex.h"
 #include "server/rpc/reactor.h"
 
 namespace normd::rpc {

@@ -1,7 +1,7 @@
 #ifndef SERVER_RPC_OPTIONS_H_
 #define SERVER_RPC_OPTIONS_H_
 
-#include "server/clock.h"
+#include "server/base/clock.h"
 #include "wire/transport.h"
 
 namespace normd::rpc {

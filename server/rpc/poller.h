@@ -8,8 +8,8 @@
 #include <thread>
 #include <vector>
 
-#include "server/clock.h"
-#include "server/mutex.h"
+#include "server/base/clock.h"
+#include "server/base/mutex.h"
 
 namespace normd::rpc {
 

@@ -11,7 +11,7 @@
 #endif
 
 #include "normd/kernels/status.h"
-#include "server/mutex.h"
+#include "server/base/mutex.h"
 
 namespace normd::security {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/mutex.h"
+#include "server/base/mutex.h"
 #include "server/security/watched_files.h"
 
 namespace normd::security {

@@ -4,7 +4,7 @@
 #include <sstream>
 
 #include "normd/kernels/status.h"
-#include "server/log.h"
+#include "server/telemetry/log.h"
 
 namespace normd::security {
 

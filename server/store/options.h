@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "server/clock.h"
+#include "server/base/clock.h"
 
 namespace normd::store {
 

@@ -1,7 +1,7 @@
 #include "server/store/regions.h"
 
 #include "normd/kernels/status.h"
-#include "server/quote.h"
+#include "server/base/quote.h"
 
 namespace normd::store {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "server/budget.h"
+#include "server/base/budget.h"
 #include "server/store/options.h"
 #include "server/store/shared_file.h"
 

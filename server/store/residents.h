@@ -6,9 +6,9 @@
 #include <unordered_map>
 #include <vector>
 
-#include "server/budget.h"
+#include "server/base/budget.h"
+#include "server/base/mutex.h"
 #include "server/device/device.h"
-#include "server/mutex.h"
 #include "server/store/options.h"
 
 namespace normd::store {

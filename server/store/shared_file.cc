@@ -7,7 +7,7 @@
 #include <system_error>
 
 #include "normd/kernels/status.h"
-#include "server/quote.h"
+#include "server/base/quote.h"
 
 namespace normd::store {
 namespace {

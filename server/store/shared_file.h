@@ -7,8 +7,8 @@
 #include <optional>
 #include <string>
 
+#include "server/base/mutex.h"
 #include "server/device/device.h"
-#include "server/mutex.h"
 
 namespace normd::store {
 

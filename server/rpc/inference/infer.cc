@@ -7,7 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "normd/kernels/status.h"
-#include "server/quote.h"
+#include "server/base/quote.h"
 #include "wire/codec.h"
 #include "wire/convert.h"
 

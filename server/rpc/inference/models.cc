@@ -1,7 +1,7 @@
 #include "server/rpc/inference/models.h"
 
 #include "absl/strings/ascii.h"
-#include "server/quote.h"
+#include "server/base/quote.h"
 
 namespace normd::rpc::inference {
 namespace {

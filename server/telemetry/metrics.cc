@@ -1,4 +1,4 @@
-#include "server/metrics.h"
+#include "server/telemetry/metrics.h"
 
 #include <prometheus/counter.h>
 #include <prometheus/exposer.h>

@@ -1,4 +1,4 @@
-#include "server/gauges.h"
+#include "server/rpc/gauges.h"
 
 #include <unistd.h>
 

@@ -1,7 +1,7 @@
 // The server's log: a message of ours, and fields that may hold anything.
 
-#ifndef SERVER_LOG_H_
-#define SERVER_LOG_H_
+#ifndef SERVER_TELEMETRY_LOG_H_
+#define SERVER_TELEMETRY_LOG_H_
 
 #include <spdlog/common.h>
 
@@ -9,8 +9,8 @@
 #include <string>
 #include <string_view>
 
-#include "server/clock.h"
-#include "server/mutex.h"
+#include "server/base/clock.h"
+#include "server/base/mutex.h"
 
 namespace normd::log {
 
@@ -46,4 +46,4 @@ class RateLimit {
 
 }  // namespace normd::log
 
-#endif  // SERVER_LOG_H_
+#endif  // SERVER_TELEMETRY_LOG_H_

@@ -1,5 +1,5 @@
-#ifndef SERVER_METRICS_H_
-#define SERVER_METRICS_H_
+#ifndef SERVER_TELEMETRY_METRICS_H_
+#define SERVER_TELEMETRY_METRICS_H_
 
 #include <array>
 #include <atomic>
@@ -12,8 +12,8 @@
 
 #include "absl/status/statusor.h"
 #include "normd/kernels/types.h"
-#include "server/clock.h"
-#include "server/mutex.h"
+#include "server/base/clock.h"
+#include "server/base/mutex.h"
 
 namespace prometheus {
 class Collectable;
@@ -95,4 +95,4 @@ class Metrics {
 
 }  // namespace normd
 
-#endif  // SERVER_METRICS_H_
+#endif  // SERVER_TELEMETRY_METRICS_H_

@@ -1,7 +1,7 @@
 // gRPC and protobuf write lines of their own for a bad handshake or a bad string,
 // so a caller could flood the log, or break its format, through them.
 
-#include "server/log.h"
+#include "server/telemetry/log.h"
 
 // Releases that have Abseil's logging use it.
 #if __has_include(<absl/log/log_sink_registry.h>)

@@ -1,5 +1,5 @@
-#ifndef SERVER_CLOCK_H_
-#define SERVER_CLOCK_H_
+#ifndef SERVER_BASE_CLOCK_H_
+#define SERVER_BASE_CLOCK_H_
 
 #include <chrono>
 #include <functional>
@@ -21,4 +21,4 @@ inline Duration FromSeconds(double seconds) {
 
 }  // namespace normd
 
-#endif  // SERVER_CLOCK_H_
+#endif  // SERVER_BASE_CLOCK_H_

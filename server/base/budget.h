@@ -1,7 +1,7 @@
 // Limits that calls draw on, and the errors that name them.
 
-#ifndef SERVER_BUDGET_H_
-#define SERVER_BUDGET_H_
+#ifndef SERVER_BASE_BUDGET_H_
+#define SERVER_BASE_BUDGET_H_
 
 #include <atomic>
 #include <memory>
@@ -9,7 +9,7 @@
 #include <tuple>
 
 #include "absl/status/statusor.h"
-#include "server/clock.h"
+#include "server/base/clock.h"
 
 namespace normd {
 
@@ -66,4 +66,4 @@ std::shared_ptr<void> Together(Parts... parts) {
 
 }  // namespace normd
 
-#endif  // SERVER_BUDGET_H_
+#endif  // SERVER_BASE_BUDGET_H_

@@ -1,8 +1,8 @@
 // std::mutex with the annotations that let clang check its use. absl::Mutex has
 // them too, but Debian's build reports false races under ThreadSanitizer.
 
-#ifndef SERVER_MUTEX_H_
-#define SERVER_MUTEX_H_
+#ifndef SERVER_BASE_MUTEX_H_
+#define SERVER_BASE_MUTEX_H_
 
 #include <condition_variable>
 #include <mutex>
@@ -58,4 +58,4 @@ class ABSL_SCOPED_LOCKABLE MutexLock {
 
 }  // namespace normd
 
-#endif  // SERVER_MUTEX_H_
+#endif  // SERVER_BASE_MUTEX_H_

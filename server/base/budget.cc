@@ -1,4 +1,4 @@
-#include "server/budget.h"
+#include "server/base/budget.h"
 
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"

@@ -1,5 +1,5 @@
-#ifndef SERVER_NVML_H_
-#define SERVER_NVML_H_
+#ifndef SERVER_TELEMETRY_NVML_H_
+#define SERVER_TELEMETRY_NVML_H_
 
 #include <memory>
 #include <optional>
@@ -30,4 +30,4 @@ class Nvml {
 
 }  // namespace normd
 
-#endif  // SERVER_NVML_H_
+#endif  // SERVER_TELEMETRY_NVML_H_

@@ -1,12 +1,12 @@
-#ifndef SERVER_GAUGES_H_
-#define SERVER_GAUGES_H_
+#ifndef SERVER_RPC_GAUGES_H_
+#define SERVER_RPC_GAUGES_H_
 
 #include <vector>
 
-#include "server/metrics.h"
-#include "server/nvml.h"
 #include "server/rpc/backend.h"
 #include "server/security/tls.h"
+#include "server/telemetry/metrics.h"
+#include "server/telemetry/nvml.h"
 
 namespace normd {
 
@@ -16,4 +16,4 @@ std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend, const secu
 
 }  // namespace normd
 
-#endif  // SERVER_GAUGES_H_
+#endif  // SERVER_RPC_GAUGES_H_

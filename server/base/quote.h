@@ -1,5 +1,5 @@
-#ifndef SERVER_QUOTE_H_
-#define SERVER_QUOTE_H_
+#ifndef SERVER_BASE_QUOTE_H_
+#define SERVER_BASE_QUOTE_H_
 
 #include <string>
 #include <string_view>
@@ -18,4 +18,4 @@ inline std::string Quote(std::string_view text) {
 
 }  // namespace normd
 
-#endif  // SERVER_QUOTE_H_
+#endif  // SERVER_BASE_QUOTE_H_
