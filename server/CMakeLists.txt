@@ -38,8 +38,8 @@ target_link_libraries(normd_translate PUBLIC normd_engine normd_server_proto nor
 
 add_library(normd_server
   rpc/gauges.cc telemetry/library_logs.cc lifecycle.cc telemetry/log.cc telemetry/metrics.cc telemetry/nvml.cc server.cc
-  rpc/call.cc rpc/call_stream.cc rpc/gated_call.cc rpc/health.cc rpc/listener.cc rpc/poller.cc
-  rpc/reactor.cc rpc/service.cc rpc/submit.cc rpc/transfer_calls.cc rpc/unary_call.cc
+  rpc/call.cc rpc/norm/call_stream.cc rpc/gated_call.cc rpc/health/health.cc rpc/transport/listener.cc rpc/transport/poller.cc
+  rpc/transport/reactor.cc rpc/norm/service.cc rpc/submit.cc rpc/norm/transfer_calls.cc rpc/unary_call.cc
   rpc/inference/service.cc
   security/tls.cc security/token_file.cc security/tokens.cc security/watched_files.cc)
 target_compile_definitions(normd_server PUBLIC NORMD_VERSION="${PROJECT_VERSION}")

@@ -8,7 +8,7 @@
 #include "server/rpc/call.h"
 #include "server/rpc/gauges.h"
 #include "server/rpc/inference/service.h"
-#include "server/rpc/service.h"
+#include "server/rpc/norm/service.h"
 #include "wire/transport.h"
 
 namespace normd {

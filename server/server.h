@@ -7,8 +7,8 @@
 
 #include "server/config.h"
 #include "server/rpc/backend.h"
-#include "server/rpc/health.h"
-#include "server/rpc/listener.h"
+#include "server/rpc/health/health.h"
+#include "server/rpc/transport/listener.h"
 #include "server/security/tls.h"
 #include "server/telemetry/nvml.h"
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "server/rpc/backend.h"
-#include "server/rpc/reactor.h"
+#include "server/rpc/transport/reactor.h"
 
 namespace normd::rpc {
 

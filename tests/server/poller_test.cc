@@ -1,4 +1,4 @@
-#include "server/rpc/poller.h"
+#include "server/rpc/transport/poller.h"
 
 #include <grpcpp/alarm.h>
 #include <grpcpp/server_builder.h>

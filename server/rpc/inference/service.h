@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "server/rpc/backend.h"
-#include "server/rpc/health.h"
-#include "server/rpc/reactor.h"
+#include "server/rpc/health/health.h"
+#include "server/rpc/transport/reactor.h"
 
 namespace normd::rpc::inference {
 

@@ -1,7 +1,7 @@
 // The methods that stay open for many messages.
 
-#ifndef SERVER_RPC_STREAMING_CALLS_H_
-#define SERVER_RPC_STREAMING_CALLS_H_
+#ifndef SERVER_RPC_NORM_STREAMING_CALLS_H_
+#define SERVER_RPC_NORM_STREAMING_CALLS_H_
 
 #include <memory>
 
@@ -15,4 +15,4 @@ std::shared_ptr<Call> NewDownload(const Call::Setting& setting);
 
 }  // namespace normd::rpc
 
-#endif  // SERVER_RPC_STREAMING_CALLS_H_
+#endif  // SERVER_RPC_NORM_STREAMING_CALLS_H_

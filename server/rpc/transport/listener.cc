@@ -1,4 +1,4 @@
-#include "server/rpc/listener.h"
+#include "server/rpc/transport/listener.h"
 
 #include <arpa/inet.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>

@@ -1,5 +1,5 @@
-#ifndef SERVER_RPC_HEALTH_H_
-#define SERVER_RPC_HEALTH_H_
+#ifndef SERVER_RPC_HEALTH_HEALTH_H_
+#define SERVER_RPC_HEALTH_HEALTH_H_
 
 #include <memory>
 #include <optional>
@@ -7,7 +7,7 @@
 #include <string>
 
 #include "server/base/mutex.h"
-#include "server/rpc/reactor.h"
+#include "server/rpc/transport/reactor.h"
 
 namespace normd::rpc {
 
@@ -44,4 +44,4 @@ class Health {
 
 }  // namespace normd::rpc
 
-#endif  // SERVER_RPC_HEALTH_H_
+#endif  // SERVER_RPC_HEALTH_HEALTH_H_

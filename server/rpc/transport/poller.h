@@ -1,5 +1,5 @@
-#ifndef SERVER_RPC_POLLER_H_
-#define SERVER_RPC_POLLER_H_
+#ifndef SERVER_RPC_TRANSPORT_POLLER_H_
+#define SERVER_RPC_TRANSPORT_POLLER_H_
 
 #include <grpcpp/completion_queue.h>
 
@@ -79,4 +79,4 @@ class Poller {
 
 }  // namespace normd::rpc
 
-#endif  // SERVER_RPC_POLLER_H_
+#endif  // SERVER_RPC_TRANSPORT_POLLER_H_

@@ -1,8 +1,8 @@
-#include "server/rpc/service.h"
+#include "server/rpc/norm/service.h"
 
 #include "normd/v1/service.pb.h"
 #include "server/rpc/call_service.h"
-#include "server/rpc/streaming_calls.h"
+#include "server/rpc/norm/streaming_calls.h"
 
 namespace normd::rpc {
 namespace {

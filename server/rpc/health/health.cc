@@ -1,4 +1,4 @@
-#include "server/rpc/health.h"
+#include "server/rpc/health/health.h"
 
 #include "grpc/health/v1/health.pb.h"
 #include "wire/codec.h"

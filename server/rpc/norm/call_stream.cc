@@ -2,7 +2,7 @@
 
 #include "normd/kernels/status.h"
 #include "normd/v1/service.pb.h"
-#include "server/rpc/streaming_calls.h"
+#include "server/rpc/norm/streaming_calls.h"
 #include "server/rpc/submit.h"
 #include "wire/codec.h"
 

@@ -1,4 +1,4 @@
-#include "server/rpc/reactor.h"
+#include "server/rpc/transport/reactor.h"
 
 #include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/support/async_stream.h>

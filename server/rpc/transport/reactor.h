@@ -3,8 +3,8 @@
 // Every method is served this way, even if it is unary on the wire: a unary
 // handler runs only once the whole message is in memory, too late to say no.
 
-#ifndef SERVER_RPC_REACTOR_H_
-#define SERVER_RPC_REACTOR_H_
+#ifndef SERVER_RPC_TRANSPORT_REACTOR_H_
+#define SERVER_RPC_TRANSPORT_REACTOR_H_
 
 #include <grpcpp/impl/service_type.h>
 #include <grpcpp/server_context.h>
@@ -15,7 +15,7 @@
 #include <memory>
 #include <string>
 
-#include "server/rpc/poller.h"
+#include "server/rpc/transport/poller.h"
 
 namespace normd::rpc {
 
@@ -82,4 +82,4 @@ class RawService : public grpc::Service {
 
 }  // namespace normd::rpc
 
-#endif  // SERVER_RPC_REACTOR_H_
+#endif  // SERVER_RPC_TRANSPORT_REACTOR_H_

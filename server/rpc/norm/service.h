@@ -1,10 +1,10 @@
-#ifndef SERVER_RPC_SERVICE_H_
-#define SERVER_RPC_SERVICE_H_
+#ifndef SERVER_RPC_NORM_SERVICE_H_
+#define SERVER_RPC_NORM_SERVICE_H_
 
 #include <memory>
 
 #include "server/rpc/backend.h"
-#include "server/rpc/reactor.h"
+#include "server/rpc/transport/reactor.h"
 
 namespace normd::rpc {
 
@@ -13,4 +13,4 @@ std::unique_ptr<RawService> MakeService(Backend& backend);
 
 }  // namespace normd::rpc
 
-#endif  // SERVER_RPC_SERVICE_H_
+#endif  // SERVER_RPC_NORM_SERVICE_H_

@@ -1,5 +1,5 @@
-#ifndef SERVER_RPC_LISTENER_H_
-#define SERVER_RPC_LISTENER_H_
+#ifndef SERVER_RPC_TRANSPORT_LISTENER_H_
+#define SERVER_RPC_TRANSPORT_LISTENER_H_
 
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "server/rpc/reactor.h"
+#include "server/rpc/transport/reactor.h"
 
 namespace normd::rpc {
 
@@ -36,4 +36,4 @@ bool IsLocal(const std::string& address);
 
 }  // namespace normd::rpc
 
-#endif  // SERVER_RPC_LISTENER_H_
+#endif  // SERVER_RPC_TRANSPORT_LISTENER_H_
