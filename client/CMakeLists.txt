@@ -4,7 +4,7 @@ target_include_directories(normd_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT
 target_compile_features(normd_client PUBLIC cxx_std_20)
 target_link_libraries(normd_client PUBLIC normd_proto absl::span absl::statusor PRIVATE normd_wire)
 
-add_library(normd_npy cli/npy.cc)
+add_library(normd_npy files/npy.cc)
 target_include_directories(normd_npy PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(normd_npy PUBLIC normd::kernels)
 

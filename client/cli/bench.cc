@@ -3,7 +3,7 @@
 #include <iostream>
 
 #include "client/cli/commands.h"
-#include "client/cli/npy.h"
+#include "client/files/npy.h"
 #include "client/load/report.h"
 #include "normd/kernels/status.h"
 

@@ -12,7 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
-#include "client/cli/npy.h"
+#include "client/files/npy.h"
 #include "normd/kernels/elements.h"
 #include "normd/kernels/shards.h"
 #include "normd/kernels/status.h"

@@ -6,7 +6,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "client/cli/commands.h"
-#include "client/cli/npy.h"
+#include "client/files/npy.h"
 #include "wire/transport.h"
 
 namespace normd::cli {

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "client/cli/commands.h"
-#include "client/cli/npy.h"
+#include "client/files/npy.h"
 #include "normd/kernels/elements.h"
 #include "normd/kernels/status.h"
 #include "wire/convert.h"

@@ -5,7 +5,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "client/cli/npy.h"
+#include "client/files/npy.h"
 #include "normd/kernels/status.h"
 #include "wire/convert.h"
 

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "client/cli/npy.h"
+#include "client/files/npy.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using normd::cli::FormatNpy;

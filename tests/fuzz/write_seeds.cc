@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "client/cli/npy.h"
+#include "client/files/npy.h"
 #include "inference.pb.h"
 #include "tests/support/messages.h"
 #include "tests/support/random_example.h"

@@ -1,4 +1,4 @@
-#include "client/cli/npy.h"
+#include "client/files/npy.h"
 
 #include <unistd.h>
 

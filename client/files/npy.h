@@ -1,7 +1,7 @@
 // NumPy's .npy files.
 
-#ifndef CLIENT_CLI_NPY_H_
-#define CLIENT_CLI_NPY_H_
+#ifndef CLIENT_FILES_NPY_H_
+#define CLIENT_FILES_NPY_H_
 
 #include <string>
 #include <string_view>
@@ -39,4 +39,4 @@ absl::Status WriteNpy(const std::string& path, const Array& array);
 
 }  // namespace normd::cli
 
-#endif  // CLIENT_CLI_NPY_H_
+#endif  // CLIENT_FILES_NPY_H_
