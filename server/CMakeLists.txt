@@ -6,8 +6,8 @@ find_package(spdlog REQUIRED)
 add_library(normd_engine
   base/budget.cc
   device/cpu_device.cc device/open.cc device/pool.cc device/self_test.cc
-  engine/attachments.cc engine/engine.cc engine/job.cc engine/recipe.cc engine/scheduler.cc
-  engine/storage.cc engine/sync_groups.cc engine/turns.cc
+  engine/attachments.cc engine/engine.cc engine/job.cc engine/plan_cache.cc engine/scheduler.cc
+  engine/storage.cc engine/sync_groups.cc engine/update_locks.cc
   rpc/arrival_gate.cc
   store/regions.cc store/residents.cc store/shared_file.cc)
 target_include_directories(normd_engine PUBLIC ${PROJECT_SOURCE_DIR})

@@ -157,7 +157,7 @@ void Server::KeepTime(const std::stop_token& stop) {
   Time busy_at = Time::max();
   for (bool busy = false; Nap(stop, milliseconds(busy ? 10 : 50));) {
     const Time now = Now();
-    const auto open = backend_->roster.All();
+    const auto open = backend_->open_calls.All();
     for (const auto& call : open) call->Tick(now);
     engine_->Tick();
     gate_.Tick();
@@ -182,7 +182,7 @@ void Server::KeepWatch(const std::stop_token& stop) {
 }
 
 void Server::AbortAll(const absl::Status& cause) {
-  for (const auto& call : backend_->roster.All()) call->Abort(cause);
+  for (const auto& call : backend_->open_calls.All()) call->Abort(cause);
 }
 
 void Server::Drain() {
@@ -191,7 +191,7 @@ void Server::Drain() {
   std::this_thread::sleep_for(config_.drain_delay);
   backend_->draining = true;
   health_.EndWatches();
-  for (const auto& call : backend_->roster.All()) call->OnDrain();
+  for (const auto& call : backend_->open_calls.All()) call->OnDrain();
   // gRPC's own limit would give CANCELLED, which clients do not retry.
   const std::jthread limit([this](const std::stop_token& stop) {
     if (!Nap(stop, config_.drain_timeout)) return;

@@ -54,7 +54,7 @@ absl::StatusOr<Attachments> Attachments::Resolve(Request& request, Storage& stor
   Attachments attachments;
   if (request.bindings.empty()) return attachments;
   for (const Binding& binding : request.bindings)
-    NORMD_RETURN_IF_ERROR(attachments.Add(binding, request.owner, storage));
+    NORMD_RETURN_IF_ERROR(attachments.Add(binding, request.identity, storage));
   NORMD_RETURN_IF_ERROR(attachments.ReadHandles(request, storage.residents()));
   NORMD_RETURN_IF_ERROR(attachments.AddUpdates(request.spec));
   for (const Attachment& attachment : attachments.all_) {
@@ -64,7 +64,8 @@ absl::StatusOr<Attachments> Attachments::Resolve(Request& request, Storage& stor
   return attachments;
 }
 
-absl::Status Attachments::Add(const Binding& binding, const std::string& owner, Storage& storage) {
+absl::Status Attachments::Add(const Binding& binding, const std::string& identity,
+                              Storage& storage) {
   const char* name = Name(binding.operand);
   if (Find(binding.operand) != nullptr) return Invalid(name, " has two placements; expected one");
   Attachment& attachment = all_.emplace_back(Attachment{binding.operand});
@@ -72,7 +73,7 @@ absl::Status Attachments::Add(const Binding& binding, const std::string& owner, 
     attachment.handle = held->handle;
     NORMD_ASSIGN_OR_RETURN(
         attachment.entry,
-        storage.residents().Find(owner, held->handle, absl::StrCat(name, ".handle")));
+        storage.residents().Find(identity, held->handle, absl::StrCat(name, ".handle")));
     return absl::OkStatus();
   }
   if (const auto* keep = std::get_if<Keep>(&binding.place)) {
@@ -83,7 +84,7 @@ absl::Status Attachments::Add(const Binding& binding, const std::string& owner, 
     return SetHome(device, binding.operand);
   }
   const auto& place = std::get<RegionRef>(binding.place);
-  NORMD_ASSIGN_OR_RETURN(attachment.region, storage.regions().Find(owner, place.name));
+  NORMD_ASSIGN_OR_RETURN(attachment.region, storage.regions().Find(identity, place.name));
   const store::Region& region = *attachment.region;
   if (place.offset < 0 || place.offset > region.spec.size) {
     return Invalid(name, " has offset ", place.offset, "; region ", Quote(place.name), " has ",
@@ -205,7 +206,7 @@ absl::Status Attachments::OpenFiles(bool pinned) {
   return absl::OkStatus();
 }
 
-void Attachments::Commit(const std::string& owner, bool publish, store::Residents& residents,
+void Attachments::Commit(const std::string& identity, bool publish, store::Residents& residents,
                          Reply& reply) {
   std::vector<std::pair<store::Residents::EntryPtr, device::Block>> updates;
   for (Attachment& out : all_) {
@@ -219,7 +220,7 @@ void Attachments::Commit(const std::string& owner, bool publish, store::Resident
       updates.emplace_back(out.entry, out.memory);
       output.handle = out.handle;
     } else if (publish) {
-      output.handle = residents.Publish(owner, std::move(out.draft));
+      output.handle = residents.Publish(identity, std::move(out.draft));
     }
   }
   residents.Replace(std::move(updates));

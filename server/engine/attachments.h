@@ -43,7 +43,7 @@ class Attachments {
   void Refresh(const store::Residents& residents);
   absl::Status OpenFiles(bool pinned);
   // Makes the updates, publishes new handles if `publish`, and says in `reply` where outputs are.
-  void Commit(const std::string& owner, bool publish, store::Residents& residents, Reply& reply);
+  void Commit(const std::string& identity, bool publish, store::Residents& residents, Reply& reply);
 
   // Null if any device will do.
   const device::Device* home() const { return home_; }
@@ -53,7 +53,7 @@ class Attachments {
   std::vector<store::Residents::EntryPtr> Updated() const;
 
  private:
-  absl::Status Add(const Binding& binding, const std::string& owner, Storage& storage);
+  absl::Status Add(const Binding& binding, const std::string& identity, Storage& storage);
   absl::Status SetHome(device::Device* device, Operand operand);
   absl::Status ReadHandles(Request& request, const store::Residents& residents);
   absl::Status AddUpdates(ProblemSpec& spec);

@@ -98,7 +98,7 @@ Engine::Ticket Engine::Submit(Request request, Done done) {
       return {};
     }
   }
-  if (turns_.Enter(job)) Start(job);
+  if (update_locks_.Enter(job)) Start(job);
   return job;
 }
 
@@ -117,10 +117,10 @@ absl::StatusOr<JobPtr> Engine::Admit(Request request) {
     if (home != nullptr && home->name != candidate->device().name) continue;
     if (scheduler == nullptr || candidate->load < scheduler->load) scheduler = candidate.get();
   }
-  NORMD_ASSIGN_OR_RETURN(auto recipe,
-                         scheduler->recipes().Find(request.spec, request.sync.has_value()));
-  NORMD_ASSIGN_OR_RETURN(
-      JobPtr job, Job::Create(std::move(request), std::move(attachments), std::move(recipe)));
+  NORMD_ASSIGN_OR_RETURN(auto plan,
+                         scheduler->plans().Find(request.spec, request.sync.has_value()));
+  NORMD_ASSIGN_OR_RETURN(JobPtr job,
+                         Job::Create(std::move(request), std::move(attachments), std::move(plan)));
   NORMD_ASSIGN_OR_RETURN(const size_t reply_bytes, CheckSizes(*job));
   NORMD_RETURN_IF_ERROR(scheduler->CheckFits(*job));
   NORMD_RETURN_IF_ERROR(TakeBudgets(*job, reply_bytes, scheduler->IsSmall(*job)));
@@ -184,7 +184,7 @@ void Engine::Cancel(const Ticket& ticket) {
 void Engine::Tick() {
   const Time now = options_.clock();
   Settle(groups_.Expire(now, closed_ ? closed_reason_ : absl::OkStatus()));
-  for (const auto& [job, veto] : turns_.Purge([&](const Job& job) { return Veto(job); }))
+  for (const auto& [job, veto] : update_locks_.Purge([&](const Job& job) { return Veto(job); }))
     Finish(job, veto);
   for (const auto& scheduler : schedulers_) scheduler->Purge();
   storage_->Expire();
@@ -221,10 +221,11 @@ void Engine::Finish(const JobPtr& job, absl::StatusOr<Reply> result) {
   if (!result.ok() && job->group) Settle(groups_.Abandon(*job, result.status()));
   if (result.ok()) {
     // A caller that has gone would never learn of new handles.
-    job->attachments.Commit(job->request().owner, !job->cancelled, storage_->residents(), *result);
+    job->attachments.Commit(job->request().identity, !job->cancelled, storage_->residents(),
+                            *result);
     result->lease = Together(std::move(result->lease), std::move(job->inflight));
   }
-  for (const JobPtr& next : turns_.Leave(*job)) Start(next);
+  for (const JobPtr& next : update_locks_.Leave(*job)) Start(next);
   job->attachments = {};
   job->memory = {};
   job->queued = {};

@@ -8,7 +8,7 @@
 #include "server/engine/scheduler.h"
 #include "server/engine/storage.h"
 #include "server/engine/sync_groups.h"
-#include "server/engine/turns.h"
+#include "server/engine/update_locks.h"
 
 namespace normd::engine {
 
@@ -66,7 +66,7 @@ class Engine : private Scheduler::Sink {
 
   const Options options_;
   SyncGroups groups_;
-  Turns turns_;
+  UpdateLocks update_locks_;
   Budget queued_;
   Budget inflight_;
   Budget parked_;

@@ -8,8 +8,8 @@
 namespace normd::engine {
 
 absl::StatusOr<JobPtr> Job::Create(Request request, Attachments attachments,
-                                   std::shared_ptr<const Recipe> recipe) {
-  JobPtr job(new Job(std::move(request), std::move(recipe)));
+                                   std::shared_ptr<const Plan> plan) {
+  JobPtr job(new Job(std::move(request), std::move(plan)));
   job->attachments = std::move(attachments);
   NORMD_RETURN_IF_ERROR(job->attachments.Check(job->request_.spec, job->problem()));
   NORMD_RETURN_IF_ERROR(job->CheckPayloads());
@@ -31,7 +31,7 @@ absl::Status Job::CheckPayloads() {
 }
 
 void Job::LayOut() {
-  const std::vector<Problem>& phases = recipe_->phases;
+  const std::vector<Problem>& phases = plan_->phases;
   const auto add = [&](Operand operand, size_t bytes) {
     size_t& size = IsInput(operand) ? sizes_.in : sizes_.out;
     offsets_[operand] = std::exchange(size, size + device::Pool::Padded(bytes));
@@ -46,7 +46,7 @@ void Job::LayOut() {
   for (const Attachment& attachment : attachments.all()) {
     if (attachment.file) add(attachment.operand, attachment.bytes);
   }
-  sizes_.workspace = recipe_->workspace_bytes;
+  sizes_.workspace = plan_->workspace_bytes;
 }
 
 device::Mirror Job::Locate(Operand operand, size_t bytes) const {
@@ -85,7 +85,7 @@ void Job::Stage(device::Batch& batch, Route route) {
   // It would read whatever the memory held before.
   if (!failure_.ok()) return;
   device::Launch& launch = batch.launches.emplace_back(
-      device::Launch{recipe_->kernels[phase_].get(), {}, place.workspace, &failure_});
+      device::Launch{plan_->kernels[phase_].get(), {}, place.workspace, &failure_});
   for (const Operand operand : AllOperands()) {
     if (!phase().has(operand)) continue;
     const TensorSpec& spec = phase().spec(operand);

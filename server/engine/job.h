@@ -7,7 +7,7 @@
 
 #include "server/device/device.h"
 #include "server/engine/attachments.h"
-#include "server/engine/recipe.h"
+#include "server/engine/plan_cache.h"
 
 namespace normd::engine {
 
@@ -18,7 +18,7 @@ struct SyncGroup;
 // synchronized batch norm several, between which it is parked: holding memory,
 // but no stream.
 //
-// One owner at a time uses a job, and hands it on under a lock. Only
+// One identity at a time uses a job, and hands it on under a lock. Only
 // `cancelled` and `group` may be read by others.
 class Job {
  public:
@@ -53,16 +53,16 @@ class Job {
 
   // Fails with kInvalidArgument, naming the field.
   static absl::StatusOr<std::shared_ptr<Job>> Create(Request request, Attachments attachments,
-                                                     std::shared_ptr<const Recipe> recipe);
+                                                     std::shared_ptr<const Plan> plan);
 
   const Request& request() const { return request_; }
   // The last phase, whose outputs the caller gets.
-  const Problem& problem() const { return recipe_->phases.back(); }
-  const Problem& phase() const { return recipe_->phases[phase_]; }
-  bool in_last_phase() const { return phase_ + 1 == recipe_->phases.size(); }
-  size_t phases() const { return recipe_->phases.size(); }
+  const Problem& problem() const { return plan_->phases.back(); }
+  const Problem& phase() const { return plan_->phases[phase_]; }
+  bool in_last_phase() const { return phase_ + 1 == plan_->phases.size(); }
+  size_t phases() const { return plan_->phases.size(); }
   const Sizes& sizes() const { return sizes_; }
-  size_t table_bytes() const { return recipe_->kernels[phase_]->table_bytes; }
+  size_t table_bytes() const { return plan_->kernels[phase_]->table_bytes; }
   size_t payload_bytes() const { return payload_bytes_; }
 
   // Stages this phase's inputs at `place` and adds its launch to `batch`.
@@ -93,8 +93,8 @@ class Job {
   Time blocked_since = Time::max();  // When it first found no memory.
 
  private:
-  Job(Request request, std::shared_ptr<const Recipe> recipe)
-      : request_(std::move(request)), recipe_(std::move(recipe)) {}
+  Job(Request request, std::shared_ptr<const Plan> plan)
+      : request_(std::move(request)), plan_(std::move(plan)) {}
 
   absl::Status CheckPayloads();
   void LayOut();
@@ -102,7 +102,7 @@ class Job {
   device::Mirror Locate(Operand operand, size_t bytes) const;
 
   Request request_;
-  const std::shared_ptr<const Recipe> recipe_;
+  const std::shared_ptr<const Plan> plan_;
   size_t phase_ = 0;
   // In place.in for inputs and place.out for outputs, the same in every phase.
   std::array<size_t, kNumOperands> offsets_{};

@@ -29,7 +29,7 @@ struct Rank {
   uint64_t sequence = 0;
   int rank = 0;
   int size = 0;
-  std::string owner;  // Ranks meet only those of the same identity.
+  std::string identity;  // Ranks meet only those of the same identity.
 };
 
 // An input's bytes, in as many pieces as they arrived in.
@@ -76,7 +76,7 @@ struct Request {
   // What the lease keeps alive, which padding can make far more than the payloads.
   size_t leased_bytes = 0;
   std::vector<Binding> bindings;
-  std::string owner;  // The caller's identity.
+  std::string identity;  // The caller's identity.
 };
 
 struct Output {

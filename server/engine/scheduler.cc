@@ -57,7 +57,7 @@ absl::StatusOr<std::unique_ptr<Scheduler>> Scheduler::Create(std::unique_ptr<dev
   for (const auto& pool : {scheduler->device_->host_pool, scheduler->device_->device_pool}) {
     if (pool == nullptr) continue;
     pool->OnRelease([weak = std::weak_ptr(scheduler->large_)] {
-      if (const auto queue = weak.lock()) queue->Stir();
+      if (const auto queue = weak.lock()) queue->Notify();
     });
   }
   scheduler->small_.enough = 2;
@@ -124,7 +124,7 @@ absl::Status Scheduler::CheckFits(const Job& job) const {
                "--host-memory");
 }
 
-void Scheduler::Queue::Stir() {
+void Scheduler::Queue::Notify() {
   bool wake = false;
   {
     const MutexLock lock(mutex);
@@ -143,7 +143,7 @@ void Scheduler::Enqueue(JobPtr job) {
     const bool holds = job->memory.host_in != nullptr;
     queue.jobs.insert(holds ? queue.jobs.begin() : queue.jobs.end(), std::move(job));
   }
-  queue.Stir();
+  queue.Notify();
 }
 
 void Scheduler::Purge() {
@@ -156,7 +156,7 @@ void Scheduler::Purge() {
     });
   }
   for (const auto& [job, status] : ended) sink_.Finish(job, status);
-  large_->Stir();
+  large_->Notify();
 }
 
 bool Scheduler::StuckSince(Time limit) const {
@@ -237,7 +237,7 @@ std::vector<JobPtr> Scheduler::Take(bool small, bool first) {
   ++queue.running;
   const bool more = !queue.jobs.empty();
   queue.mutex.Unlock();
-  if (more) queue.Stir();
+  if (more) queue.Notify();
   return jobs;
 }
 

@@ -41,7 +41,7 @@ class Scheduler {
 
   const device::Device& device() const { return *device_; }
   device::Device& device() { return *device_; }
-  RecipeBook& recipes() { return recipes_; }
+  PlanCache& plans() { return plans_; }
 
   // Whether it is batched, in memory that is set aside for such jobs.
   bool IsSmall(const Job& job) const;
@@ -82,11 +82,11 @@ class Scheduler {
     std::atomic<uint64_t> changes = 0;
 
     // Has a lane look at the jobs again.
-    void Stir() ABSL_LOCKS_EXCLUDED(mutex);
+    void Notify() ABSL_LOCKS_EXCLUDED(mutex);
   };
 
   Scheduler(std::unique_ptr<device::Device> device, const Options& options, Sink& sink)
-      : device_(std::move(device)), options_(options), sink_(sink), recipes_(*device_) {}
+      : device_(std::move(device)), options_(options), sink_(sink), plans_(*device_) {}
 
   absl::Status AddLane(bool small);
   bool Reserve(Job& job) const;
@@ -100,7 +100,7 @@ class Scheduler {
   const std::unique_ptr<device::Device> device_;
   const Options& options_;
   Sink& sink_;
-  RecipeBook recipes_;
+  PlanCache plans_;
   Queue small_;
   // Shared with the pools, which may outlive the scheduler inside replies.
   const std::shared_ptr<Queue> large_ = std::make_shared<Queue>();

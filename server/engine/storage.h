@@ -42,9 +42,9 @@ class Storage {
   void Write(const store::Resident& to, size_t offset, Payload from, Done done);
   void Read(const store::Resident& from, size_t offset, size_t bytes, char* to, Done done);
 
-  void Register(std::string owner, store::RegionSpec spec,
+  void Register(std::string identity, store::RegionSpec spec,
                 std::function<void(absl::StatusOr<store::RegionPtr>)> done);
-  void Unregister(std::string owner, std::vector<std::string> names, Done done);
+  void Unregister(std::string identity, std::vector<std::string> names, Done done);
 
   void Expire();
   bool StuckSince(const device::Device& device, Time limit) const;
@@ -52,20 +52,20 @@ class Storage {
   void Close(const absl::Status& reason);
 
  private:
-  struct Porter;
-  using Errand = std::function<absl::Status(Porter&)>;
+  struct CopyThread;
+  using Task = std::function<absl::Status(CopyThread&)>;
 
   Storage(const store::Options& options, const Clock& clock, Done on_fault);
 
-  void Post(const device::Device& device, Errand errand, Done done);
-  void Serve(Porter& porter);
-  absl::Status Run(Porter& porter, const device::Batch& batch);
+  void Post(const device::Device& device, Task task, Done done);
+  void Serve(CopyThread& copier);
+  absl::Status Run(CopyThread& copier, const device::Batch& batch);
 
   const Clock clock_;
   const Done on_fault_;
   store::Residents residents_;
   store::Regions regions_;
-  std::vector<std::unique_ptr<Porter>> porters_;
+  std::vector<std::unique_ptr<CopyThread>> copiers_;
 };
 
 }  // namespace normd::engine

@@ -70,7 +70,7 @@ absl::Status SyncGroups::Validate(const Rank& rank) {
 }
 
 std::shared_ptr<SyncGroup> SyncGroups::Find(const Rank& rank, Pass pass, Time now) {
-  const Key key{rank.group_id, rank.sequence, pass, rank.owner};
+  const Key key{rank.group_id, rank.sequence, pass, rank.identity};
   if (const auto found = groups_.find(key); found != groups_.end()) {
     // A rank that comes back to a failed group is trying again.
     if (found->second->failure.ok() || !found->second->joined.contains(rank.rank))
@@ -158,7 +158,8 @@ SyncGroups::Outcome SyncGroups::Refuse(const Rank& rank, Pass pass, const absl::
   Outcome outcome;
   const MutexLock lock(mutex_);
   // A call whose own rank makes no sense does not get to start a group.
-  if (!Validate(rank).ok() && !groups_.contains({rank.group_id, rank.sequence, pass, rank.owner}))
+  if (!Validate(rank).ok() &&
+      !groups_.contains({rank.group_id, rank.sequence, pass, rank.identity}))
     return outcome;
   if (const auto group = Find(rank, pass, now)) {
     group->joined.insert(rank.rank);

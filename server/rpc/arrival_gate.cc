@@ -18,38 +18,38 @@ ArrivalGate::Line::iterator ArrivalGate::Next() {
   return next;
 }
 
-std::vector<std::shared_ptr<ArrivalGate::Guest>> ArrivalGate::Admit() {
-  std::vector<std::shared_ptr<Guest>> admitted;
+std::vector<std::shared_ptr<ArrivalGate::Reader>> ArrivalGate::Admit() {
+  std::vector<std::shared_ptr<Reader>> admitted;
   while (std::ssize(holding_) - slow_ < options_.slots) {
     const auto next = Next();
     if (next == waiting_.end()) break;
     next->since = clock_();
     --next->caller->second.waiting;
     ++next->caller->second.holding;
-    admitted.push_back(next->guest);
+    admitted.push_back(next->reader);
     holding_.splice(holding_.end(), waiting_, next);
   }
   return admitted;
 }
 
-std::shared_ptr<ArrivalGate::Guest> ArrivalGate::Remove(Line& line, Line::iterator entry) {
+std::shared_ptr<ArrivalGate::Reader> ArrivalGate::Remove(Line& line, Line::iterator entry) {
   Counts& counts = entry->caller->second;
   --(&line == &holding_ ? counts.holding : counts.waiting);
   if (counts.holding + counts.waiting == 0) callers_.erase(callers_.find(entry->caller->first));
   if (entry->slow) --slow_;
-  std::shared_ptr<Guest> guest = std::move(entry->guest);
+  std::shared_ptr<Reader> reader = std::move(entry->reader);
   line.erase(entry);
-  return guest;
+  return reader;
 }
 
-void ArrivalGate::Enter(const std::shared_ptr<Guest>& guest, const std::string& caller) {
-  std::vector<std::shared_ptr<Guest>> admitted;
-  std::shared_ptr<Guest> refused;
+void ArrivalGate::Enter(const std::shared_ptr<Reader>& reader, const std::string& caller) {
+  std::vector<std::shared_ptr<Reader>> admitted;
+  std::shared_ptr<Reader> refused;
   {
     const MutexLock lock(mutex_);
     Callers::pointer counts = &*callers_.try_emplace(caller).first;
     ++counts->second.waiting;
-    waiting_.push_back({guest, counts});
+    waiting_.push_back({reader, counts});
     admitted = Admit();
     if (std::ssize(waiting_) > options_.max_waiting) {
       // The latest call of whoever has the most in the line.
@@ -67,12 +67,12 @@ void ArrivalGate::Enter(const std::shared_ptr<Guest>& guest, const std::string& 
                        false);
 }
 
-void ArrivalGate::Leave(const Guest* guest) {
-  std::vector<std::shared_ptr<Guest>> admitted;
+void ArrivalGate::Leave(const Reader* reader) {
+  std::vector<std::shared_ptr<Reader>> admitted;
   {
     const MutexLock lock(mutex_);
     const auto entry = std::find_if(holding_.begin(), holding_.end(),
-                                    [&](const Entry& e) { return e.guest.get() == guest; });
+                                    [&](const Entry& e) { return e.reader.get() == reader; });
     if (entry == holding_.end()) return;
     Remove(holding_, entry);
     admitted = Admit();
@@ -80,16 +80,16 @@ void ArrivalGate::Leave(const Guest* guest) {
   for (const auto& next : admitted) next->OnSlot();
 }
 
-bool ArrivalGate::Withdraw(const Guest* guest) {
+bool ArrivalGate::Withdraw(const Reader* reader) {
   const MutexLock lock(mutex_);
   const auto entry = std::find_if(waiting_.begin(), waiting_.end(),
-                                  [&](const Entry& e) { return e.guest.get() == guest; });
+                                  [&](const Entry& e) { return e.reader.get() == reader; });
   return entry != waiting_.end() && Remove(waiting_, entry);
 }
 
 void ArrivalGate::Tick() {
-  std::vector<std::pair<std::shared_ptr<Guest>, absl::Status>> refused;
-  std::vector<std::shared_ptr<Guest>> admitted;
+  std::vector<std::pair<std::shared_ptr<Reader>, absl::Status>> refused;
+  std::vector<std::shared_ptr<Reader>> admitted;
   {
     const MutexLock lock(mutex_);
     const Time now = clock_();
@@ -115,8 +115,8 @@ void ArrivalGate::Tick() {
     }
     admitted = Admit();
   }
-  for (const auto& [guest, cause] : refused) guest->OnRefused(cause, true);
-  for (const auto& guest : admitted) guest->OnSlot();
+  for (const auto& [reader, cause] : refused) reader->OnRefused(cause, true);
+  for (const auto& reader : admitted) reader->OnSlot();
 }
 
 size_t ArrivalGate::waiting() const {

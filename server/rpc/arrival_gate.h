@@ -32,9 +32,9 @@ class ArrivalGate {
   static constexpr auto kEvictAfter = std::chrono::seconds(5);
 
   // Both are called with no lock held.
-  class Guest {
+  class Reader {
    public:
-    virtual ~Guest() = default;
+    virtual ~Reader() = default;
     virtual void OnSlot() = 0;
     // It has lost its slot, perhaps before OnSlot has returned, or else its place in the line.
     virtual void OnRefused(const absl::Status& cause, bool had_slot) = 0;
@@ -42,12 +42,12 @@ class ArrivalGate {
 
   ArrivalGate(const Options& options, Clock clock) : options_(options), clock_(std::move(clock)) {}
 
-  // The guest gets a slot now or when its turn comes. Callers that hold the fewest go first.
-  void Enter(const std::shared_ptr<Guest>& guest, const std::string& caller);
-  // Gives back the guest's slot, if it has one.
-  void Leave(const Guest* guest);
-  // Returns whether the guest was still waiting; if so, it never gets a slot.
-  bool Withdraw(const Guest* guest);
+  // The reader gets a slot now or when its turn comes. Callers that hold the fewest go first.
+  void Enter(const std::shared_ptr<Reader>& reader, const std::string& caller);
+  // Gives back the reader's slot, if it has one.
+  void Leave(const Reader* reader);
+  // Returns whether the reader was still waiting; if so, it never gets a slot.
+  bool Withdraw(const Reader* reader);
   void Tick();
 
   const Options& options() const { return options_; }
@@ -61,7 +61,7 @@ class ArrivalGate {
   using Callers = std::unordered_map<std::string, Counts>;
 
   struct Entry {
-    std::shared_ptr<Guest> guest;
+    std::shared_ptr<Reader> reader;
     Callers::pointer caller;
     Time since;
     bool slow = false;
@@ -70,8 +70,8 @@ class ArrivalGate {
 
   Line::iterator Next() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Fills the free slots, and returns those who got one.
-  std::vector<std::shared_ptr<Guest>> Admit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::shared_ptr<Guest> Remove(Line& line, Line::iterator entry)
+  std::vector<std::shared_ptr<Reader>> Admit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<Reader> Remove(Line& line, Line::iterator entry)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Options options_;

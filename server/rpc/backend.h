@@ -16,7 +16,7 @@ namespace normd::rpc {
 class Call;
 
 // The calls that are open. Thread-safe.
-class Roster {
+class OpenCalls {
  public:
   using Place = std::list<std::shared_ptr<Call>>::iterator;
 
@@ -49,7 +49,7 @@ struct Backend {
   const security::Tokens* tokens;  // Null if none is asked for.
   const bool mutual_tls;
 
-  Roster roster;
+  OpenCalls open_calls;
   Budget streams{"--max-streams", static_cast<size_t>(options.max_streams)};
   log::RateLimit log_limit;
   std::atomic<uint64_t> calls = 0;

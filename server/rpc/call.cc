@@ -43,19 +43,21 @@ void Call::OnStart() {
   peer_ = context().peer();
   if (const std::string_view id = Header(context(), kRequestId); IsPlain(id)) given_id_ = id;
   const absl::Status status = Authenticate();
-  place_ = backend_.roster.Add(Self(this));
+  place_ = backend_.open_calls.Add(Self(this));
   if (!status.ok()) return End(status);
   Begin();
 }
 
 absl::Status Call::Authenticate() {
   if (backend_.tokens != nullptr) {
-    NORMD_ASSIGN_OR_RETURN(owner_, backend_.tokens->Identify(Header(context(), "authorization")));
+    NORMD_ASSIGN_OR_RETURN(identity_,
+                           backend_.tokens->Identify(Header(context(), "authorization")));
   } else if (backend_.mutual_tls) {
     const auto names = context().auth_context()->GetPeerIdentity();
     for (const grpc::string_ref& name : names)
-      owner_.append(owner_.empty() ? "" : " ").append(name.data(), name.size());
-    if (owner_.empty()) return absl::UnauthenticatedError("the client's certificate has no name");
+      identity_.append(identity_.empty() ? "" : " ").append(name.data(), name.size());
+    if (identity_.empty())
+      return absl::UnauthenticatedError("the client's certificate has no name");
   }
   return absl::OkStatus();
 }
@@ -77,7 +79,7 @@ void Call::Report(Metrics::Method& method, std::optional<Kind> kind, const absl:
               {"stream_call", part},
               {"method", method.name()},
               {"peer", peer_},
-              {"identity", owner_},
+              {"identity", identity_},
               {"code", absl::StatusCodeToString(status.code())},
               {"error", std::string(status.message())}});
 }
@@ -139,7 +141,7 @@ void Call::OnDone() {
   over_ = true;
   lease_.reset();
   stream_ = {};
-  backend_.roster.Remove(place_);
+  backend_.open_calls.Remove(place_);
 }
 
 }  // namespace normd::rpc

@@ -32,7 +32,7 @@ class Call : public Reactor {
               std::string_view part = {}) const;
 
   Backend& backend() const { return backend_; }
-  const std::string& owner() const { return owner_; }
+  const std::string& identity() const { return identity_; }
   Time started() const { return started_; }
   Time deadline() const { return deadline_; }
 
@@ -69,8 +69,8 @@ class Call : public Reactor {
   Time deadline_;
   std::string peer_;
   std::string given_id_;
-  std::string owner_;
-  Roster::Place place_;
+  std::string identity_;
+  OpenCalls::Place place_;
   Charge stream_;
   std::shared_ptr<const void> lease_;
   std::atomic<Time> taken_by_ = Time::max();

@@ -6,7 +6,7 @@ namespace normd::rpc {
 
 void GatedCall::ReadGated() {
   entered_ = Now();
-  backend().gate.Enter(Self<Guest>(this), peer());
+  backend().gate.Enter(Self<Reader>(this), peer());
 }
 
 void GatedCall::OnSlot() {

@@ -6,7 +6,7 @@
 namespace normd::rpc {
 
 // A call that reads each message only once it has an arrival slot.
-class GatedCall : public Call, public ArrivalGate::Guest {
+class GatedCall : public Call, public ArrivalGate::Reader {
  public:
   using Call::Call;
 

@@ -10,8 +10,8 @@ engine::Engine::Ticket Submit(const Call& call, Time started, Time deadline,
   const absl::Status status = Contained([&] { return decode(decoded); });
   engine::Request& request = decoded.request;
   request.deadline = deadline;
-  request.owner = call.owner();
-  if (request.sync) request.sync->owner = call.owner();
+  request.identity = call.identity();
+  if (request.sync) request.sync->identity = call.identity();
 
   auto done = [&metrics = backend.metrics, started, arrived, kind = decoded.kind,
                encode = std::move(decoded.encode),

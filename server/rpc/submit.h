@@ -24,7 +24,7 @@ using Deliver = std::function<void(std::optional<Kind>, absl::StatusOr<Encoded>)
 engine::Engine::Ticket Submit(const Call& call, Time started, Time deadline,
                               absl::FunctionRef<absl::Status(Decoded&)> decode, Deliver deliver);
 
-// Turns a failed allocation into this call's error alone.
+// UpdateLocks a failed allocation into this call's error alone.
 template <typename Work>
 auto Contained(Work work) -> decltype(work()) {
   try {

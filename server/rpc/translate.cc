@@ -13,7 +13,7 @@ namespace normd::rpc {
 namespace {
 
 // Everything that a request's payloads may point into.
-struct Storage {
+struct RequestData {
   std::shared_ptr<const void> message;
   wire::Payloads payloads;
   std::list<std::string> made;
@@ -50,18 +50,18 @@ absl::StatusOr<std::string> PackValues(const v1::Tensor& tensor, const TensorSpe
 
 // Returns whether the tensor came as values.
 absl::StatusOr<bool> DecodeInput(const google::protobuf::Message& message, Operand operand,
-                                 Storage& storage, engine::Request& request) {
+                                 RequestData& data, engine::Request& request) {
   const v1::Tensor* tensor = wire::FindTensor(message, operand);
   if (tensor == nullptr) return false;
   const char* name = Name(operand);
   engine::Payload& payload = request.payloads[operand];
-  payload = std::move(storage.payloads.by_field[wire::FindField(message, operand)->number()]);
+  payload = std::move(data.payloads.by_field[wire::FindField(message, operand)->number()]);
   if (!tensor->data().empty()) payload = {tensor->data()};
   const bool typed = tensor->dtype() != v1::DATA_TYPE_UNSPECIFIED;
   const bool held = !tensor->handle().empty();
   if (!held && !tensor->has_region()) {
     NORMD_ASSIGN_OR_RETURN(request.spec.inputs[operand],
-                           DecodeTensor(*tensor, name, payload, storage.made));
+                           DecodeTensor(*tensor, name, payload, data.made));
     return tensor->values_size() > 0 || !typed;
   }
   if (!payload.empty() || tensor->values_size() > 0 || (held && tensor->has_region()))
@@ -174,10 +174,10 @@ grpc::ByteBuffer EncodeAs(const engine::Reply& reply, bool as_values,
 }
 
 template <typename Response, typename Message>
-absl::Status DecodeAs(const Message& message, Storage held, Decoded& decoded) {
+absl::Status DecodeAs(const Message& message, RequestData held, Decoded& decoded) {
   engine::Request& request = decoded.request;
-  const auto storage = std::make_shared<Storage>(std::move(held));
-  request.lease = storage;
+  const auto data = std::make_shared<RequestData>(std::move(held));
+  request.lease = data;
   if constexpr (requires { message.sync(); }) {
     const v1::Sync& sync = message.sync();
     if (message.has_sync())
@@ -197,15 +197,14 @@ absl::Status DecodeAs(const Message& message, Storage held, Decoded& decoded) {
   bool as_values = false;
   for (const Operand operand : InputOperands()) {
     if (ShapeOf(operand) == OperandShape::kShard) continue;
-    NORMD_ASSIGN_OR_RETURN(const bool listed, DecodeInput(message, operand, *storage, request));
+    NORMD_ASSIGN_OR_RETURN(const bool listed, DecodeInput(message, operand, *data, request));
     if (operand == kX) as_values = listed;
   }
   if constexpr (requires { message.moments(); }) {
-    NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalMoments, message.moments(), storage->made, request));
+    NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalMoments, message.moments(), data->made, request));
   }
   if constexpr (requires { message.gradient_sums(); }) {
-    NORMD_RETURN_IF_ERROR(
-        DecodeShards(kGlobalSums, message.gradient_sums(), storage->made, request));
+    NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalSums, message.gradient_sums(), data->made, request));
   }
   if (as_values) request.encoded_element_bytes = sizeof(double);
   decoded.encode = [as_values](const engine::Reply& reply, Duration decode_time) {

@@ -20,7 +20,7 @@ Regions::Regions(const Options& options, Clock clock)
       slots_("--max-regions", options.max_regions),
       bytes_("--max-region-bytes", options.max_region_bytes) {}
 
-absl::StatusOr<RegionPtr> Regions::Register(const std::string& owner, RegionSpec spec,
+absl::StatusOr<RegionPtr> Regions::Register(const std::string& identity, RegionSpec spec,
                                             device::Device& device) {
   if (spec.name.empty() || spec.name.size() > 128)
     return Invalid("name has ", spec.name.size(), " bytes; expected 1 to 128");
@@ -58,10 +58,10 @@ absl::StatusOr<RegionPtr> Regions::Register(const std::string& owner, RegionSpec
     const Region& other = *entry.region;
     const bool same = region->file ? other.file && other.file->SameFile(*region->file)
                                    : other.spec.cuda_ipc_handle == spec.cuda_ipc_handle;
-    if (same && key.first != owner)
+    if (same && key.first != identity)
       return absl::PermissionDeniedError("another identity has registered this memory");
   }
-  if (!entries_.try_emplace({owner, spec.name}, Entry{region, clock_() + options_.region_ttl})
+  if (!entries_.try_emplace({identity, spec.name}, Entry{region, clock_() + options_.region_ttl})
            .second)
     return absl::AlreadyExistsError(
         absl::StrCat("region ", Quote(spec.name), " is already registered"));
@@ -69,26 +69,26 @@ absl::StatusOr<RegionPtr> Regions::Register(const std::string& owner, RegionSpec
 }
 
 // Here and below, regions are let go only after the lock is.
-absl::Status Regions::Unregister(const std::string& owner, const std::string& name) {
-  NORMD_ASSIGN_OR_RETURN(const RegionPtr region, Find(owner, name));
+absl::Status Regions::Unregister(const std::string& identity, const std::string& name) {
+  NORMD_ASSIGN_OR_RETURN(const RegionPtr region, Find(identity, name));
   const MutexLock lock(mutex_);
-  entries_.erase({owner, name});
+  entries_.erase({identity, name});
   return absl::OkStatus();
 }
 
-absl::StatusOr<RegionPtr> Regions::Find(const std::string& owner, const std::string& name) {
+absl::StatusOr<RegionPtr> Regions::Find(const std::string& identity, const std::string& name) {
   const MutexLock lock(mutex_);
-  const auto found = entries_.find({owner, name});
+  const auto found = entries_.find({identity, name});
   if (found == entries_.end()) return Unknown(name);
   found->second.expires = clock_() + options_.region_ttl;
   return found->second.region;
 }
 
-std::vector<RegionPtr> Regions::List(const std::string& owner) const {
+std::vector<RegionPtr> Regions::List(const std::string& identity) const {
   std::vector<RegionPtr> regions;
   const MutexLock lock(mutex_);
   for (const auto& [key, entry] : entries_) {
-    if (key.first == owner) regions.push_back(entry.region);
+    if (key.first == identity) regions.push_back(entry.region);
   }
   return regions;
 }

@@ -36,19 +36,19 @@ struct Region {
 
 using RegionPtr = std::shared_ptr<const Region>;
 
-// Same-host memory by owner and name. Thread-safe. Registering a region, and
+// Same-host memory by identity and name. Thread-safe. Registering a region, and
 // letting go of one, can take tens of milliseconds.
 class Regions {
  public:
   Regions(const Options& options, Clock clock);
 
   // `device` opens the IPC handle, or pins the file.
-  absl::StatusOr<RegionPtr> Register(const std::string& owner, RegionSpec spec,
+  absl::StatusOr<RegionPtr> Register(const std::string& identity, RegionSpec spec,
                                      device::Device& device);
-  absl::Status Unregister(const std::string& owner, const std::string& name);
+  absl::Status Unregister(const std::string& identity, const std::string& name);
   // Counts as a use.
-  absl::StatusOr<RegionPtr> Find(const std::string& owner, const std::string& name);
-  std::vector<RegionPtr> List(const std::string& owner) const;
+  absl::StatusOr<RegionPtr> Find(const std::string& identity, const std::string& name);
+  std::vector<RegionPtr> List(const std::string& identity) const;
   void Expire();
 
   size_t count() const { return slots_.used(); }

@@ -9,7 +9,7 @@ namespace normd::store {
 
 struct Residents::Entry {
   Resident tensor;
-  std::string owner;
+  std::string identity;
   Duration ttl;
   Time expires;
   Charge slot;
@@ -56,9 +56,9 @@ absl::StatusOr<Residents::Draft> Residents::Begin(const TensorSpec& spec, device
   return draft;
 }
 
-std::string Residents::Publish(const std::string& owner, Draft draft) {
+std::string Residents::Publish(const std::string& identity, Draft draft) {
   std::string handle = NewHandle();
-  auto entry = std::make_shared<Entry>(Entry{std::move(draft.tensor), owner, draft.ttl,
+  auto entry = std::make_shared<Entry>(Entry{std::move(draft.tensor), identity, draft.ttl,
                                              clock_() + draft.ttl, std::move(draft.slot)});
   const MutexLock lock(mutex_);
   next_expiry_ = std::min(next_expiry_, entry->expires);
@@ -66,13 +66,14 @@ std::string Residents::Publish(const std::string& owner, Draft draft) {
   return handle;
 }
 
-absl::StatusOr<Residents::EntryPtr> Residents::Find(const std::string& owner,
+absl::StatusOr<Residents::EntryPtr> Residents::Find(const std::string& identity,
                                                     const std::string& handle,
                                                     absl::string_view field) {
   const Time now = clock_();
   const MutexLock lock(mutex_);
   const auto found = entries_.find(handle);
-  if (found == entries_.end() || found->second->owner != owner || found->second->expires <= now)
+  if (found == entries_.end() || found->second->identity != identity ||
+      found->second->expires <= now)
     return Unknown(field);
   found->second->expires = now + found->second->ttl;
   return found->second;
@@ -94,8 +95,8 @@ void Residents::Replace(std::vector<std::pair<EntryPtr, device::Block>> updates)
   for (auto& [entry, memory] : updates) entry->tensor.memory.swap(memory);
 }
 
-absl::Status Residents::Delete(const std::string& owner, const std::string& handle) {
-  NORMD_ASSIGN_OR_RETURN(const EntryPtr entry, Find(owner, handle, "handle"));
+absl::Status Residents::Delete(const std::string& identity, const std::string& handle) {
+  NORMD_ASSIGN_OR_RETURN(const EntryPtr entry, Find(identity, handle, "handle"));
   const MutexLock lock(mutex_);
   entries_.erase(handle);
   return absl::OkStatus();

@@ -42,16 +42,16 @@ class Residents {
   // Memory within the quota, for Replace.
   absl::StatusOr<device::Block> Allocate(device::Device& device, size_t bytes);
   // Returns the new handle. Every byte must have been written.
-  std::string Publish(const std::string& owner, Draft draft);
+  std::string Publish(const std::string& identity, Draft draft);
 
   // Counts as a use. Errors blame `field`.
-  absl::StatusOr<EntryPtr> Find(const std::string& owner, const std::string& handle,
+  absl::StatusOr<EntryPtr> Find(const std::string& identity, const std::string& handle,
                                 absl::string_view field);
   // Each of these two acts on all its entries at one moment.
   std::vector<Resident> Read(const std::vector<EntryPtr>& entries) const;
   void Replace(std::vector<std::pair<EntryPtr, device::Block>> updates);
 
-  absl::Status Delete(const std::string& owner, const std::string& handle);
+  absl::Status Delete(const std::string& identity, const std::string& handle);
   void Expire();
 
   size_t handles() const { return slots_.used(); }

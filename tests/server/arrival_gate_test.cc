@@ -5,7 +5,7 @@
 namespace normd::test {
 namespace {
 
-struct RecordingGuest : rpc::ArrivalGate::Guest {
+struct RecordingReader : rpc::ArrivalGate::Reader {
   void OnSlot() override { events += "slot "; }
   void OnRefused(const absl::Status& cause, bool /*had_slot*/) override {
     events += absl::IsDeadlineExceeded(cause) ? "timeout " : "busy ";
@@ -18,30 +18,30 @@ class ArrivalGateTest : public testing::Test {
   void Open(const rpc::ArrivalGate::Options& options, const std::string& callers) {
     gate_.emplace(options, [this] { return now_; });
     for (const char caller : callers)
-      gate_->Enter(guests_.emplace_back(new RecordingGuest), {caller});
+      gate_->Enter(readers_.emplace_back(new RecordingReader), {caller});
   }
 
-  // What has happened to each guest since the last time.
+  // What has happened to each reader since the last time.
   std::string After(double seconds) {
     now_ += FromSeconds(seconds);
     if (seconds > 0) gate_->Tick();
     std::string all;
-    for (const auto& guest : guests_) all += std::exchange(guest->events, "") + "|";
+    for (const auto& reader : readers_) all += std::exchange(reader->events, "") + "|";
     return all;
   }
 
   Time now_;
   std::optional<rpc::ArrivalGate> gate_;
-  std::vector<std::shared_ptr<RecordingGuest>> guests_;
+  std::vector<std::shared_ptr<RecordingReader>> readers_;
 };
 
 TEST_F(ArrivalGateTest, SlotsAreCappedForEachCallerAndTimeOut) {
   Open({3, 2, FromSeconds(0.5)}, "aaabbc");
   EXPECT_EQ(After(0), "slot |slot ||slot |||");
-  EXPECT_TRUE(gate_->Withdraw(guests_[5].get()));
-  EXPECT_FALSE(gate_->Withdraw(guests_[0].get()));
+  EXPECT_TRUE(gate_->Withdraw(readers_[5].get()));
+  EXPECT_FALSE(gate_->Withdraw(readers_[0].get()));
   EXPECT_EQ(After(0.49), "||||||");
-  gate_->Leave(guests_[3].get());
+  gate_->Leave(readers_[3].get());
   EXPECT_EQ(After(0), "||||slot ||");
   EXPECT_EQ(After(0.02), "timeout |timeout |slot ||||");
 }
@@ -52,7 +52,7 @@ TEST_F(ArrivalGateTest, StalledCallersGiveWayAndWhoeverHoldsLeastGoesFirst) {
   EXPECT_EQ(After(0.1), "|||slot |");
   EXPECT_EQ(After(4.9), "||||");
   EXPECT_EQ(After(0.1), "|slot ||busy |");
-  gate_->Leave(guests_[1].get());
+  gate_->Leave(readers_[1].get());
   EXPECT_EQ(After(30), "||slot ||");
 }
 

@@ -64,7 +64,7 @@ class EngineFixture : public testing::Test {
   Call SubmitBound(Example example, const std::vector<engine::Binding>& bindings,
                    const std::string& owner = "") {
     for (const engine::Binding& binding : bindings) example.inputs.erase(binding.operand);
-    return Send(example, {.bindings = bindings, .owner = owner});
+    return Send(example, {.bindings = bindings, .identity = owner});
   }
 
   Call Send(const Example& example, engine::Request request) {

@@ -50,7 +50,7 @@ class PollerTest : public testing::Test, rpc::Poller::Event {
 
 TEST_F(PollerTest, SmallerMessagesCallNoThread) { EXPECT_EQ(ThreadsAfterMoving(kLarge - 1), 1); }
 
-TEST_F(PollerTest, LargeMessagesCallOneMoreCrew) {
+TEST_F(PollerTest, LargeMessagesWakeMoreThreads) {
   EXPECT_TRUE(Eventually([&] { return ThreadsAfterMoving(kLarge) > kThreads; }));
   EXPECT_EQ(ThreadsAfterMoving(kLarge), 1 + kThreads);
 }

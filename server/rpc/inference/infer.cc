@@ -17,7 +17,7 @@ namespace {
 using google::protobuf::FieldDescriptor;
 using Parameters = google::protobuf::Map<std::string, oip::InferParameter>;
 
-struct Storage {
+struct RequestData {
   oip::ModelInferRequest message;
   wire::Payloads payloads;
   std::list<std::string> made;
@@ -120,7 +120,7 @@ absl::StatusOr<Operand> FindOperand(const std::string& name, bool input) {
 }
 
 absl::StatusOr<engine::Payload> FromContents(const oip::InferTensorContents& contents, DType dtype,
-                                             const char* name, Storage& storage) {
+                                             const char* name, RequestData& data) {
   const auto view = [](const auto& numbers) -> engine::Payload {
     return {{reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(numbers[0])}};
   };
@@ -128,7 +128,7 @@ absl::StatusOr<engine::Payload> FromContents(const oip::InferTensorContents& con
   if (dtype == DType::kFloat64) return view(contents.fp64_contents());
   if (dtype != DType::kInt8)
     return Invalid(name, " is ", Name(dtype), ", which must come in raw_input_contents");
-  std::string& bytes = storage.made.emplace_back();
+  std::string& bytes = data.made.emplace_back();
   for (const int value : contents.int_contents()) {
     if (value < -128 || value > 127)
       return Invalid(name, " holds ", value, "; int8 takes -128 to 127");
@@ -137,11 +137,11 @@ absl::StatusOr<engine::Payload> FromContents(const oip::InferTensorContents& con
   return view(bytes);
 }
 
-absl::Status ReadInputs(Storage& storage, engine::Request& request) {
-  std::vector<engine::Payload>& raw = storage.payloads.repeated;
-  for (const std::string& bytes : storage.message.raw_input_contents()) raw.push_back({bytes});
+absl::Status ReadInputs(RequestData& data, engine::Request& request) {
+  std::vector<engine::Payload>& raw = data.payloads.repeated;
+  for (const std::string& bytes : data.message.raw_input_contents()) raw.push_back({bytes});
   size_t wanted = 0;
-  for (const auto& input : storage.message.inputs()) {
+  for (const auto& input : data.message.inputs()) {
     NORMD_ASSIGN_OR_RETURN(const Operand operand, FindOperand(input.name(), /*input=*/true));
     const char* name = Name(operand);
     if (request.spec.inputs[operand]) return Invalid("input ", name, " came twice");
@@ -161,7 +161,7 @@ absl::Status ReadInputs(Storage& storage, engine::Request& request) {
     if (shared) continue;
     if (raw.empty()) {
       NORMD_ASSIGN_OR_RETURN(request.payloads[operand],
-                             FromContents(input.contents(), spec.dtype, name, storage));
+                             FromContents(input.contents(), spec.dtype, name, data));
     } else if (++wanted <= raw.size()) {
       request.payloads[operand] = raw[wanted - 1];
     }
@@ -196,17 +196,17 @@ grpc::ByteBuffer Encode(const Model& model, const std::string& id, const engine:
 
 absl::Status Decode(Models& models, const grpc::ByteBuffer& message, Decoded& decoded) {
   engine::Request& request = decoded.request;
-  const auto storage = std::make_shared<Storage>();
-  request.lease = storage;
-  NORMD_ASSIGN_OR_RETURN(storage->payloads, wire::Parse(message, storage->message));
-  const oip::ModelInferRequest& infer = storage->message;
+  const auto data = std::make_shared<RequestData>();
+  request.lease = data;
+  NORMD_ASSIGN_OR_RETURN(data->payloads, wire::Parse(message, data->message));
+  const oip::ModelInferRequest& infer = data->message;
   NORMD_ASSIGN_OR_RETURN(Model * model, models.Find(infer.model_name(), infer.model_version()));
   decoded.kind = model->kind;
   request.spec.pass = model->pass;
   if (infer.id().size() > 1024)
     return Invalid("id has ", infer.id().size(), " bytes; expected at most 1024");
   NORMD_ASSIGN_OR_RETURN(request.spec.norm, ReadDescriptor(*model, infer.parameters()));
-  NORMD_RETURN_IF_ERROR(ReadInputs(*storage, request));
+  NORMD_RETURN_IF_ERROR(ReadInputs(*data, request));
   for (const auto& output : infer.outputs()) {
     NORMD_ASSIGN_OR_RETURN(const Operand operand, FindOperand(output.name(), /*input=*/false));
     request.spec.outputs.push_back(operand);

@@ -95,7 +95,7 @@ void AddModelMethods(CallService& service, const Health& health) {
 }
 
 std::vector<store::RegionPtr> Matching(const CallPtr& call, const std::string& name, bool cuda) {
-  auto regions = call->backend().engine.storage().regions().List(call->owner());
+  auto regions = call->backend().engine.storage().regions().List(call->identity());
   std::erase_if(regions, [&](const store::RegionPtr& region) {
     return (region->file == nullptr) != cuda || (!name.empty() && region->spec.name != name);
   });
@@ -120,7 +120,7 @@ void AddRegionMethods(CallService& service, const std::string& family) {
                        spec.offset = static_cast<int64_t>(request.offset());
                      }
                      call->backend().engine.storage().Register(
-                         call->owner(), std::move(spec),
+                         call->identity(), std::move(spec),
                          [call](const auto& region) { call->Answer(region.status(), Empty()); });
                    }));
   service.AddUnary(
@@ -151,7 +151,7 @@ void AddRegionMethods(CallService& service, const std::string& family) {
                      for (const store::RegionPtr& region : Matching(call, request.name(), kCuda))
                        names.push_back(region->spec.name);
                      call->backend().engine.storage().Unregister(
-                         call->owner(), std::move(names), [call](const absl::Status& status) {
+                         call->identity(), std::move(names), [call](const absl::Status& status) {
                            call->Answer(absl::IsNotFound(status) ? absl::OkStatus() : status,
                                         Empty());
                          });

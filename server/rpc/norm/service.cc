@@ -59,8 +59,9 @@ v1::GetServerInfoResponse Describe(const Backend& backend) {
 }
 
 void Delete(const UnaryCall::Ptr& call, const v1::DeleteRequest& request) {
-  call->Answer(call->backend().engine.storage().residents().Delete(call->owner(), request.handle()),
-               v1::DeleteResponse());
+  call->Answer(
+      call->backend().engine.storage().residents().Delete(call->identity(), request.handle()),
+      v1::DeleteResponse());
 }
 
 void Register(const UnaryCall::Ptr& call, const v1::RegisterRegionRequest& request) {
@@ -70,7 +71,7 @@ void Register(const UnaryCall::Ptr& call, const v1::RegisterRegionRequest& reque
                          .device = request.device()};
   if (request.has_shared_memory()) spec.shared_memory = request.shared_memory();
   if (request.has_cuda_ipc_handle()) spec.cuda_ipc_handle = request.cuda_ipc_handle();
-  call->backend().engine.storage().Register(call->owner(), std::move(spec),
+  call->backend().engine.storage().Register(call->identity(), std::move(spec),
                                             [call](const absl::StatusOr<store::RegionPtr>& region) {
                                               v1::RegisterRegionResponse response;
                                               if (region.ok())
@@ -81,7 +82,7 @@ void Register(const UnaryCall::Ptr& call, const v1::RegisterRegionRequest& reque
 
 void Unregister(const UnaryCall::Ptr& call, const v1::UnregisterRegionRequest& request) {
   call->backend().engine.storage().Unregister(
-      call->owner(), {request.name()},
+      call->identity(), {request.name()},
       [call](const absl::Status& status) { call->Answer(status, v1::UnregisterRegionResponse()); });
 }
 

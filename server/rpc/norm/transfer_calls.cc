@@ -87,7 +87,7 @@ class Upload : public GatedCall {
     v1::UploadResponse response;
     wire::Describe(draft_->tensor.spec, *response.mutable_tensor());
     response.mutable_tensor()->set_handle(
-        backend().engine.storage().residents().Publish(owner(), *std::move(draft_)));
+        backend().engine.storage().residents().Publish(identity(), *std::move(draft_)));
     LeaveGate();
     EndWith(wire::Serialize(response, {}));
     return absl::OkStatus();
@@ -119,7 +119,8 @@ class Download : public GatedCall {
     v1::DownloadRequest request;
     NORMD_RETURN_IF_ERROR(wire::Parse(message_, request).status());
     store::Residents& residents = backend().engine.storage().residents();
-    NORMD_ASSIGN_OR_RETURN(const auto entry, residents.Find(owner(), request.handle(), "handle"));
+    NORMD_ASSIGN_OR_RETURN(const auto entry,
+                           residents.Find(identity(), request.handle(), "handle"));
     tensor_ = residents.Read({entry})[0];
     return absl::OkStatus();
   }

@@ -23,10 +23,10 @@ Poller::Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, const Options
     : queue_(std::move(queue)), options_(options) {}
 
 void Poller::Start() {
-  threads_.emplace_back(options_.lazy ? &Poller::LookIn : &Poller::Lead, this);
+  threads_.emplace_back(options_.lazy ? &Poller::PollLazily : &Poller::Lead, this);
   for (int i = 1; i < options_.threads; ++i) threads_.emplace_back(&Poller::Help, this, &helpers_);
   for (int i = 0; i < options_.threads && !options_.lazy; ++i)
-    threads_.emplace_back(&Poller::Help, this, &haulers_);
+    threads_.emplace_back(&Poller::Help, this, &bulk_helpers_);
 }
 
 void Poller::Stop() {
@@ -37,7 +37,7 @@ void Poller::Stop() {
   }
   queue_->Shutdown();
   helpers_.called.notify_all();
-  haulers_.called.notify_all();
+  bulk_helpers_.called.notify_all();
   for (std::thread& thread : threads_) thread.join();
   while (Poll(kForever) != Queue::SHUTDOWN) {
   }
@@ -63,14 +63,14 @@ Queue::NextStatus Poller::Poll(Duration patience) {
 }
 
 void Poller::Moves(size_t bytes) {
-  if (bytes >= kLargeMessage) Call(haulers_, Now());
+  if (bytes >= kLargeMessage) Call(bulk_helpers_, Now());
 }
 
-void Poller::Call(Crew& crew, Time now) {
-  if (crew.until.load() > now + crew.shift / 2 || crew.until.exchange(now + crew.shift) > now)
+void Poller::Call(ThreadGroup& group, Time now) {
+  if (group.until.load() > now + group.shift / 2 || group.until.exchange(now + group.shift) > now)
     return;
   const MutexLock lock(mutex_);
-  crew.called.notify_all();
+  group.called.notify_all();
 }
 
 void Poller::Lead() {
@@ -85,20 +85,20 @@ void Poller::Lead() {
   }
 }
 
-void Poller::Help(Crew* crew) {
+void Poller::Help(ThreadGroup* group) {
   while (true) {
     {
       const MutexLock lock(mutex_);
-      while (!stopping_ && Now() >= crew->until.load()) mutex_.Wait(crew->called);
+      while (!stopping_ && Now() >= group->until.load()) mutex_.Wait(group->called);
       if (stopping_) return;
     }
-    while (Now() < crew->until.load()) {
-      if (Poll(crew->shift) == Queue::SHUTDOWN) return;
+    while (Now() < group->until.load()) {
+      if (Poll(group->shift) == Queue::SHUTDOWN) return;
     }
   }
 }
 
-void Poller::LookIn() {
+void Poller::PollLazily() {
   for (auto status = Queue::TIMEOUT; status != Queue::SHUTDOWN;) {
     status = Poll(status == Queue::GOT_EVENT ? milliseconds(1) : Duration::zero());
     if (status == Queue::TIMEOUT) std::this_thread::sleep_for(kLazyNap);

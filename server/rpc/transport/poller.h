@@ -55,23 +55,23 @@ class Poller {
 
  private:
   // Threads that sleep until they are called, and then work for a while.
-  struct Crew {
+  struct ThreadGroup {
     const Duration shift;
     std::atomic<Time> until{};
     std::condition_variable called;
   };
 
   void Lead();
-  void Help(Crew* crew);
-  void LookIn();
+  void Help(ThreadGroup* group);
+  void PollLazily();
   // Waits for at most `patience`, or if that is negative, for an event.
   grpc::CompletionQueue::NextStatus Poll(Duration patience);
-  void Call(Crew& crew, Time now);
+  void Call(ThreadGroup& group, Time now);
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   const Options options_;
-  Crew helpers_{std::chrono::milliseconds(20)};
-  Crew haulers_{std::chrono::milliseconds(100)};
+  ThreadGroup helpers_{std::chrono::milliseconds(20)};
+  ThreadGroup bulk_helpers_{std::chrono::milliseconds(100)};
   Mutex mutex_;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> threads_;

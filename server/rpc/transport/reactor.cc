@@ -7,10 +7,10 @@ namespace normd::rpc {
 
 // Owns itself until a call comes. Then the reactor owns it, and it keeps the
 // reactor alive until the call's last event.
-class Wire {
+class GrpcCall {
  public:
   static void Await(RawService& service, int method, Poller& poller) {
-    auto* wire = new Wire(service, method, poller);
+    auto* wire = new GrpcCall(service, method, poller);
     wire->context_.AsyncNotifyWhenDone(&wire->closed_);
     service.RequestAsyncBidiStreaming(method, &wire->context_, &wire->stream_, poller.queue(),
                                       poller.queue(), &wire->began_);
@@ -20,24 +20,24 @@ class Wire {
   friend class Reactor;
 
   struct Step final : Poller::Event {
-    Step(Wire& owner, void (Wire::*handler)(bool)) : wire(owner), handle(handler) {}
+    Step(GrpcCall& owner, void (GrpcCall::*handler)(bool)) : wire(owner), handle(handler) {}
     void Happen(bool ok) override { (wire.*handle)(ok); }
 
-    Wire& wire;
-    void (Wire::*handle)(bool);
+    GrpcCall& wire;
+    void (GrpcCall::*handle)(bool);
   };
 
-  Wire(RawService& service, int method, Poller& poller)
+  GrpcCall(RawService& service, int method, Poller& poller)
       : service_(service), method_(method), poller_(poller) {}
 
   void Began(bool ok) {
-    std::unique_ptr<Wire> self(this);
+    std::unique_ptr<GrpcCall> self(this);
     if (!ok) return;
     ++poller_.live_calls;
     Await(service_, method_, poller_);
     ++poller_.open_calls;
     reactor_ = service_.methods_[method_].second();
-    reactor_->wire_ = std::move(self);
+    reactor_->call_ = std::move(self);
     reactor_->OnStart();
     Meet();
   }
@@ -81,11 +81,11 @@ class Wire {
   Poller& poller_;
   grpc::ServerContext context_;
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
-  Step began_{*this, &Wire::Began};
-  Step closed_{*this, &Wire::Closed};
-  Step read_{*this, &Wire::Read};
-  Step wrote_{*this, &Wire::Wrote};
-  Step finished_{*this, &Wire::Release};
+  Step began_{*this, &GrpcCall::Began};
+  Step closed_{*this, &GrpcCall::Closed};
+  Step read_{*this, &GrpcCall::Read};
+  Step wrote_{*this, &GrpcCall::Wrote};
+  Step finished_{*this, &GrpcCall::Release};
   std::shared_ptr<Reactor> reactor_;
   const grpc::ByteBuffer* reading_ = nullptr;
   // One for Meet, one for the finish, and one for each read or write under way.
@@ -101,36 +101,36 @@ Reactor::~Reactor() = default;
 // Each of these holds the call: its event may end it on another thread before gRPC returns.
 void Reactor::StartRead(grpc::ByteBuffer* message) {
   const auto self = shared_from_this();
-  ++wire_->holds_;
-  wire_->reading_ = message;
-  wire_->stream_.Read(message, &wire_->read_);
+  ++call_->holds_;
+  call_->reading_ = message;
+  call_->stream_.Read(message, &call_->read_);
 }
 
 void Reactor::StartWrite(const grpc::ByteBuffer& message) {
   const auto self = shared_from_this();
-  ++wire_->holds_;
-  wire_->poller_.Moves(message.Length());
-  wire_->stream_.Write(message, &wire_->wrote_);
+  ++call_->holds_;
+  call_->poller_.Moves(message.Length());
+  call_->stream_.Write(message, &call_->wrote_);
 }
 
 void Reactor::StartWriteAndFinish(const grpc::ByteBuffer& message) {
   const auto self = shared_from_this();
-  wire_->Uncount();
-  wire_->poller_.Moves(message.Length());
-  wire_->stream_.WriteAndFinish(message, {}, grpc::Status::OK, &wire_->finished_);
+  call_->Uncount();
+  call_->poller_.Moves(message.Length());
+  call_->stream_.WriteAndFinish(message, {}, grpc::Status::OK, &call_->finished_);
 }
 
 void Reactor::Finish(const grpc::Status& status) {
   const auto self = shared_from_this();
-  wire_->Uncount();
-  wire_->stream_.Finish(status, &wire_->finished_);
+  call_->Uncount();
+  call_->stream_.Finish(status, &call_->finished_);
 }
 
-void Reactor::Linger() { wire_->Uncount(); }
+void Reactor::Linger() { call_->Uncount(); }
 
-grpc::ServerContext& Reactor::context() const { return wire_->context_; }
+grpc::ServerContext& Reactor::context() const { return call_->context_; }
 
-bool Reactor::cancelled() const { return wire_->cancelled_; }
+bool Reactor::cancelled() const { return call_->cancelled_; }
 
 void RawService::Add(const std::string& method, Factory factory) {
   const std::string& path =
@@ -143,7 +143,8 @@ void RawService::Add(const std::string& method, Factory factory) {
 void RawService::Accept(Poller& poller) {
   // More than one, so that a burst of calls does not wait for each to be taken in turn.
   constexpr int kReady = 16;
-  for (int i = 0; i < kReady * std::ssize(methods_); ++i) Wire::Await(*this, i / kReady, poller);
+  for (int i = 0; i < kReady * std::ssize(methods_); ++i)
+    GrpcCall::Await(*this, i / kReady, poller);
 }
 
 }  // namespace normd::rpc

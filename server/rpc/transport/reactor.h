@@ -20,7 +20,7 @@
 namespace normd::rpc {
 
 // gRPC's side of one call.
-class Wire;
+class GrpcCall;
 
 // As gRPC's own ServerBidiReactor: one read and one write at a time, then exactly
 // one Finish, after which nothing is started. Steps may be started from any
@@ -56,9 +56,9 @@ class Reactor : public std::enable_shared_from_this<Reactor> {
   }
 
  private:
-  friend class Wire;
+  friend class GrpcCall;
 
-  std::unique_ptr<Wire> wire_;
+  std::unique_ptr<GrpcCall> call_;
 };
 
 // Registers its methods by hand, because generated code cannot serve a unary
@@ -74,7 +74,7 @@ class RawService : public grpc::Service {
   void Accept(Poller& poller);
 
  private:
-  friend class Wire;
+  friend class GrpcCall;
 
   const std::string name_;
   std::deque<std::pair<std::string, Factory>> methods_;  // By path.

@@ -1,5 +1,5 @@
-#ifndef SERVER_ENGINE_RECIPE_H_
-#define SERVER_ENGINE_RECIPE_H_
+#ifndef SERVER_ENGINE_PLAN_CACHE_H_
+#define SERVER_ENGINE_PLAN_CACHE_H_
 
 #include <memory>
 #include <string>
@@ -12,28 +12,28 @@
 namespace normd::engine {
 
 // All that follows from a request's descriptor and shapes, on one device.
-struct Recipe {
+struct Plan {
   // One, or for synchronized batch norm several, with an exchange after each but the last.
   std::vector<Problem> phases;
   std::vector<std::unique_ptr<device::Kernel>> kernels;
   size_t workspace_bytes = 0;
 };
 
-// Remembers recipes: callers repeat their shapes, and planning can take longer
+// Remembers plans: callers repeat their shapes, and planning can take longer
 // than the kernel. Thread-safe.
-class RecipeBook {
+class PlanCache {
  public:
-  explicit RecipeBook(const device::Device& device) : device_(device) {}
+  explicit PlanCache(const device::Device& device) : device_(device) {}
 
   // Fails with kInvalidArgument, naming the field.
-  absl::StatusOr<std::shared_ptr<const Recipe>> Find(const ProblemSpec& spec, bool synchronized);
+  absl::StatusOr<std::shared_ptr<const Plan>> Find(const ProblemSpec& spec, bool synchronized);
 
  private:
   const device::Device& device_;
   Mutex mutex_;
-  std::unordered_map<std::string, std::shared_ptr<const Recipe>> recipes_ ABSL_GUARDED_BY(mutex_);
+  std::unordered_map<std::string, std::shared_ptr<const Plan>> plans_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace normd::engine
 
-#endif  // SERVER_ENGINE_RECIPE_H_
+#endif  // SERVER_ENGINE_PLAN_CACHE_H_

@@ -1,5 +1,5 @@
-#ifndef SERVER_ENGINE_TURNS_H_
-#define SERVER_ENGINE_TURNS_H_
+#ifndef SERVER_ENGINE_UPDATE_LOCKS_H_
+#define SERVER_ENGINE_UPDATE_LOCKS_H_
 
 #include <functional>
 #include <list>
@@ -13,7 +13,7 @@ namespace normd::engine {
 
 // Lets one job at a time update a resident tensor, so that no update is lost.
 // A job takes all its tensors at once, so none can deadlock. Thread-safe.
-class Turns {
+class UpdateLocks {
  public:
   // Whether the job may start now. If not, Leave or Purge gives it back later.
   bool Enter(const JobPtr& job);
@@ -33,4 +33,4 @@ class Turns {
 
 }  // namespace normd::engine
 
-#endif  // SERVER_ENGINE_TURNS_H_
+#endif  // SERVER_ENGINE_UPDATE_LOCKS_H_

@@ -1,10 +1,10 @@
-#include "server/engine/turns.h"
+#include "server/engine/update_locks.h"
 
 #include <algorithm>
 
 namespace normd::engine {
 
-bool Turns::TryTake(const Job& job) {
+bool UpdateLocks::TryTake(const Job& job) {
   const auto entries = job.attachments.Updated();
   for (const auto& entry : entries) {
     if (holders_.contains(entry)) return false;
@@ -13,7 +13,7 @@ bool Turns::TryTake(const Job& job) {
   return true;
 }
 
-bool Turns::Enter(const JobPtr& job) {
+bool UpdateLocks::Enter(const JobPtr& job) {
   if (job->attachments.Updated().empty()) return true;
   const MutexLock lock(mutex_);
   if (TryTake(*job)) return true;
@@ -21,7 +21,7 @@ bool Turns::Enter(const JobPtr& job) {
   return false;
 }
 
-std::vector<JobPtr> Turns::Leave(const Job& job) {
+std::vector<JobPtr> UpdateLocks::Leave(const Job& job) {
   std::vector<JobPtr> ready;
   if (job.attachments.Updated().empty()) return ready;
   const MutexLock lock(mutex_);
@@ -35,7 +35,7 @@ std::vector<JobPtr> Turns::Leave(const Job& job) {
   return ready;
 }
 
-std::vector<std::pair<JobPtr, absl::Status>> Turns::Purge(
+std::vector<std::pair<JobPtr, absl::Status>> UpdateLocks::Purge(
     const std::function<absl::Status(const Job&)>& veto) {
   std::vector<std::pair<JobPtr, absl::Status>> ended;
   const MutexLock lock(mutex_);

@@ -1,4 +1,4 @@
-#include "server/engine/recipe.h"
+#include "server/engine/plan_cache.h"
 
 #include <algorithm>
 
@@ -8,7 +8,7 @@ namespace normd::engine {
 namespace {
 
 // About 15 MiB of them.
-constexpr size_t kMostRecipes = 1024;
+constexpr size_t kMostPlans = 1024;
 
 // Every field of a spec as bytes. The structured bindings stop compiling when a
 // field is added, so none can be left out.
@@ -95,26 +95,26 @@ absl::Status AddPhases(ProblemSpec spec, bool synchronized, std::vector<Problem>
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<const Recipe>> RecipeBook::Find(const ProblemSpec& spec,
-                                                               bool synchronized) {
+absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::Find(const ProblemSpec& spec,
+                                                            bool synchronized) {
   Key key(spec, synchronized);
   {
     const MutexLock lock(mutex_);
-    if (const auto found = recipes_.find(key.bytes); found != recipes_.end()) return found->second;
+    if (const auto found = plans_.find(key.bytes); found != plans_.end()) return found->second;
   }
-  auto recipe = std::make_shared<Recipe>();
-  NORMD_RETURN_IF_ERROR(AddPhases(spec, synchronized, recipe->phases));
-  for (const Problem& problem : recipe->phases) {
+  auto plan = std::make_shared<Plan>();
+  NORMD_RETURN_IF_ERROR(AddPhases(spec, synchronized, plan->phases));
+  for (const Problem& problem : plan->phases) {
     NORMD_ASSIGN_OR_RETURN(auto kernel, device_.Plan(problem));
-    recipe->workspace_bytes =
-        std::max(recipe->workspace_bytes, device::Pool::Padded(kernel->workspace_bytes));
-    recipe->kernels.push_back(std::move(kernel));
+    plan->workspace_bytes =
+        std::max(plan->workspace_bytes, device::Pool::Padded(kernel->workspace_bytes));
+    plan->kernels.push_back(std::move(kernel));
   }
   // A valid list of outputs may repeat itself at any length.
-  if (key.bytes.size() > 4096) return recipe;
+  if (key.bytes.size() > 4096) return plan;
   const MutexLock lock(mutex_);
-  if (recipes_.size() >= kMostRecipes) recipes_.clear();
-  return recipes_[std::move(key.bytes)] = recipe;
+  if (plans_.size() >= kMostPlans) plans_.clear();
+  return plans_[std::move(key.bytes)] = plan;
 }
 
 }  // namespace normd::engine
