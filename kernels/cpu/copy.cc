@@ -39,7 +39,7 @@ Copy::Axis TakeInnermost(Axes& axes, int64_t Copy::Axis::* stride) {
 
 // Goes in tiles over the destination's innermost axis and the source's, which fit L1.
 template <typename Bits>
-void Move(Axes rest, const Bits* from, Bits* to, int threads) {
+void Move(Axes rest, const Bits* from, Bits* to, Threads threads) {
   const Copy::Axis along = TakeInnermost(rest, &Copy::Axis::to);
   const Copy::Axis across = TakeInnermost(rest, &Copy::Axis::from);
   const bool whole_runs = along.from == 1 && along.to == 1;
@@ -64,7 +64,7 @@ void Move(Axes rest, const Bits* from, Bits* to, int threads) {
   });
 }
 
-void AddUp(const Axes& axes, const float* from, float* to, int threads) {
+void AddUp(const Axes& axes, const float* from, float* to, Threads threads) {
   Axes kept, summed;
   for (const Copy::Axis& axis : axes) (axis.to == 0 ? summed : kept).push_back(axis);
   const int64_t terms = Positions(summed);
@@ -78,7 +78,7 @@ void AddUp(const Axes& axes, const float* from, float* to, int threads) {
 
 }  // namespace
 
-void RunCopy(const Copy& copy, const void* from, void* to, int threads) {
+void RunCopy(const Copy& copy, const void* from, void* to, Threads threads) {
   if (copy.sums())
     return AddUp(copy.axes, static_cast<const float*>(from), static_cast<float*>(to), threads);
   const auto move = [&]<typename Bits>(Bits) {

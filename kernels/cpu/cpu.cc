@@ -24,7 +24,7 @@ class GeneralRun {
 
   size_t workspace_bytes() const { return internal::WorkspaceBytes(program_); }
 
-  void Run(const Buffers& buffers, void* workspace, int threads) {
+  void Run(const Buffers& buffers, void* workspace, Threads threads) {
     Bind(buffers, workspace, program_);
     for (int i = 0; i < program_.step_count; ++i) RunStep(program_, program_.steps[i], threads);
   }
@@ -78,11 +78,16 @@ Plan MakePlan(const Form& form) {
 size_t WorkspaceBytes(const Problem& problem) { return MakePlan(problem.form()).workspace_bytes(); }
 
 absl::Status Run(const Problem& problem, const Buffers& buffers, void* workspace, int threads) {
+  return RunUnlessStopped(problem, buffers, workspace, threads, std::atomic<bool>(false));
+}
+
+absl::Status RunUnlessStopped(const Problem& problem, const Buffers& buffers, void* workspace,
+                              int most_threads, const std::atomic<bool>& stop) {
   NORMD_RETURN_IF_ERROR(problem.CheckBuffers(buffers));
   Plan plan = MakePlan(problem.form());
   NORMD_RETURN_IF_ERROR(CheckWorkspace(workspace, plan.workspace_bytes()));
   // Waking threads costs more than a small problem does.
-  threads = problem.elements() < (1 << 15) ? 1 : std::max(threads, 1);
+  const Threads threads{problem.elements() < (1 << 15) ? 1 : std::max(most_threads, 1), &stop};
   const Buffers packed = Redirect(buffers, plan.copies, workspace);
   for (const Copy& copy : plan.copies) {
     if (IsInput(copy.operand)) RunCopy(copy, buffers[copy.operand], packed[copy.operand], threads);
@@ -92,7 +97,7 @@ absl::Status Run(const Problem& problem, const Buffers& buffers, void* workspace
   for (const Copy& copy : plan.copies) {
     if (!IsInput(copy.operand)) RunCopy(copy, packed[copy.operand], buffers[copy.operand], threads);
   }
-  return absl::OkStatus();
+  return stop ? absl::CancelledError("the run was stopped") : absl::OkStatus();
 }
 
 }  // namespace normd::cpu

@@ -12,15 +12,17 @@ size_t DenseRun::workspace_bytes() const {
   return WorkspaceBytes(program_) + ParameterTotals::Bytes(program_.form);
 }
 
-void DenseRun::Run(const Buffers& buffers, void* workspace, int threads) {
+void DenseRun::Run(const Buffers& buffers, void* workspace, Threads threads) {
   Bind(buffers, workspace, program_);
-  if (cuts_.units >= int64_t{4} * threads || threads == 1 || cuts_.pieces() == 1) {
+  if (cuts_.units >= int64_t{4} * threads.count || threads.count == 1 || cuts_.pieces() == 1) {
     // Each unit goes through all phases while its data is still in cache.
-    ParallelFor(threads, cuts_.units, [&](int64_t unit) { RunUnits(unit, 1, 1); });
+    ParallelFor(threads, cuts_.units, [&](int64_t unit) { RunUnits(unit, 1, threads.Single()); });
   } else {
     RunUnits(0, cuts_.units, threads);
   }
-  if (program_.form.settings.averages_running) RunStep(program_, Step::kAverageRunning, 1);
+  if (threads.stopped()) return;
+  if (program_.form.settings.averages_running)
+    RunStep(program_, Step::kAverageRunning, threads.Single());
   for (const Operand out : {kDscale, kDbias}) {
     if (program_.form.has(out))
       SumParameter(out, static_cast<char*>(workspace) + WorkspaceBytes(program_));
@@ -32,7 +34,7 @@ int64_t DenseRun::FirstStatistic(int64_t unit) const {
   return unit / per_outer * cuts_.dense.groups + unit % per_outer * cuts_.groups_per_unit;
 }
 
-void DenseRun::RunUnits(int64_t first, int64_t count, int threads) const {
+void DenseRun::RunUnits(int64_t first, int64_t count, Threads threads) const {
   const Form& form = program_.form;
   const auto run = [&](Phase phase) {
     ParallelFor(threads, count * cuts_.pieces(), [&](int64_t i) {

@@ -11,11 +11,11 @@ class DenseRun {
   DenseRun(const Form& form, const Dense& dense);
 
   size_t workspace_bytes() const;
-  void Run(const Buffers& buffers, void* workspace, int threads);
+  void Run(const Buffers& buffers, void* workspace, Threads threads);
 
  private:
   int64_t FirstStatistic(int64_t unit) const;
-  void RunUnits(int64_t first, int64_t count, int threads) const;
+  void RunUnits(int64_t first, int64_t count, Threads threads) const;
   Partial ChannelSums(int64_t statistic, int64_t depth) const;
   void CombineGradients(int64_t statistic) const;
   void SumParameter(Operand out, void* memory) const;

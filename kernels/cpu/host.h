@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "kernels/cpu/thread_pool.h"
+#include "kernels/cpu/threads.h"
 #include "kernels/general/steps.h"
 #include "normd/kernels/elements.h"
 
@@ -26,13 +27,13 @@ struct OneLane {
 };
 
 template <typename Body>
-void ParallelFor(int threads, int64_t items, const Body& body) {
-  if (threads <= 1 || items <= 1) {
-    for (int64_t i = 0; i < items; ++i) body(i);
+void ParallelFor(Threads threads, int64_t items, const Body& body) {
+  if (threads.count <= 1 || items <= 1) {
+    for (int64_t i = 0; i < items && !threads.stopped(); ++i) body(i);
     return;
   }
-  ShareOut(threads, items, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) body(i);
+  ShareOut(threads.count, items, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end && !threads.stopped(); ++i) body(i);
   });
 }
 
@@ -41,7 +42,7 @@ void ParallelFor(int threads, int64_t items, const Body& body) {
   Stepper<OneLane>(program, {}).Run(Step::kCombineMoments, statistic);
 }
 
-inline void RunStep(const Program& program, Step step, int threads) {
+inline void RunStep(const Program& program, Step step, Threads threads) {
   const Stepper<OneLane> stepper(program, {});
   ParallelFor(threads, program.items(step), [&](int64_t item) { stepper.Run(step, item); });
 }

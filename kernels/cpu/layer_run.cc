@@ -52,7 +52,7 @@ int64_t LayerRun::FirstStatistic(int64_t unit) const {
   return unit / per_set * rows_->rows_per_set + unit % per_set * items_per_unit_;
 }
 
-void LayerRun::Run(const Buffers& buffers, void* workspace, int threads) {
+void LayerRun::Run(const Buffers& buffers, void* workspace, Threads threads) {
   Bind(buffers, workspace, program_);
   const Form& form = program_.form;
   const Operands operands(program_, axes_);

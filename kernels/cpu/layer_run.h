@@ -7,6 +7,7 @@
 
 #include <optional>
 
+#include "kernels/cpu/threads.h"
 #include "kernels/general/program.h"
 #include "kernels/problem/layouts.h"
 
@@ -18,7 +19,7 @@ class LayerRun {
   LayerRun(const Form& form, const Columns& columns);
 
   size_t workspace_bytes() const { return workspace_bytes_; }
-  void Run(const Buffers& buffers, void* workspace, int threads);
+  void Run(const Buffers& buffers, void* workspace, Threads threads);
 
  private:
   // A unit's own memory: the scale and then the bias, and the sums for dbias and then for dscale.

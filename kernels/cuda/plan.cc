@@ -131,6 +131,13 @@ absl::StatusOr<Plan> Plan::Create(const Problem& problem, const DeviceInfo& devi
   return Plan(std::make_shared<const State>(State{problem, *schedule}));
 }
 
+Plan Plan::WithMomentum(double momentum) const {
+  const auto state =
+      std::make_shared<State>(State{state_->problem.WithMomentum(momentum), state_->schedule});
+  state->schedule.program.form.settings.momentum = momentum;
+  return Plan(state);
+}
+
 Tier Plan::tier() const { return state_->schedule.tier; }
 
 size_t Plan::workspace_bytes() const { return state_->schedule.workspace_bytes; }

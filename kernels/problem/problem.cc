@@ -72,6 +72,12 @@ Problem Problem::WithRepackLimit(int64_t bytes) const {
   return limited;
 }
 
+Problem Problem::WithMomentum(double momentum) const {
+  Problem changed = *this;
+  changed.form_.settings.momentum = momentum;
+  return changed;
+}
+
 absl::Status Problem::CheckBuffers(const Buffers& buffers) const {
   for (const Operand operand : AllOperands()) {
     if (!has(operand) || specs_[operand].Elements() == 0) continue;

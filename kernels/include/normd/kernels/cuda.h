@@ -36,6 +36,9 @@ class Plan {
                                      std::optional<Tier> tier = std::nullopt,
                                      PlanOptions options = {});
 
+  // The same plan for another momentum, which must be from 0 to 1. It costs far less than Create.
+  Plan WithMomentum(double momentum) const;
+
   Tier tier() const;
   size_t workspace_bytes() const;
   // One line about the launches, for logs and benchmarks.

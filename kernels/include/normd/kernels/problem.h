@@ -66,6 +66,8 @@ class Problem {
   // Tensors that no tuned path can read in place are repacked into the workspace. This gives the
   // same problem with a limit on those copies, past which it takes the slow general path.
   Problem WithRepackLimit(int64_t bytes) const;
+  // The same problem with another momentum, which must be from 0 to 1.
+  Problem WithMomentum(double momentum) const;
 
   // Checks that every operand with any bytes has an aligned address.
   absl::Status CheckBuffers(const Buffers& buffers) const;
