@@ -28,6 +28,8 @@ struct Config {
   Duration drain_delay{};
   Duration drain_timeout = std::chrono::seconds(5);
   Duration max_connection_age{};  // 0 is none.
+  Duration stall_timeout = std::chrono::seconds(30);
+  bool reflection = true;
   bool log_json = false;
   log::Level log_level = log::Level::info;
 

@@ -1,50 +1,18 @@
 #include <CLI/CLI.hpp>
 #include <filesystem>
-#include <regex>
 
 #include "absl/strings/str_cat.h"
+#include "server/base/budget.h"
 #include "server/config.h"
+#include "server/flag_values.h"
 
 namespace normd {
 namespace {
 
-CLI::Validator Address(bool unix_too) {
-  return {[unix_too](const std::string& text) -> std::string {
-            std::smatch match;
-            if (unix_too && text.starts_with("unix:") && text.size() > 5) return "";
-            if (std::regex_match(text, match, std::regex(R"(([\w.-]+|\[[\w:.%]+\]):(\d{1,5}))")) &&
-                std::stoi(match[2]) <= 65535) {
-              return "";
-            }
-            return "'" + text + "' is not HOST:PORT" + (unix_too ? " or unix:PATH" : "");
-          },
-          ""};
-}
-
-void AddBytes(CLI::App& app, const char* name, size_t& bytes, size_t most, const char* help) {
-  constexpr size_t kMiB = size_t{1} << 20;
-  app.add_option(name, bytes, help)
-      ->transform(CLI::AsSizeValue(false).description(""))
-      ->check(CLI::Range(size_t{1024}, most).description(""))
-      ->type_name("BYTES")
-      ->default_str(bytes == 0 ? "" : std::to_string(bytes / kMiB) + "MiB");
-}
-
-void AddSeconds(CLI::App& app, const char* name, Duration& duration, const char* help,
-                double least = 0.01) {
-  app.add_option_function<double>(
-         name, [&](double value) { duration = FromSeconds(value); }, help)
-      ->check(CLI::Range(least, 1e6).description(""))
-      ->type_name("SECONDS")
-      ->default_str(absl::StrCat(Seconds(duration)));
-}
-
-void AddCount(CLI::App& app, const char* name, int& count, int least, const char* help,
-              int most = 4096) {
-  app.add_option(name, count, help)
-      ->check(CLI::Range(least, most).description(""))
-      ->capture_default_str();
-}
+using flags::AddBytes;
+using flags::AddCount;
+using flags::Address;
+using flags::AddSeconds;
 
 constexpr size_t kAnySize = size_t{1} << 44;
 constexpr int kAnyCount = 1 << 24;
@@ -62,6 +30,12 @@ void AddListeners(CLI::App& app, Config& config) {
   app.add_option("--health-listen", config.health_listen,
                  "A plaintext gRPC server that has health alone, for probes.")
       ->check(Address(true));
+  app.add_flag_function(
+      "--no-reflection", [&](int64_t count) { config.reflection = count <= 0; },
+      "Do not serve gRPC's reflection, which needs no token.");
+  AddSeconds(app, "--stall-timeout", config.stall_timeout,
+             "If the listener or the network threads make no progress for this long, liveness "
+             "fails and the server exits.");
   AddCount(app, "--rpc-threads", config.rpc_threads, 0,
            "Threads for the network under load; as many again join while large messages move. 0 is "
            "a quarter of the cores, from 2 to 16.");
@@ -111,6 +85,20 @@ void AddDevices(CLI::App& app, Config& config) {
 }
 
 void AddLimits(CLI::App& app, Config& config) {
+  app.add_option("--identity-share", config.engine.identity_share,
+                 "The most of each shared limit that one identity may hold: over 0, and up to 1.")
+      ->type_name("FRACTION")
+      ->capture_default_str();
+  AddCount(app, "--max-connections", config.rpc.max_connections, 2,
+           "Connections to --listen. At the limit, the oldest that has shown no token is closed.",
+           kAnyCount);
+  AddCount(app, "--max-connection-calls", config.rpc.max_connection_calls, 1,
+           "Open calls on one connection. Its client holds any more back until one ends.",
+           kAnyCount);
+  AddCount(app, "--max-anonymous-calls", config.rpc.max_anonymous_calls, 1,
+           "Open calls on a port's connections that have shown no token. Past it, the connection "
+           "that has been busy longest is closed.",
+           kAnyCount);
   AddBytes(app, "--max-message-bytes", config.engine.max_message_bytes, size_t{2000} << 20,
            "The largest request, and the most that a response's tensors may take.");
   AddBytes(app, "--max-queued-bytes", config.engine.max_queued_bytes, kAnySize,
@@ -138,8 +126,8 @@ void AddLimits(CLI::App& app, Config& config) {
   AddCount(app, "--max-sync-groups", config.engine.max_sync_groups, 1,
            "Sync groups whose ranks are meeting.", kAnyCount);
   AddBytes(app, "--max-parked-bytes", config.engine.max_parked_bytes, kAnySize,
-           "Pool memory for ranks of sync groups, which hold it while they wait. Default: three "
-           "quarters of the pools.");
+           "Each device's pool memory for ranks of sync groups, which hold it while they wait. "
+           "Default: three quarters of a pool.");
   AddCount(app, "--max-streams", config.rpc.max_streams, 0,
            "Open call streams, uploads and downloads.", kAnyCount);
   AddCount(app, "--max-stream-calls", config.rpc.max_stream_calls, 1,
@@ -153,9 +141,9 @@ void AddLimits(CLI::App& app, Config& config) {
 
 void AddStore(CLI::App& app, store::Options& store) {
   AddCount(app, "--max-handles", store.max_handles, 0, "Resident tensors.", kAnyCount);
-  AddBytes(
-      app, "--max-resident-bytes", store.max_resident_bytes, kAnySize,
-      "Their memory, taken as needed, apart from the pools. Default: a quarter of a device's.");
+  AddBytes(app, "--max-resident-bytes", store.max_resident_bytes, kAnySize,
+           "Their memory on each device, taken as needed, apart from the pools. Default: a quarter "
+           "of a device's.");
   AddSeconds(app, "--handle-ttl", store.handle_ttl,
              "The longest that a resident tensor stays unused.");
   const CLI::Validator prefix(
@@ -214,6 +202,23 @@ void AddLog(CLI::App& app, Config& config) {
          "debug also shows calls that succeed.")
       ->check(CLI::IsMember({"debug", "info", "warning", "error"}))
       ->default_str("info");
+  AddSeconds(
+      app, "--slow-call", config.rpc.slow_call,
+      "Log each tensor call that takes longer, with its shape, plan and stage times. 0 logs none.",
+      0);
+}
+
+void CheckTogether(const engine::Options& options) {
+  if (!(options.identity_share > 0 && options.identity_share <= 1))
+    throw CLI::ValidationError("--identity-share", "expected a fraction over 0, and up to 1");
+  for (const auto& [flag, limit] : {std::pair("--max-queued-bytes", options.max_queued_bytes),
+                                    {"--max-inflight-bytes", options.max_inflight_bytes}}) {
+    const size_t share = ShareOf(limit, options.identity_share);
+    if (share > engine::kCallOverhead) continue;
+    throw CLI::ValidationError(
+        flag, absl::StrCat("it leaves a caller ", share,
+                           " bytes, and the smallest call counts as over ", engine::kCallOverhead));
+  }
 }
 
 }  // namespace
@@ -235,7 +240,9 @@ std::variant<Config, int> ParseFlags(int argc, char** argv) {
   AddSecurity(group("Security"), config.security);
   AddLog(group("Log"), config);
   try {
+    flags::AddOtherSources(app);
     app.parse(argc, argv);
+    CheckTogether(config.engine);
   } catch (const CLI::ParseError& error) {
     return app.exit(error);
   }

@@ -8,12 +8,20 @@
 #include "server/server.h"
 
 namespace normd {
+namespace {
+
+[[noreturn]] void Exit(int code) {
+  log::Flush();
+  _exit(code);
+}
+
+}  // namespace
 
 void ServeUntilStopped(Config config) {
   // Blocked before any thread starts, so that only sigwait sees them.
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM}) sigaddset(&signals, signal);
+  for (const int signal : {SIGHUP, SIGINT, SIGTERM}) sigaddset(&signals, signal);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
   log::Configure(config.log_json, config.log_level);
@@ -25,7 +33,7 @@ void ServeUntilStopped(Config config) {
   const auto exit_after = [](Duration wait) {
     std::thread([wait] {
       std::this_thread::sleep_for(wait);
-      _exit(failed ? 1 : 0);
+      Exit(failed ? 1 : 0);
     }).detach();
   };
   config.engine.on_fault = [exit_after](const absl::Status& cause) {
@@ -38,17 +46,19 @@ void ServeUntilStopped(Config config) {
   const auto server = Server::Start(std::move(config));
   if (!server.ok()) {
     log::Write(log::Level::err, std::string(server.status().message()));
-    _exit(1);
+    Exit(1);
   }
   log::Info("metrics at http://" + (*server)->metrics_address() + "/metrics");
   log::Info("listening on " + (*server)->address());
-  int signal = 0;
-  sigwait(&signals, &signal);
+  for (int signal = 0; sigwait(&signals, &signal) == 0 && signal == SIGHUP;) {
+    log::Info("reading the token file and the certificates again");
+    (*server)->Reload();
+  }
   log::Info("stopping");
   // A kernel that is running cannot be cancelled, and would hold up the drain.
   exit_after(drain_limit + std::chrono::milliseconds(500));
   (*server)->Drain();
-  _exit(failed ? 1 : 0);
+  Exit(failed ? 1 : 0);
 }
 
 }  // namespace normd

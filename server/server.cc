@@ -9,6 +9,7 @@
 #include "server/rpc/gauges.h"
 #include "server/rpc/inference/service.h"
 #include "server/rpc/norm/service.h"
+#include "server/rpc/reflection/reflection.h"
 #include "wire/transport.h"
 
 namespace normd {
@@ -17,8 +18,7 @@ namespace {
 using std::chrono::milliseconds;
 using std::chrono::seconds;
 
-// gRPC gives each open reflection call a thread.
-constexpr int kReflectionThreads = 32;
+constexpr auto kWatchInterval = milliseconds(250);
 
 int Milliseconds(Duration duration) {
   return static_cast<int>(
@@ -36,15 +36,43 @@ bool Nap(const std::stop_token& stop, Duration duration) {
 // All that our own limits let gRPC hold, and some to spare.
 size_t Backstop(const Config& config) {
   return config.engine.max_queued_bytes +
-         config.engine.max_message_bytes * 2 * config.arrival.slots +
+         config.engine.max_message_bytes *
+             (2 * config.arrival.slots + config.arrival.spare_slots()) +
          config.rpc.window_bytes * config.arrival.max_waiting +
          config.rpc.max_stream_message_bytes * config.rpc.max_streams + (size_t{1} << 30);
+}
+
+// The health port has a sixteenth as many connections as the main one.
+int HealthConnections(int main) { return std::max(main / 16, 4); }
+
+Config FitDescriptors(Config config) {
+  const size_t limit = RaiseDescriptorLimit();
+  // CUDA, gRPC, the metrics port and shared-memory files need descriptors too.
+  const size_t files =
+      config.engine.store.shared_memory_prefix.empty() ? 0 : config.engine.store.max_regions;
+  const size_t room = (limit - std::min(limit / 2, 256 + files)) * 15 / 16;
+  if (std::cmp_less(room, config.rpc.max_connections)) {
+    log::Warn(
+        absl::StrCat("the limit of ", limit, " open files lowers --max-connections to ", room));
+    config.rpc.max_connections = static_cast<int>(room);
+  }
+  return config;
+}
+
+rpc::Connections::Options GuardOptions(const Config& config, int connections) {
+  rpc::Connections::Options options{config.rpc, config.engine.identity_share,
+                                    config.arrival.timeout};
+  options.limits.max_connections = connections;
+  return options;
 }
 
 }  // namespace
 
 Server::Server(Config config)
-    : config_(std::move(config)), gate_(config_.arrival, config_.engine.clock) {}
+    : config_(FitDescriptors(std::move(config))),
+      gate_(config_.arrival, config_.engine.identity_share, config_.engine.clock),
+      probes_(GuardOptions(config_, HealthConnections(config_.rpc.max_connections))),
+      main_(GuardOptions(config_, config_.rpc.max_connections)) {}
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Config config) {
   std::unique_ptr<Server> server(new Server(std::move(config)));
@@ -53,14 +81,12 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Config config) {
   // First, so that the server is live and not ready while its devices open.
   NORMD_RETURN_IF_ERROR(self->ListenForProbes());
   NORMD_RETURN_IF_ERROR(self->OpenEngine());
-  const std::string& metrics_listen = self->config_.metrics_listen;
-  NORMD_ASSIGN_OR_RETURN(const int metrics_port, self->metrics_.Serve(metrics_listen, [self] {
-    return SampleGauges(*self->backend_, self->tls_.get(), self->health_.ready(), *self->nvml_);
-  }));
-  self->metrics_address_ = rpc::WithPort(metrics_listen, metrics_port);
-  NORMD_RETURN_IF_ERROR(self->Listen());
+  NORMD_RETURN_IF_ERROR(self->ListenForScrapes());
+  NORMD_RETURN_IF_ERROR(self->ListenForCalls());
   self->ticker_ = std::jthread([self](const std::stop_token& stop) { self->KeepTime(stop); });
   self->watchdog_ = std::jthread([self](const std::stop_token& stop) { self->KeepWatch(stop); });
+  self->reloader_ =
+      std::jthread([self](const std::stop_token& stop) { self->KeepFilesCurrent(stop); });
   self->health_.SetReady(true);
   return server;
 }
@@ -73,8 +99,11 @@ absl::Status Server::OpenSecurity() {
   if (!options.token_file.empty()) {
     NORMD_ASSIGN_OR_RETURN(tokens_, security::Tokens::Open(options.token_file));
   }
-  if (rpc::IsLocal(config_.listen)) return absl::OkStatus();
-  if (!tokens_ && options.tls_client_ca.empty()) {
+  const bool open_to_all = !tokens_ && options.tls_client_ca.empty();
+  if (open_to_all && config_.engine.identity_share < 1)
+    log::Warn("without authentication all callers are one identity, which --identity-share limits");
+  if (IsLocal(config_.listen)) return absl::OkStatus();
+  if (open_to_all) {
     log::Warn("no authentication, and anyone who reaches " + config_.listen +
               " can call; see --token-file and --tls-client-ca");
   } else if (!tls_) {
@@ -94,12 +123,10 @@ absl::Status Server::OpenEngine() {
   nvml_.emplace();
   engine::Options options = config_.engine;
   options.on_batch = [this](int size) { metrics_.ObserveBatch(size); };
-  options.on_fault = [this](const absl::Status& cause) {
-    health_.Fail();
-    config_.engine.on_fault(cause);
-    // Calls on a hung stream would never end by themselves.
-    AbortAll(absl::UnavailableError(cause.message()));
+  options.on_device_time = [this](const std::string& identity, Duration time) {
+    metrics_.ForIdentity(identity).CountDeviceTime(time);
   };
+  options.on_fault = [this](const absl::Status& cause) { Fail(cause); };
   NORMD_ASSIGN_OR_RETURN(engine_, engine::Engine::Create(std::move(selection.devices), options));
   backend_.reset(new rpc::Backend{config_.rpc, *engine_, gate_, metrics_, tokens_.get(),
                                   !config_.security.tls_client_ca.empty()});
@@ -110,16 +137,32 @@ absl::Status Server::OpenEngine() {
 absl::Status Server::ListenForProbes() {
   if (config_.health_listen.empty()) return absl::OkStatus();
   grpc::ServerBuilder builder;
-  builder.SetMaxReceiveMessageSize(1024);
-  builder.SetResourceQuota(
-      grpc::ResourceQuota("health").SetMaxThreads(kReflectionThreads).Resize(size_t{64} << 20));
-  probes_.services.push_back(health_.MakeService());
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS,
+                             rpc::Connections::kAnonymousCallsPerConnection);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.SetResourceQuota(grpc::ResourceQuota("health").Resize(size_t{512} << 20));
+  health_.AddTo(probes_.router());
+  if (config_.reflection) rpc::AddReflection(probes_.router());
   NORMD_RETURN_IF_ERROR(probes_.Start(config_.health_listen, builder, nullptr, {.lazy = true}));
-  log::Info("health at " + probes_.address);
+  log::Info("health at " + probes_.address());
   return absl::OkStatus();
 }
 
-absl::Status Server::Listen() {
+absl::Status Server::ListenForScrapes() {
+  absl::StatusOr<Listening> listening = Listen(config_.metrics_listen);
+  if (!listening.ok()) {
+    return absl::UnavailableError(absl::StrCat("cannot serve metrics on ", config_.metrics_listen,
+                                               ": ", listening.status().message()));
+  }
+  metrics_address_ = listening->address;
+  scrapes_.emplace(*std::move(listening), [this] {
+    return metrics_.Render(
+        SampleGauges(*backend_, main_.connections(), tls_.get(), health_.ready(), *nvml_));
+  });
+  return absl::OkStatus();
+}
+
+absl::Status Server::ListenForCalls() {
   grpc::ServerBuilder builder;
   for (const auto& [name, value] :
        wire::TransportArguments(static_cast<int>(config_.rpc.window_bytes)))
@@ -129,22 +172,17 @@ absl::Status Server::Listen() {
   builder.SetMaxReceiveMessageSize(static_cast<int>(
       std::max(config_.engine.max_message_bytes, engine::Options().max_message_bytes) +
       (size_t{32} << 20)));
-  builder.SetResourceQuota(
-      grpc::ResourceQuota("normd")
-          .SetMaxThreads(kReflectionThreads)
-          .Resize(config_.grpc_memory_bytes > 0 ? config_.grpc_memory_bytes : Backstop(config_)));
-  // A frozen caller's socket holds on to a reply even once it is cancelled.
-  const int patience = Milliseconds(std::max<Duration>(config_.rpc.reply_timeout, seconds(20)));
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, patience);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, patience);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  builder.SetResourceQuota(grpc::ResourceQuota("normd").Resize(
+      config_.grpc_memory_bytes > 0 ? config_.grpc_memory_bytes : Backstop(config_)));
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, config_.rpc.max_connection_calls);
   if (config_.max_connection_age > Duration::zero())
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
                                Milliseconds(config_.max_connection_age));
-  main_.services.push_back(rpc::MakeService(*backend_));
-  main_.services.push_back(rpc::inference::MakeService(*backend_, health_));
-  main_.services.push_back(health_.MakeService());
-  const int cores = device::UsableCores();
+  rpc::AddService(*backend_, main_.router());
+  rpc::inference::AddService(*backend_, health_, main_.router());
+  health_.AddTo(main_.router());
+  if (config_.reflection) rpc::AddReflection(main_.router());
+  const int cores = UsableCores();
   // On a small machine a spinning thread would be in the way of real work.
   const rpc::Poller::Options polling{
       config_.rpc_threads > 0 ? config_.rpc_threads : std::clamp(cores / 4, 2, 16),
@@ -157,11 +195,9 @@ void Server::KeepTime(const std::stop_token& stop) {
   Time busy_at = Time::max();
   for (bool busy = false; Nap(stop, milliseconds(busy ? 10 : 50));) {
     const Time now = Now();
-    const auto open = backend_->open_calls.All();
-    for (const auto& call : open) call->Tick(now);
     engine_->Tick();
     gate_.Tick();
-    busy = std::exchange(calls, backend_->calls) != calls || engine_->queued_bytes() > 0;
+    busy = std::exchange(calls, backend_->calls) != calls || engine_->queued().used() > 0;
     if (busy) busy_at = now;
     // malloc keeps large blocks for the next message, which is no longer coming.
     if (busy_at < now - seconds(10)) {
@@ -171,27 +207,51 @@ void Server::KeepTime(const std::stop_token& stop) {
   }
 }
 
-// Apart from KeepTime, which may free a device's memory and hang with it.
+// This has a thread apart from KeepTime, which may free a device's memory and hang with it.
 void Server::KeepWatch(const std::stop_token& stop) {
-  for (int turn = 1; Nap(stop, milliseconds(250)); ++turn) {
+  // An idle poller misses one check before it is given something to do.
+  const int checks = static_cast<int>(config_.stall_timeout / kWatchInterval) + 2;
+  while (Nap(stop, kWatchInterval)) {
     engine_->Watch();
-    if (turn % 4 != 0) continue;
+    const char* stalled = health_.live() ? main_.FindStall(checks) : nullptr;
+    if (stalled != nullptr)
+      Fail(absl::InternalError(
+          absl::StrCat(stalled, " has made no progress within --stall-timeout")));
+  }
+}
+
+// This has a thread of its own too, because a file may be on a disk that does not answer.
+void Server::KeepFilesCurrent(const std::stop_token& stop) {
+  if (!tls_ && !tokens_) return;
+  for (int turn = 1; Nap(stop, milliseconds(100)); ++turn) {
+    if (!reload_wanted_.exchange(false) && turn % 10 != 0) continue;
     if (tls_) tls_->Reload();
     if (tokens_) tokens_->Reload();
   }
 }
 
+void Server::Reload() { reload_wanted_ = true; }
+
+void Server::Fail(const absl::Status& cause) {
+  config_.engine.on_fault(cause);
+  health_.Fail();
+  // Calls on a hung stream would never end by themselves.
+  AbortAll(absl::UnavailableError(cause.message()));
+}
+
 void Server::AbortAll(const absl::Status& cause) {
-  for (const auto& call : backend_->open_calls.All()) call->Abort(cause);
+  for (const auto& call : main_.connections().calls()) {
+    if (call->authenticated()) call->Abort(cause);
+  }
 }
 
 void Server::Drain() {
-  if (main_.server == nullptr || backend_->draining) return;
+  if (!ticker_.joinable() || backend_->draining) return;
   health_.SetReady(false);
   std::this_thread::sleep_for(config_.drain_delay);
   backend_->draining = true;
   health_.EndWatches();
-  for (const auto& call : backend_->open_calls.All()) call->OnDrain();
+  for (const auto& call : main_.connections().calls()) call->OnDrain();
   // gRPC's own limit would give CANCELLED, which clients do not retry.
   const std::jthread limit([this](const std::stop_token& stop) {
     if (!Nap(stop, config_.drain_timeout)) return;
@@ -199,14 +259,12 @@ void Server::Drain() {
     engine_->Close(cause);
     AbortAll(cause);
   });
-  main_.server->Shutdown(std::chrono::system_clock::now() + config_.drain_timeout +
-                         milliseconds(200));
+  main_.Shutdown(config_.drain_timeout + milliseconds(200));
 }
 
 Server::~Server() {
   Drain();
   health_.EndWatches();
-  metrics_.StopSampling();
 }
 
 }  // namespace normd

@@ -10,6 +10,7 @@
 #include "server/rpc/health/health.h"
 #include "server/rpc/transport/listener.h"
 #include "server/security/tls.h"
+#include "server/telemetry/http_server.h"
 #include "server/telemetry/nvml.h"
 
 namespace normd {
@@ -23,10 +24,12 @@ class Server {
   // Stops being ready, waits out the delay, and finishes what it has accepted.
   // What is left at the time limit ends with UNAVAILABLE.
   void Drain();
+  // Has the token file and the certificates read now, and not within the next second.
+  void Reload();
 
   // With the ports that were really taken.
-  const std::string& address() const { return main_.address; }
-  const std::string& health_address() const { return probes_.address; }
+  const std::string& address() const { return main_.address(); }
+  const std::string& health_address() const { return probes_.address(); }
   const std::string& metrics_address() const { return metrics_address_; }
 
  private:
@@ -35,9 +38,13 @@ class Server {
   absl::Status OpenSecurity();
   absl::Status OpenEngine();
   absl::Status ListenForProbes();
-  absl::Status Listen();
+  absl::Status ListenForCalls();
+  absl::Status ListenForScrapes();
   void KeepTime(const std::stop_token& stop);
   void KeepWatch(const std::stop_token& stop);
+  void KeepFilesCurrent(const std::stop_token& stop);
+  // Turns both healths false for good, and ends every call.
+  void Fail(const absl::Status& cause);
   void AbortAll(const absl::Status& cause);
 
   const Config config_;
@@ -52,11 +59,14 @@ class Server {
   rpc::Listener probes_;
   rpc::Listener main_;
   std::string metrics_address_;
+  std::optional<HttpServer> scrapes_;
+  std::atomic<bool> reload_wanted_ = false;
   std::jthread ticker_;
+  std::jthread reloader_;
   std::jthread watchdog_;
 };
 
-// Serves until SIGINT, SIGTERM or a device fault, and then ends the process. Call
+// Serves until SIGINT, SIGTERM, a device fault or a stall, and then ends the process. Call
 // it before any thread has started.
 [[noreturn]] void ServeUntilStopped(Config config);
 

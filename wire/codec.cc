@@ -152,10 +152,16 @@ class Splitter {
 // A byte or two of these can become a hundred once parsed.
 constexpr int64_t kMostEntries = 1 << 20;
 
-// Stops once it is past kMostEntries. False if the bytes are malformed.
-bool CountEntries(CodedInputStream& input, const google::protobuf::Descriptor& type,
-                  int64_t& entries) {
-  while (entries <= kMostEntries && input.BytesUntilLimit() > 0) {
+struct Count {
+  int64_t most_entries;
+  int64_t entries = 0;
+  // Tensors' numbers are no entries, because they are no larger once parsed.
+  int64_t number_bytes = 0;
+};
+
+// Stops once it is past the most. False if the bytes are malformed.
+bool CountEntries(CodedInputStream& input, const google::protobuf::Descriptor& type, Count& count) {
+  while (count.entries <= count.most_entries && input.BytesUntilLimit() > 0) {
     const uint32_t tag = input.ReadTag();
     const uint32_t wire_type = tag & 7;
     const FieldDescriptor* field = type.FindFieldByNumber(static_cast<int>(tag >> 3));
@@ -163,7 +169,7 @@ bool CountEntries(CodedInputStream& input, const google::protobuf::Descriptor& t
                                            field->type() == FieldDescriptor::TYPE_FLOAT);
     const int real_wire_type =
         real && field->type() == FieldDescriptor::TYPE_DOUBLE ? kFixed64 : kFixed32;
-    if (!real || wire_type != static_cast<uint32_t>(real_wire_type)) ++entries;
+    if (!real || wire_type != static_cast<uint32_t>(real_wire_type)) ++count.entries;
     uint64_t value = 0;
     if (tag == 0 ||
         ((wire_type == kVarint || wire_type == kDelimited) && !input.ReadVarint64(&value)))
@@ -174,15 +180,27 @@ bool CountEntries(CodedInputStream& input, const google::protobuf::Descriptor& t
     const auto length = static_cast<int>(value);
     if (wire_type == kDelimited && field != nullptr && field->message_type() != nullptr) {
       const auto limit = input.PushLimit(length);
-      if (!CountEntries(input, *field->message_type(), entries)) return false;
+      if (!CountEntries(input, *field->message_type(), count)) return false;
       input.PopLimit(limit);
       continue;
     }
     if (wire_type == kDelimited && field != nullptr && field->is_packable() && !real)
-      entries += length;
+      count.entries += length;
+    if (real) count.number_bytes += length;
     if (!input.Skip(length)) return false;
   }
   return true;
+}
+
+absl::Status CheckEntries(CodedInputStream& input, size_t bytes,
+                          const google::protobuf::Message& message) {
+  std::ignore = input.PushLimit(static_cast<int>(bytes));
+  Count count{kMostEntries};
+  if (!CountEntries(input, *message.GetDescriptor(), count))
+    return Invalid("the message is not a valid ", message.GetTypeName());
+  if (count.entries <= kMostEntries) return absl::OkStatus();
+  return Invalid("the message has over ", kMostEntries,
+                 " fields and list entries, apart from tensors' numbers");
 }
 
 // Joins text and data into slices. Short data is copied, which costs less than a slice.
@@ -223,23 +241,37 @@ absl::StatusOr<Payloads> Parse(const grpc::ByteBuffer& buffer, google::protobuf:
       rest.clear();
       for (const grpc::Slice& slice : payloads.slices) rest.append(slice.begin(), slice.end());
     }
-    if (int64_t entries = 0; std::ssize(rest) > kMostEntries) {
+    if (std::ssize(rest) > kMostEntries) {
       CodedInputStream input(reinterpret_cast<const uint8_t*>(rest.data()),
                              static_cast<int>(rest.size()));
-      std::ignore = input.PushLimit(static_cast<int>(rest.size()));
-      if (!CountEntries(input, *message.GetDescriptor(), entries))
-        return Invalid("the message is not a valid ", message.GetTypeName());
-      if (entries > kMostEntries)
-        return Invalid("the message has over ", kMostEntries,
-                       " fields and list entries, apart from tensors' numbers");
+      NORMD_RETURN_IF_ERROR(CheckEntries(input, rest.size(), message));
     }
     if (message.ParseFromString(rest)) return payloads;
   }
   return Invalid("the message is not a valid ", message.GetTypeName());
 }
 
+bool IsQuickToParse(const grpc::ByteBuffer& buffer, const google::protobuf::Descriptor& type) {
+  constexpr int64_t kQuickEntries = 8192;
+  const auto bytes = static_cast<int64_t>(buffer.Length());
+  if (bytes <= 2 * kQuickEntries) return true;
+  if (bytes > 2 << 20) return false;
+  grpc::ByteBuffer shared = buffer;
+  grpc::ProtoBufferReader reader(&shared);
+  CodedInputStream input(&reader);
+  std::ignore = input.PushLimit(static_cast<int>(bytes));
+  Count count{kQuickEntries};
+  return CountEntries(input, type, count) &&
+         count.entries + count.number_bytes / 8 <= kQuickEntries;
+}
+
 absl::Status ParseWhole(const grpc::ByteBuffer& buffer, google::protobuf::Message& message) {
   grpc::ByteBuffer shared = buffer;
+  if (std::cmp_greater(buffer.Length(), kMostEntries)) {
+    grpc::ProtoBufferReader reader(&shared);
+    CodedInputStream input(&reader);
+    NORMD_RETURN_IF_ERROR(CheckEntries(input, buffer.Length(), message));
+  }
   grpc::ProtoBufferReader reader(&shared);
   if (reader.status().ok() && message.ParseFromZeroCopyStream(&reader)) return absl::OkStatus();
   return Invalid("the message is not a valid ", message.GetTypeName());

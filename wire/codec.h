@@ -30,8 +30,12 @@ struct Payloads {
 // memory than it does.
 absl::StatusOr<Payloads> Parse(const grpc::ByteBuffer& buffer, google::protobuf::Message& message);
 
-// The generated parser, which copies the data into the message.
+// Likewise, but the data is copied into the message.
 absl::Status ParseWhole(const grpc::ByteBuffer& buffer, google::protobuf::Message& message);
+
+// Whether parsing would take well under a millisecond. That depends on the number of fields far
+// more than on the size.
+bool IsQuickToParse(const grpc::ByteBuffer& buffer, const google::protobuf::Descriptor& type);
 
 // `data` as it lies. The slice holds `owner`.
 grpc::Slice Lend(std::string_view data, std::shared_ptr<const void> owner);

@@ -3,9 +3,10 @@
 #ifndef SERVER_BASE_BUDGET_H_
 #define SERVER_BASE_BUDGET_H_
 
-#include <atomic>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <tuple>
 
 #include "absl/status/statusor.h"
@@ -13,44 +14,50 @@
 
 namespace normd {
 
-// A share of a budget, which goes back when this is dropped. It may outlive the budget.
+// The most of `limit` that one identity may hold under --identity-share.
+size_t ShareOf(size_t limit, double share);
+
+using AmountByIdentity = std::map<std::string, size_t>;
+
+// A part of a budget, which goes back when this is dropped. It may outlive the budget.
 class Charge {
  public:
   Charge() = default;
   Charge(Charge&& other) noexcept = default;
-  Charge& operator=(Charge&& other) noexcept {
-    Charge taken(std::move(other));
-    used_.swap(taken.used_);
-    std::swap(amount_, taken.amount_);
-    return *this;
-  }
-  ~Charge() {
-    if (used_) *used_ -= amount_;
-  }
+  Charge& operator=(Charge&& other) noexcept;
+  ~Charge();
 
  private:
   friend class Budget;
+  struct Account;
 
-  std::shared_ptr<std::atomic<size_t>> used_;
+  std::shared_ptr<Account> account_;
+  size_t* held_ = nullptr;
   size_t amount_ = 0;
 };
 
-// Thread-safe.
+// A limit that all identities draw on, and of which each may hold a share. Thread-safe.
 class Budget {
  public:
-  Budget(const char* flag, size_t limit) : flag_(flag), limit_(limit) {}
+  Budget(const char* flag, size_t limit, double share);
 
   // Fails with kResourceExhausted, naming the flag, unless `amount` fits. Beside
   // other charges, it must also leave `spare` free.
-  absl::StatusOr<Charge> Take(size_t amount, size_t spare = 0);
+  absl::StatusOr<Charge> Take(const std::string& identity, size_t amount, size_t spare = 0);
+  // Whether one identity could take `amount` if nothing else were held.
+  absl::Status CheckFits(size_t amount) const;
 
-  size_t used() const { return *used_; }
+  size_t used() const;
   size_t limit() const { return limit_; }
+  // Adds what each identity holds to `amounts`.
+  void AddHolders(AmountByIdentity& amounts) const;
 
  private:
   const char* const flag_;
   const size_t limit_;
-  const std::shared_ptr<std::atomic<size_t>> used_ = std::make_shared<std::atomic<size_t>>(0);
+  const double fraction_;
+  const size_t share_;
+  const std::shared_ptr<Charge::Account> account_;
 };
 
 // A kResourceExhausted that waiting would help.

@@ -1,4 +1,3 @@
-#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -8,6 +7,7 @@
 
 #include "normd/kernels/cpu.h"
 #include "normd/kernels/status.h"
+#include "server/base/cores.h"
 #include "server/device/device.h"
 
 namespace normd::device {
@@ -17,6 +17,11 @@ struct CpuKernel : Kernel {
   explicit CpuKernel(Problem from) : problem(std::move(from)) {
     workspace_bytes = cpu::WorkspaceBytes(problem);
   }
+  std::unique_ptr<Kernel> WithMomentum(double momentum) const override {
+    return std::make_unique<CpuKernel>(problem.WithMomentum(momentum));
+  }
+  std::string Describe() const override { return "cpu"; }
+
   Problem problem;
 };
 
@@ -34,7 +39,8 @@ class CpuStream : public Stream {
     bool any = batch.launches.empty();
     for (const Launch& launch : batch.launches) {
       const Problem& problem = static_cast<const CpuKernel*>(launch.kernel)->problem;
-      *launch.failure = cpu::Run(problem, launch.buffers, launch.workspace, threads_);
+      *launch.failure =
+          cpu::RunUnlessStopped(problem, launch.buffers, launch.workspace, threads_, *launch.stop);
       any |= launch.failure->ok();
     }
     for (const Mirror& out : batch.out) Copy(out.device, out.host, any ? out.bytes : 0);
@@ -79,11 +85,6 @@ size_t UsableBytes() {
 }
 
 }  // namespace
-
-int UsableCores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCpu(const DeviceOptions& options) {
   // Pages cost nothing until a request first touches them.

@@ -15,6 +15,11 @@ struct CudaKernel : Kernel {
     workspace_bytes = plan.workspace_bytes();
     table_bytes = plan.tier() == cuda::Tier::kSmall ? cuda::Plan::table_entry_bytes() : 0;
   }
+  std::unique_ptr<Kernel> WithMomentum(double momentum) const override {
+    return std::make_unique<CudaKernel>(plan.WithMomentum(momentum));
+  }
+  std::string Describe() const override { return plan.Describe(); }
+
   cuda::Plan plan;
 };
 

@@ -3,6 +3,7 @@
 #ifndef SERVER_DEVICE_DEVICE_H_
 #define SERVER_DEVICE_DEVICE_H_
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -17,6 +18,10 @@ namespace normd::device {
 // A problem that has been planned for one device.
 struct Kernel {
   virtual ~Kernel() = default;
+
+  virtual std::unique_ptr<Kernel> WithMomentum(double momentum) const = 0;
+  // One line for the log.
+  virtual std::string Describe() const = 0;
 
   size_t workspace_bytes = 0;
   // Its share of a batch's table; 0 if it needs a launch of its own.
@@ -40,6 +45,8 @@ struct Launch {
   void* workspace;
   // Gets a failure that leaves the device well, and so is this launch's alone.
   absl::Status* failure;
+  // Once this is set nobody waits for the result, and the device may give the launch up.
+  const std::atomic<bool>* stop;
 };
 
 // What a stream does in one go, in this order.
@@ -104,7 +111,6 @@ struct DeviceOptions {
   bool shared_gpu = false;
 };
 
-int UsableCores();
 absl::StatusOr<std::unique_ptr<Device>> OpenCpu(const DeviceOptions& options);
 // Both fail, with the reason, where there is no usable GPU or no CUDA built in.
 absl::StatusOr<int> CountGpus();

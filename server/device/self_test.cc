@@ -27,9 +27,10 @@ absl::Status RunKnown(Device& device, Stream& stream, Pass pass, int64_t length)
   Buffers buffers;
   buffers.Set(kX, memory.get()).Set(kDy, memory.get()).Set(result, memory.get() + bytes);
   absl::Status failure;
+  const std::atomic<bool> stop = false;
   NORMD_RETURN_IF_ERROR(
       stream.Run({.in = {{reinterpret_cast<char*>(x.data()), memory.get(), bytes}},
-                  .launches = {{kernel.get(), buffers, memory.get() + 2 * bytes, &failure}},
+                  .launches = {{kernel.get(), buffers, memory.get() + 2 * bytes, &failure, &stop}},
                   .out = {{reinterpret_cast<char*>(out.data()), memory.get() + bytes, bytes}}}));
   NORMD_RETURN_IF_ERROR(failure);
   for (size_t i = 0; i < x.size(); ++i) {

@@ -54,7 +54,7 @@ absl::StatusOr<Attachments> Attachments::Resolve(Request& request, Storage& stor
   Attachments attachments;
   if (request.bindings.empty()) return attachments;
   for (const Binding& binding : request.bindings)
-    NORMD_RETURN_IF_ERROR(attachments.Add(binding, request.identity, storage));
+    NORMD_RETURN_IF_ERROR(attachments.Add(binding, request.caller.identity, storage));
   NORMD_RETURN_IF_ERROR(attachments.ReadHandles(request, storage.residents()));
   NORMD_RETURN_IF_ERROR(attachments.AddUpdates(request.spec));
   for (const Attachment& attachment : attachments.all_) {
@@ -172,15 +172,25 @@ absl::Status Attachments::Check(const ProblemSpec& spec, const Problem& problem)
   return absl::OkStatus();
 }
 
-absl::Status Attachments::Allocate(const Problem& problem, store::Residents& residents) {
+absl::Status Attachments::Reserve(const std::string& identity, const Problem& problem,
+                                  store::Residents& residents) {
   for (Attachment& out : all_) {
     if (out.ttl_seconds) {
-      NORMD_ASSIGN_OR_RETURN(out.draft,
-                             residents.Begin(problem.spec(out.operand), *home_, *out.ttl_seconds));
-      out.memory = out.draft.tensor.memory;
+      NORMD_ASSIGN_OR_RETURN(out.draft, residents.Begin(identity, problem.spec(out.operand), *home_,
+                                                        *out.ttl_seconds));
     } else if (out.entry && !IsInput(out.operand)) {
-      NORMD_ASSIGN_OR_RETURN(out.memory, residents.Allocate(*home_, out.bytes));
+      NORMD_ASSIGN_OR_RETURN(out.draft,
+                             residents.BeginUpdate(identity, problem.spec(out.operand), *home_));
     }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Attachments::Allocate(store::Residents& residents) {
+  for (Attachment& out : all_) {
+    if (out.draft.tensor.device == nullptr || out.memory) continue;
+    NORMD_RETURN_IF_ERROR(residents.Allocate(out.draft));
+    out.memory = out.draft.tensor.memory;
   }
   return absl::OkStatus();
 }

@@ -26,6 +26,7 @@ struct Attachment {
   TensorSpec stored;
   // An output that becomes a new resident tensor.
   std::optional<double> ttl_seconds;
+  // For such an output, and for one that updates a tensor.
   store::Residents::Draft draft;
 };
 
@@ -37,10 +38,13 @@ class Attachments {
   static absl::StatusOr<Attachments> Resolve(Request& request, Storage& storage);
   // Every range against its real size.
   absl::Status Check(const ProblemSpec& spec, const Problem& problem);
-  // For the outputs that stay on the server.
-  absl::Status Allocate(const Problem& problem, store::Residents& residents);
+  // Takes a place in the quotas for the outputs that stay on the server.
+  absl::Status Reserve(const std::string& identity, const Problem& problem,
+                       store::Residents& residents);
   // Reads again the tensors that this call updates, now that it is its turn.
   void Refresh(const store::Residents& residents);
+  // Gives those outputs their memory, if they have none yet. It may wait for the device.
+  absl::Status Allocate(store::Residents& residents);
   absl::Status OpenFiles(bool pinned);
   // Makes the updates, publishes new handles if `publish`, and says in `reply` where outputs are.
   void Commit(const std::string& identity, bool publish, store::Residents& residents, Reply& reply);

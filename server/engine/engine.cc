@@ -7,23 +7,18 @@
 namespace normd::engine {
 namespace {
 
-// What a job costs besides its bytes, so that tiny ones count too.
-constexpr size_t kJobOverhead = size_t{16} << 10;
-
-size_t Load(const Job& job) { return job.sizes().total() + kJobOverhead; }
-
 void FillDefaults(const std::vector<std::unique_ptr<device::Device>>& devices, Options& options) {
-  size_t pools = 0;
+  size_t pool = devices[0]->host_pool->capacity();
   size_t memory = devices[0]->total_bytes;
   for (const auto& device : devices) {
-    pools += std::min(device->host_pool->capacity(),
-                      (device->device_pool ? device->device_pool : device->host_pool)->capacity());
+    pool = std::min({pool, device->host_pool->capacity(),
+                     (device->device_pool ? device->device_pool : device->host_pool)->capacity()});
     memory = std::min(memory, device->total_bytes);
   }
-  // Each sets a batch's memory aside.
+  // Each small stream sets a batch's memory aside.
   if (options.small_streams == 0)
-    options.small_streams = pools / devices.size() >= 64 * options.max_batch_bytes ? 4 : 2;
-  if (options.max_parked_bytes == 0) options.max_parked_bytes = pools / 4 * 3;
+    options.small_streams = pool >= 64 * options.max_batch_bytes ? 4 : 2;
+  if (options.max_parked_bytes == 0) options.max_parked_bytes = pool / 4 * 3;
   if (options.store.max_resident_bytes == 0) options.store.max_resident_bytes = memory / 4;
   if (options.store.max_region_bytes == 0) options.store.max_region_bytes = memory / 4;
   if (options.max_output_bytes == 0 || options.max_output_bytes > options.max_message_bytes)
@@ -34,12 +29,12 @@ absl::Status Cancelled() { return absl::CancelledError("the call was cancelled")
 
 }  // namespace
 
-Engine::Engine(Options options)
-    : options_(std::move(options)),
-      groups_(options_.sync_timeout, options_.max_sync_groups),
-      queued_("--max-queued-bytes", options_.max_queued_bytes),
-      inflight_("--max-inflight-bytes", options_.max_inflight_bytes),
-      parked_("--max-parked-bytes", options_.max_parked_bytes) {}
+Engine::Engine(std::vector<std::unique_ptr<device::Device>> devices, Options options)
+    : devices_(std::move(devices)),
+      options_(std::move(options)),
+      groups_(options_),
+      queued_("--max-queued-bytes", options_.max_queued_bytes, options_.identity_share),
+      inflight_("--max-inflight-bytes", options_.max_inflight_bytes, options_.identity_share) {}
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(
     std::vector<std::unique_ptr<device::Device>> devices, Options options) {
@@ -49,100 +44,135 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(
         "the engine needs a device, a stream of each size and a batch size of at least 1");
   }
   FillDefaults(devices, options);
-  std::unique_ptr<Engine> engine(new Engine(std::move(options)));
+  std::unique_ptr<Engine> engine(new Engine(std::move(devices), std::move(options)));
   std::vector<device::Device*> lent;
-  for (auto& device : devices) {
-    lent.push_back(device.get());
-    NORMD_ASSIGN_OR_RETURN(auto scheduler,
-                           Scheduler::Create(std::move(device), engine->options_, *engine));
-    engine->schedulers_.push_back(std::move(scheduler));
-  }
+  for (const auto& device : engine->devices_) lent.push_back(device.get());
   NORMD_ASSIGN_OR_RETURN(
       engine->storage_,
-      Storage::Create(lent, engine->options_.store, engine->options_.clock,
+      Storage::Create(lent, engine->options_,
                       [raw = engine.get()](const absl::Status& cause) { raw->Fault(cause); }));
+  Executor::Sink& sink = *engine;
+  for (device::Device* device : lent) {
+    engine->executors_.push_back(
+        std::make_unique<Executor>(*device, engine->options_, engine->storage_->residents(), sink));
+    NORMD_RETURN_IF_ERROR(engine->executors_.back()->Start());
+  }
   return engine;
 }
 
 Engine::~Engine() {
-  for (const auto& scheduler : schedulers_) scheduler->Stop();
+  for (const auto& executor : executors_) executor->scheduler().Stop();
   Close(absl::UnavailableError("the server is stopping"));
+  planner_.Stop();
   if (storage_) Tick();
 }
 
 std::vector<const device::Device*> Engine::devices() const {
   std::vector<const device::Device*> devices;
-  devices.reserve(schedulers_.size());
-  for (const auto& scheduler : schedulers_) devices.push_back(&scheduler->device());
+  devices.reserve(devices_.size());
+  for (const auto& device : devices_) devices.push_back(device.get());
   return devices;
 }
 
+AmountByIdentity Engine::pool_bytes() const {
+  AmountByIdentity amounts;
+  for (const auto& executor : executors_) executor->memory().AddHolders(amounts);
+  return amounts;
+}
+
 Engine::Ticket Engine::Submit(Request request, Done done) {
-  const std::optional<Rank> rank = request.sync;
-  const Pass pass = request.spec.pass;
-  const absl::StatusOr<JobPtr> admitted = Admit(std::move(request));
-  if (!admitted.ok()) {
-    if (rank) Refuse(*rank, pass, admitted.status());
-    done(admitted.status());
+  const auto job = std::make_shared<Job>(std::move(request), std::move(done));
+  if (const absl::Status status = ChooseDevice(*job); !status.ok()) {
+    Reject(*job, status);
     return {};
   }
-  const JobPtr& job = *admitted;
-  job->done = std::move(done);
-  job->timing.admitted = job->waiting_since = options_.clock();
-  if (rank) {
-    SyncGroups::Outcome outcome;
-    const absl::Status joined = groups_.Join(job, job->waiting_since, outcome);
-    Settle(outcome);
-    if (!joined.ok()) {
-      Finish(job, joined);
-      return {};
-    }
+  const Request& own = job->request();
+  const std::string key = PlanCache::KeyOf(own.spec, own.sync.has_value());
+  // The key is as long as the spec's lists, which the job holds too.
+  const size_t bytes =
+      std::max(job->payload_bytes() + kCallOverhead, own.leased_bytes + 2 * key.size());
+  // An update must not pass an earlier one that is still being planned.
+  const bool in_line = planning_ > 0 && !job->attachments.Updated().empty();
+  if (PlanPtr plan = in_line ? nullptr : job->executor->plans().Find(key, own.spec.norm.momentum)) {
+    Admit(job, std::move(plan), bytes);
+  } else {
+    PlanLater(job, bytes);
   }
-  if (update_locks_.Enter(job)) Start(job);
   return job;
+}
+
+absl::Status Engine::ChooseDevice(Job& job) {
+  if (closed_) return closed_reason_;
+  if (const auto& rank = job.request().sync) NORMD_RETURN_IF_ERROR(SyncGroups::Validate(*rank));
+  NORMD_RETURN_IF_ERROR(job.Resolve(*storage_));
+  const device::Device* home = job.attachments.home();
+  for (const auto& candidate : executors_) {
+    if (home != nullptr && home->name != candidate->device().name) continue;
+    if (job.executor == nullptr || candidate->load < job.executor->load)
+      job.executor = candidate.get();
+  }
+  return absl::OkStatus();
+}
+
+void Engine::PlanLater(const JobPtr& job, size_t request_bytes) {
+  absl::StatusOr<Charge> charge = queued_.Take(job->caller.identity, request_bytes);
+  if (!charge.ok()) return Reject(*job, charge.status());
+  job->queued = *std::move(charge);
+  ++planning_;
+  planner_.Post(job->caller, 1, [this, job, request_bytes] {
+    const Request& request = job->request();
+    const absl::Status veto = Veto(*job);
+    Admit(job,
+          veto.ok() ? job->executor->plans().FindOrMake(request.spec, request.sync.has_value())
+                    : veto,
+          request_bytes);
+    --planning_;
+  });
+}
+
+void Engine::Admit(const JobPtr& job, absl::StatusOr<PlanPtr> plan, size_t request_bytes) {
+  absl::Status status = plan.ok() ? job->SetPlan(*std::move(plan)) : plan.status();
+  if (status.ok()) status = TakeLimits(*job, request_bytes);
+  if (!status.ok()) return Reject(*job, status);
+  job->executor->load += job->work;
+  job->timing.device = job->executor->device().name;
+  job->timing.admitted = job->waiting_since = options_.clock();
+  if (job->request().sync) {
+    SyncGroups::Outcome outcome;
+    status = groups_.Join(job, job->waiting_since, outcome);
+    Settle(outcome);
+    if (!status.ok()) return Finish(job, status);
+  }
+  const auto ready = update_locks_.Enter(job);
+  if (!ready.ok()) return Finish(job, ready.status());
+  for (const JobPtr& next : *ready) Start(next);
+}
+
+void Engine::Reject(Job& job, const absl::Status& cause) {
+  if (const auto& rank = job.request().sync) Refuse(*rank, job.request().spec.pass, cause);
+  job.End(cause);
 }
 
 void Engine::Start(const JobPtr& job) {
   job->attachments.Refresh(storage_->residents());
-  job->scheduler->Enqueue(job);
+  job->executor->scheduler().Enqueue(job);
 }
 
-absl::StatusOr<JobPtr> Engine::Admit(Request request) {
-  if (closed_) return closed_reason_;
-  if (request.sync) NORMD_RETURN_IF_ERROR(SyncGroups::Validate(*request.sync));
-  NORMD_ASSIGN_OR_RETURN(Attachments attachments, Attachments::Resolve(request, *storage_));
-  Scheduler* scheduler = nullptr;
-  for (const auto& candidate : schedulers_) {
-    const device::Device* home = attachments.home();
-    if (home != nullptr && home->name != candidate->device().name) continue;
-    if (scheduler == nullptr || candidate->load < scheduler->load) scheduler = candidate.get();
-  }
-  NORMD_ASSIGN_OR_RETURN(auto plan,
-                         scheduler->plans().Find(request.spec, request.sync.has_value()));
-  NORMD_ASSIGN_OR_RETURN(JobPtr job,
-                         Job::Create(std::move(request), std::move(attachments), std::move(plan)));
-  NORMD_ASSIGN_OR_RETURN(const size_t reply_bytes, CheckSizes(*job));
-  NORMD_RETURN_IF_ERROR(scheduler->CheckFits(*job));
-  NORMD_RETURN_IF_ERROR(TakeBudgets(*job, reply_bytes, scheduler->IsSmall(*job)));
-  NORMD_RETURN_IF_ERROR(job->attachments.Allocate(job->problem(), storage_->residents()));
-  scheduler->load += Load(*job);
-  job->scheduler = scheduler;
-  job->timing.device = scheduler->device().name;
-  return job;
-}
-
-absl::Status Engine::TakeBudgets(Job& job, size_t reply_bytes, bool small) {
-  const size_t bytes = std::max(job.payload_bytes() + kJobOverhead, job.request().leased_bytes);
+absl::Status Engine::TakeLimits(Job& job, size_t request_bytes) {
+  NORMD_ASSIGN_OR_RETURN(const size_t reply_bytes, CheckSizes(job));
+  NORMD_RETURN_IF_ERROR(job.executor->memory().Measure(job));
+  const std::string& identity = job.caller.identity;
   // Large calls leave a little of each budget, so that small ones still get in.
   const auto take = [&](Budget& budget, size_t amount) {
-    return budget.Take(amount, small ? 0 : budget.limit() / 16);
+    return budget.Take(identity, amount, job.small ? 0 : budget.limit() / 16);
   };
-  NORMD_ASSIGN_OR_RETURN(job.queued, take(queued_, bytes));
-  NORMD_ASSIGN_OR_RETURN(job.inflight, take(inflight_, bytes + reply_bytes));
+  job.queued = {};
+  NORMD_ASSIGN_OR_RETURN(job.queued, take(queued_, request_bytes));
+  NORMD_ASSIGN_OR_RETURN(job.inflight, take(inflight_, request_bytes + reply_bytes));
   if (job.request().sync) {
-    NORMD_ASSIGN_OR_RETURN(job.parked, parked_.Take(job.sizes().total()));
+    NORMD_ASSIGN_OR_RETURN(job.parked, job.executor->parked().Take(identity, job.sizes().total()));
   }
-  return absl::OkStatus();
+  return job.attachments.Reserve(identity, job.problem(), storage_->residents());
 }
 
 // Broadcast inputs and spread-out strides let a short request ask for a lot.
@@ -178,7 +208,8 @@ void Engine::Cancel(const Ticket& ticket) {
   const JobPtr job = ticket.lock();
   if (job == nullptr) return;
   job->cancelled = true;
-  if (job->group) Settle(groups_.Abandon(*job, Cancelled()));
+  job->stop = true;
+  if (job->request().sync) Settle(groups_.Abandon(*job, Cancelled()));
 }
 
 void Engine::Tick() {
@@ -186,22 +217,22 @@ void Engine::Tick() {
   Settle(groups_.Expire(now, closed_ ? closed_reason_ : absl::OkStatus()));
   for (const auto& [job, veto] : update_locks_.Purge([&](const Job& job) { return Veto(job); }))
     Finish(job, veto);
-  for (const auto& scheduler : schedulers_) scheduler->Purge();
+  for (const auto& executor : executors_) executor->scheduler().Purge();
   storage_->Expire();
 }
 
 void Engine::Watch() {
   const Time limit = options_.clock() - options_.hang_timeout;
-  for (const auto& scheduler : schedulers_) {
-    if (scheduler->StuckSince(limit) || storage_->StuckSince(scheduler->device(), limit)) {
+  for (const auto& executor : executors_) {
+    if (executor->StuckSince(limit) || storage_->StuckSince(executor->device(), limit)) {
       Fault(absl::InternalError(
-          absl::StrCat(scheduler->device().name, " has run one batch past --hang-timeout")));
+          absl::StrCat(executor->device().name, " has run one batch past --hang-timeout")));
     }
   }
 }
 
 void Engine::Settle(const SyncGroups::Outcome& outcome) {
-  for (const JobPtr& job : outcome.resumed) job->scheduler->Enqueue(job);
+  for (const JobPtr& job : outcome.resumed) job->executor->scheduler().Resume(job);
   for (const auto& [job, status] : outcome.failed) Finish(job, status);
 }
 
@@ -221,18 +252,12 @@ void Engine::Finish(const JobPtr& job, absl::StatusOr<Reply> result) {
   if (!result.ok() && job->group) Settle(groups_.Abandon(*job, result.status()));
   if (result.ok()) {
     // A caller that has gone would never learn of new handles.
-    job->attachments.Commit(job->request().identity, !job->cancelled, storage_->residents(),
-                            *result);
+    job->attachments.Commit(job->caller.identity, !job->cancelled, storage_->residents(), *result);
     result->lease = Together(std::move(result->lease), std::move(job->inflight));
   }
   for (const JobPtr& next : update_locks_.Leave(*job)) Start(next);
-  job->attachments = {};
-  job->memory = {};
-  job->queued = {};
-  job->inflight = {};
-  job->parked = {};
-  job->scheduler->load -= Load(*job);
-  std::exchange(job->done, {})(std::move(result));
+  job->executor->load -= job->work;
+  job->End(std::move(result));
 }
 
 void Engine::Park(const JobPtr& job) { Settle(groups_.Park(job)); }
@@ -246,7 +271,7 @@ absl::Status Engine::Veto(const Job& job) const {
   if (job.cancelled) return Cancelled();
   if (job.group) NORMD_RETURN_IF_ERROR(groups_.Failure(*job.group));
   if (job.request().deadline != Time::max() && options_.clock() >= job.request().deadline) {
-    return absl::DeadlineExceededError("the deadline passed while the call was queued");
+    return absl::DeadlineExceededError("the deadline passed before the call had run");
   }
   return absl::OkStatus();
 }

@@ -7,22 +7,40 @@
 
 namespace normd::engine {
 
-absl::StatusOr<JobPtr> Job::Create(Request request, Attachments attachments,
-                                   std::shared_ptr<const Plan> plan) {
-  JobPtr job(new Job(std::move(request), std::move(plan)));
-  job->attachments = std::move(attachments);
-  NORMD_RETURN_IF_ERROR(job->attachments.Check(job->request_.spec, job->problem()));
-  NORMD_RETURN_IF_ERROR(job->CheckPayloads());
-  job->LayOut();
-  return job;
+Job::Job(Request request, Done when_done)
+    : request_(std::move(request)), done_(std::move(when_done)) {
+  caller = request_.caller;
+  for (const Payload& payload : request_.payloads) payload_bytes_ += Length(payload);
 }
 
-absl::Status Job::CheckPayloads() {
+absl::Status Job::Resolve(Storage& storage) {
+  NORMD_ASSIGN_OR_RETURN(attachments, Attachments::Resolve(request_, storage));
+  return absl::OkStatus();
+}
+
+absl::Status Job::SetPlan(PlanPtr plan) {
+  plan_ = std::move(plan);
+  NORMD_RETURN_IF_ERROR(attachments.Check(request_.spec, problem()));
+  NORMD_RETURN_IF_ERROR(CheckPayloads());
+  LayOut();
+  return absl::OkStatus();
+}
+
+void Job::End(absl::StatusOr<Reply> result) {
+  request_.lease.reset();
+  attachments = {};
+  memory = {};
+  queued = {};
+  inflight = {};
+  parked = {};
+  std::exchange(done_, {})(std::move(result));
+}
+
+absl::Status Job::CheckPayloads() const {
   for (const Operand operand : InputOperands()) {
     const std::optional<TensorSpec>& input = request_.spec.inputs[operand];
     if (!input || attachments.Find(operand) != nullptr) continue;
     const size_t bytes = Length(request_.payloads[operand]);
-    payload_bytes_ += bytes;
     if (static_cast<int64_t>(bytes) == input->Bytes()) continue;
     NORMD_RETURN_IF_ERROR(
         input->CheckPayload(absl::StrCat(Name(operand), ".data"), static_cast<int64_t>(bytes)));
@@ -85,7 +103,7 @@ void Job::Stage(device::Batch& batch, Route route) {
   // It would read whatever the memory held before.
   if (!failure_.ok()) return;
   device::Launch& launch = batch.launches.emplace_back(
-      device::Launch{plan_->kernels[phase_].get(), {}, place.workspace, &failure_});
+      device::Launch{plan_->kernels[phase_].get(), {}, place.workspace, &failure_, &stop});
   for (const Operand operand : AllOperands()) {
     if (!phase().has(operand)) continue;
     const TensorSpec& spec = phase().spec(operand);
@@ -132,7 +150,7 @@ void Job::Advance(absl::Span<const Partial> merged) {
 }
 
 Reply Job::MakeReply(const char* out, std::shared_ptr<const void> lease) const {
-  Reply reply{.lease = std::move(lease), .timing = timing};
+  Reply reply{.lease = std::move(lease), .timing = timing, .plan = plan_};
   reply.outputs.reserve(5);
   for (const Operand operand : OutputOperands()) {
     if (!problem().has(operand)) continue;

@@ -8,19 +8,20 @@
 #include "server/device/device.h"
 #include "server/engine/attachments.h"
 #include "server/engine/plan_cache.h"
+#include "server/engine/scheduler.h"
 
 namespace normd::engine {
 
-class Scheduler;
+class Executor;
 struct SyncGroup;
 
-// A validated request on its way through the engine. It runs one phase, or for
+// A request on its way through the engine. It runs one phase, or for
 // synchronized batch norm several, between which it is parked: holding memory,
 // but no stream.
 //
 // One identity at a time uses a job, and hands it on under a lock. Only
-// `cancelled` and `group` may be read by others.
-class Job {
+// `cancelled`, `stop` and `group` may be used by others.
+class Job : public Task {
  public:
   // The bytes of its three regions.
   struct Sizes {
@@ -46,14 +47,20 @@ class Job {
 
   // How its bytes reach the device.
   enum class Route : uint8_t {
-    kBatched,  // In copies that the scheduler makes for the whole batch.
+    kBatched,  // In copies that are made for the whole batch.
     kStaged,   // In copies of its own.
     kDirect,   // Likewise, but shared memory need not pass through staging.
   };
 
-  // Fails with kInvalidArgument, naming the field.
-  static absl::StatusOr<std::shared_ptr<Job>> Create(Request request, Attachments attachments,
-                                                     std::shared_ptr<const Plan> plan);
+  Job(Request request, Done when_done);
+
+  // Looks up the request's handles and regions.
+  absl::Status Resolve(Storage& storage);
+  // Checks the tensors against the plan, and lays them out. Fails with kInvalidArgument, naming
+  // the field. Only `request` and `payload_bytes` may be called before this.
+  absl::Status SetPlan(PlanPtr plan);
+  // Lets go of all that the job holds, and gives the result to its caller.
+  void End(absl::StatusOr<Reply> result);
 
   const Request& request() const { return request_; }
   // The last phase, whose outputs the caller gets.
@@ -78,31 +85,28 @@ class Job {
   Reply MakeReply(const char* out, std::shared_ptr<const void> lease) const;
 
   Attachments attachments;
-  Done done;
   // Its shares of the engine's budgets.
   Charge queued;
   Charge inflight;
   Charge parked;
-  Scheduler* scheduler = nullptr;
+  Executor* executor = nullptr;
   std::shared_ptr<SyncGroup> group;
+  uint64_t update_turn = 0;  // Its place in the order of UpdateLocks; 0 if it has none.
   std::atomic<bool> cancelled = false;
   Memory memory;
   Place place;
   Timing timing;
   Time waiting_since;
-  Time blocked_since = Time::max();  // When it first found no memory.
 
  private:
-  Job(Request request, std::shared_ptr<const Plan> plan)
-      : request_(std::move(request)), plan_(std::move(plan)) {}
-
-  absl::Status CheckPayloads();
+  absl::Status CheckPayloads() const;
   void LayOut();
   void Gather();
   device::Mirror Locate(Operand operand, size_t bytes) const;
 
   Request request_;
-  const std::shared_ptr<const Plan> plan_;
+  Done done_;
+  PlanPtr plan_;
   size_t phase_ = 0;
   // In place.in for inputs and place.out for outputs, the same in every phase.
   std::array<size_t, kNumOperands> offsets_{};

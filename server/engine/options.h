@@ -9,6 +9,9 @@
 
 namespace normd::engine {
 
+// What a call counts for in the byte limits besides its tensors, so that tiny calls count too.
+inline constexpr size_t kCallOverhead = size_t{16} << 10;
+
 // Limits are described where they are set: server/flags.cc.
 struct Options {
   size_t max_message_bytes = size_t{520} << 20;
@@ -21,14 +24,17 @@ struct Options {
   Duration hang_timeout = std::chrono::seconds(120);
   size_t max_inflight_bytes = size_t{8} << 30;
   size_t max_output_bytes = 0;  // 0 is max_message_bytes.
-  size_t max_parked_bytes = 0;  // 0 is three quarters of the pools.
+  size_t max_parked_bytes = 0;  // 0 is three quarters of a pool.
   int max_sync_groups = 4096;
   Duration spin = std::chrono::microseconds(500);
+  double identity_share = 1;
   store::Options store;
 
   Clock clock = std::chrono::steady_clock::now;
   // Told the size of every batch that runs.
   std::function<void(int)> on_batch = [](int) {};
+  // Told each identity's part of the time that a batch took on its device.
+  std::function<void(const std::string&, Duration)> on_device_time = [](const auto&, Duration) {};
   // Told once, when a device has failed or hung. Every later call fails.
   std::function<void(const absl::Status&)> on_fault = [](const absl::Status&) {};
 };

@@ -7,11 +7,8 @@
 namespace normd::engine {
 namespace {
 
-// About 15 MiB of them.
-constexpr size_t kMostPlans = 1024;
-
-// Every field of a spec as bytes. The structured bindings stop compiling when a
-// field is added, so none can be left out.
+// The fields of a spec as bytes. The structured bindings stop compiling when a
+// field is added, so none can be left out by mistake.
 class Key {
  public:
   Key(const ProblemSpec& spec, bool synchronized) {
@@ -20,7 +17,7 @@ class Key {
     const auto& [kind, layout, groups, axes, epsilon, mode, momentum, biased, activation, alpha,
                  dtype, scale] = norm;
     Add(synchronized, pass, outputs, output_strides, running_in_place, kind, layout, groups, axes,
-        epsilon, mode, momentum, biased, activation, alpha, dtype, scale);
+        epsilon, mode, biased, activation, alpha, dtype, scale);
     for (const auto& input : inputs) Add(input);
   }
 
@@ -95,14 +92,34 @@ absl::Status AddPhases(ProblemSpec spec, bool synchronized, std::vector<Problem>
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::Find(const ProblemSpec& spec,
-                                                            bool synchronized) {
-  Key key(spec, synchronized);
+std::string PlanCache::KeyOf(const ProblemSpec& spec, bool synchronized) {
+  return Key(spec, synchronized).bytes;
+}
+
+PlanPtr PlanCache::Find(const std::string& key, double momentum) {
+  // Planning is what gives the error for such a momentum.
+  if (!(momentum >= 0 && momentum <= 1)) return nullptr;
+  PlanPtr plan;
   {
     const MutexLock lock(mutex_);
-    if (const auto found = plans_.find(key.bytes); found != plans_.end()) return found->second;
+    const auto found = by_key_.find(key);
+    if (found == by_key_.end()) return nullptr;
+    recent_.splice(recent_.begin(), recent_, found->second);
+    plan = found->second->second;
   }
-  auto plan = std::make_shared<Plan>();
+  if (plan->momentum == momentum) return plan;
+  auto changed =
+      std::make_shared<Plan>(Plan{.workspace_bytes = plan->workspace_bytes, .momentum = momentum});
+  for (const Problem& phase : plan->phases) changed->phases.push_back(phase.WithMomentum(momentum));
+  for (const auto& kernel : plan->kernels)
+    changed->kernels.push_back(kernel->WithMomentum(momentum));
+  return changed;
+}
+
+absl::StatusOr<PlanPtr> PlanCache::FindOrMake(const ProblemSpec& spec, bool synchronized) {
+  std::string key = KeyOf(spec, synchronized);
+  if (PlanPtr found = Find(key, spec.norm.momentum)) return found;
+  auto plan = std::make_shared<Plan>(Plan{.momentum = spec.norm.momentum});
   NORMD_RETURN_IF_ERROR(AddPhases(spec, synchronized, plan->phases));
   for (const Problem& problem : plan->phases) {
     NORMD_ASSIGN_OR_RETURN(auto kernel, device_.Plan(problem));
@@ -111,10 +128,15 @@ absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::Find(const ProblemSpec& s
     plan->kernels.push_back(std::move(kernel));
   }
   // A valid list of outputs may repeat itself at any length.
-  if (key.bytes.size() > 4096) return plan;
   const MutexLock lock(mutex_);
-  if (plans_.size() >= kMostPlans) plans_.clear();
-  return plans_[std::move(key.bytes)] = plan;
+  if (key.size() > 4096 || by_key_.contains(key)) return plan;
+  if (recent_.size() == kMostPlans) {
+    by_key_.erase(recent_.back().first);
+    recent_.pop_back();
+  }
+  recent_.emplace_front(std::move(key), plan);
+  by_key_.emplace(recent_.front().first, recent_.begin());
+  return plan;
 }
 
 }  // namespace normd::engine

@@ -1,6 +1,7 @@
 #ifndef SERVER_ENGINE_PLAN_CACHE_H_
 #define SERVER_ENGINE_PLAN_CACHE_H_
 
+#include <list>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -17,21 +18,35 @@ struct Plan {
   std::vector<Problem> phases;
   std::vector<std::unique_ptr<device::Kernel>> kernels;
   size_t workspace_bytes = 0;
+  double momentum = 0;
 };
 
-// Remembers plans: callers repeat their shapes, and planning can take longer
-// than the kernel. Thread-safe.
+using PlanPtr = std::shared_ptr<const Plan>;
+
+// Remembers the plans that were used most recently: callers repeat their shapes, and planning can
+// take longer than the kernel. Thread-safe.
 class PlanCache {
  public:
+  // These take about 15 MiB.
+  static constexpr size_t kMostPlans = 1024;
+
   explicit PlanCache(const device::Device& device) : device_(device) {}
 
+  // The momentum is left out, because some callers change it at every step.
+  static std::string KeyOf(const ProblemSpec& spec, bool synchronized);
+
+  // Null if the plan has yet to be made.
+  PlanPtr Find(const std::string& key, double momentum);
   // Fails with kInvalidArgument, naming the field.
-  absl::StatusOr<std::shared_ptr<const Plan>> Find(const ProblemSpec& spec, bool synchronized);
+  absl::StatusOr<PlanPtr> FindOrMake(const ProblemSpec& spec, bool synchronized);
 
  private:
+  using Recent = std::list<std::pair<std::string, PlanPtr>>;
+
   const device::Device& device_;
   Mutex mutex_;
-  std::unordered_map<std::string, std::shared_ptr<const Plan>> plans_ ABSL_GUARDED_BY(mutex_);
+  Recent recent_ ABSL_GUARDED_BY(mutex_);  // The most recently used comes first.
+  std::unordered_map<std::string_view, Recent::iterator> by_key_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace normd::engine

@@ -15,6 +15,7 @@
 
 #include "absl/status/statusor.h"
 #include "normd/kernels/problem.h"
+#include "server/base/caller.h"
 #include "server/base/clock.h"
 
 namespace normd::engine {
@@ -76,7 +77,7 @@ struct Request {
   // What the lease keeps alive, which padding can make far more than the payloads.
   size_t leased_bytes = 0;
   std::vector<Binding> bindings;
-  std::string identity;  // The caller's identity.
+  Caller caller;
 };
 
 struct Output {
@@ -97,11 +98,14 @@ struct Timing {
   Duration run{};
 };
 
+struct Plan;
+
 struct Reply {
   std::vector<Output> outputs;
   // Keeps the outputs' data valid.
   std::shared_ptr<const void> lease;
   Timing timing;
+  std::shared_ptr<const Plan> plan;
 };
 
 // Called once, on any thread, with no lock of the engine's held.

@@ -8,104 +8,100 @@
 #include <thread>
 #include <vector>
 
+#include "server/base/budget.h"
+#include "server/base/fair_queue.h"
 #include "server/base/mutex.h"
-#include "server/engine/job.h"
 #include "server/engine/options.h"
 
 namespace normd::engine {
 
-// One device's queues and streams. Each stream has a thread, which gathers a
-// batch's inputs, runs it and hands on the results.
+// All that the scheduler knows of a job.
+struct Task {
+  Caller caller;
+  uint64_t work = 0;  // Shares are fair in this unit.
+  bool small = false;
+  // What a small task takes of a batch's capacity.
+  size_t batch_bytes = 0;
+  size_t batch_work = 0;
+  Time blocked_since = Time::max();  // When a large task first found no memory.
+  // This is set once nobody waits for the result.
+  std::atomic<bool> stop = false;
+};
+
+using TaskPtr = std::shared_ptr<Task>;
+
+// Decides what each of one device's lanes runs next. A lane is a thread with a stream.
 //
-// There is no batching timer: a free stream takes whatever is waiting. So an
-// idle server adds no delay, and a busy one batches by itself. Small jobs have
-// streams and memory of their own, and never wait behind large ones.
+// Small tasks and large ones have separate queues and lanes, so a small task never waits behind a
+// large one. Both queues are fair among callers. A free small lane takes whatever is waiting as one
+// batch. There is no batching timer, so an idle server adds no delay and a busy one batches by
+// itself. A free large lane takes the next task for which there is memory.
 class Scheduler {
  public:
-  // What becomes of jobs. All but Veto are called with no lock held.
-  class Sink {
+  enum class Memory : uint8_t { kReserved, kPoolIsFull, kShareIsFull };
+
+  class Runner {
    public:
-    virtual ~Sink() = default;
-    virtual void Finish(const JobPtr& job, absl::StatusOr<Reply> result) = 0;
-    // The job has run a phase that is not its last.
-    virtual void Park(const JobPtr& job) = 0;
-    virtual void Fault(const absl::Status& cause) = 0;
-    // Why the job should not run after all, if there is a reason.
-    virtual absl::Status Veto(const Job& job) const = 0;
+    virtual ~Runner() = default;
+    // These two are called under a queue's lock, and the others with no lock held.
+    virtual Memory Reserve(Task& large) = 0;
+    // Why the task should not run after all, if there is a reason.
+    virtual absl::Status Veto(const Task& task) const = 0;
+    virtual void Drop(const TaskPtr& task, const absl::Status& veto) = 0;
+    // The small lanes have the lowest numbers.
+    virtual void Run(int lane, const std::vector<TaskPtr>& batch) = 0;
   };
 
-  // `options` and `sink` must outlive it.
-  static absl::StatusOr<std::unique_ptr<Scheduler>> Create(std::unique_ptr<device::Device> device,
-                                                           const Options& options, Sink& sink);
-  ~Scheduler();
+  // One idle lane of each size stays awake for `spin`. `options` and `runner` must outlive this.
+  Scheduler(const Options& options, Duration spin, Runner& runner);
+  ~Scheduler() { Stop(); }
 
-  const device::Device& device() const { return *device_; }
-  device::Device& device() { return *device_; }
-  PlanCache& plans() { return plans_; }
-
-  // Whether it is batched, in memory that is set aside for such jobs.
-  bool IsSmall(const Job& job) const;
-  // Whether the pools could ever hold the job.
-  absl::Status CheckFits(const Job& job) const;
-  void Enqueue(JobPtr job);
-  // Ends the queued jobs that the sink vetoes.
+  void Start();
+  void Enqueue(TaskPtr task);
+  // For a task that already holds memory. It goes first, because others may need that memory.
+  void Resume(TaskPtr task);
+  // A function to call when memory has come free. It may outlive the scheduler.
+  std::function<void()> MemoryListener() const;
+  // Drops the waiting tasks that are vetoed, and tells the running ones to stop.
   void Purge();
-  // Whether a stream has been on one batch since before `limit`.
-  bool StuckSince(Time limit) const;
   // Waits for the running batches, and starts no more.
   void Stop();
 
-  // Roughly the bytes that are queued or running here; kept by the engine.
-  std::atomic<size_t> load = 0;
-
  private:
-  struct Lane {
-    std::unique_ptr<device::Stream> stream;
-    bool small = false;
-    Job::Memory memory;  // For a small lane's batches.
-    std::atomic<Time> busy_since = Time::max();
-    std::thread thread;
-  };
-
   struct Queue {
     Mutex mutex;
     std::condition_variable ready;
-    std::deque<JobPtr> jobs ABSL_GUARDED_BY(mutex);
+    std::deque<TaskPtr> resumed ABSL_GUARDED_BY(mutex);
+    FairQueue<TaskPtr> tasks ABSL_GUARDED_BY(mutex);
+    // The batches that lanes are running.
+    std::vector<const std::vector<TaskPtr>*> running ABSL_GUARDED_BY(mutex);
     bool stopping ABSL_GUARDED_BY(mutex) = false;
     // A lane is watching `changes`, so nobody needs waking.
     bool watched ABSL_GUARDED_BY(mutex) = false;
-    int running ABSL_GUARDED_BY(mutex) = 0;  // Lanes that have a batch.
-    // With this many at work, another lane joins only for a backlog. Each one polls
+    // With this many lanes at work, another joins only for a backlog. Each one polls
     // its stream, so more of them with thinner batches would take cores from the network.
-    int enough = std::numeric_limits<int>::max();
+    size_t enough = std::numeric_limits<size_t>::max();
     size_t backlog = 0;
     std::atomic<uint64_t> changes = 0;
 
-    // Has a lane look at the jobs again.
+    // Has a lane look at the tasks again.
     void Notify() ABSL_LOCKS_EXCLUDED(mutex);
   };
 
-  Scheduler(std::unique_ptr<device::Device> device, const Options& options, Sink& sink)
-      : device_(std::move(device)), options_(options), sink_(sink), plans_(*device_) {}
+  // Replaces the lane's last batch with its next one, which is empty when it is time to stop.
+  void Take(Queue& queue, std::vector<TaskPtr>& batch);
+  void PickSmall(Queue& queue, std::vector<TaskPtr>& batch) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(queue.mutex);
+  void PickLarge(Queue& queue, std::vector<TaskPtr>& batch) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(queue.mutex);
+  void Serve(int lane);
 
-  absl::Status AddLane(bool small);
-  bool Reserve(Job& job) const;
-  // Waits for work, and gives nothing when it is time to stop.
-  std::vector<JobPtr> Take(bool small, bool first);
-  std::vector<JobPtr> PickSmall(std::deque<JobPtr>& queue) const;
-  std::vector<JobPtr> PickLarge(std::deque<JobPtr>& queue) const;
-  void Serve(Lane& lane);
-  void Run(Lane& lane, const std::vector<JobPtr>& jobs);
-
-  const std::unique_ptr<device::Device> device_;
   const Options& options_;
-  Sink& sink_;
-  PlanCache plans_;
+  const Duration spin_;
+  Runner& runner_;
   Queue small_;
-  // Shared with the pools, which may outlive the scheduler inside replies.
   const std::shared_ptr<Queue> large_ = std::make_shared<Queue>();
-  std::deque<Lane> lanes_;
-  size_t set_aside_ = 0;  // Of each pool, for the small lanes.
+  std::vector<std::jthread> lanes_;
 };
 
 }  // namespace normd::engine

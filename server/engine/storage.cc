@@ -5,32 +5,33 @@
 
 #include "normd/kernels/status.h"
 #include "server/base/quote.h"
+#include "server/base/workers.h"
 
 namespace normd::engine {
+namespace {
+
+// Pinning or unpinning a region takes about as long as copying this many bytes.
+constexpr size_t kPinningWork = size_t{64} << 20;
+
+}  // namespace
 
 struct Storage::CopyThread {
   device::Device* device = nullptr;
   std::unique_ptr<device::Stream> stream;
   device::Block staging;
   std::atomic<Time> busy_since = Time::max();
-  Mutex mutex;
-  std::condition_variable ready;
-  std::deque<std::pair<Task, Done>> tasks ABSL_GUARDED_BY(mutex);
-  absl::Status closed ABSL_GUARDED_BY(mutex);
-  bool stopping ABSL_GUARDED_BY(mutex) = false;
-  std::thread thread;
+  Workers thread{1};
 };
 
-Storage::Storage(const store::Options& options, const Clock& clock, Done on_fault)
-    : clock_(clock),
+Storage::Storage(const std::vector<device::Device*>& devices, const Options& options, Done on_fault)
+    : clock_(options.clock),
       on_fault_(std::move(on_fault)),
-      residents_(options, clock),
-      regions_(options, clock) {}
+      residents_(options.store, options.identity_share, devices, options.clock),
+      regions_(options.store, options.identity_share, options.clock) {}
 
 absl::StatusOr<std::unique_ptr<Storage>> Storage::Create(
-    const std::vector<device::Device*>& devices, const store::Options& options, const Clock& clock,
-    Done on_fault) {
-  std::unique_ptr<Storage> storage(new Storage(options, clock, std::move(on_fault)));
+    const std::vector<device::Device*>& devices, const Options& options, Done on_fault) {
+  std::unique_ptr<Storage> storage(new Storage(devices, options, std::move(on_fault)));
   for (device::Device* device : devices) {
     auto copier = std::make_unique<CopyThread>();
     copier->device = device;
@@ -39,21 +40,13 @@ absl::StatusOr<std::unique_ptr<Storage>> Storage::Create(
     if (copier->staging == nullptr) return absl::ResourceExhaustedError("out of memory");
     if (device::Block pinned = device->Pin(copier->staging, kChunkBytes))
       copier->staging = std::move(pinned);
-    copier->thread = std::thread(&Storage::Serve, storage.get(), std::ref(*copier));
     storage->copiers_.push_back(std::move(copier));
   }
   return storage;
 }
 
 Storage::~Storage() {
-  for (const auto& copier : copiers_) {
-    {
-      const MutexLock lock(copier->mutex);
-      copier->stopping = true;
-    }
-    copier->ready.notify_one();
-    copier->thread.join();
-  }
+  for (const auto& copier : copiers_) copier->thread.Stop();
 }
 
 absl::StatusOr<device::Device*> Storage::FindDevice(const std::string& name,
@@ -66,32 +59,21 @@ absl::StatusOr<device::Device*> Storage::FindDevice(const std::string& name,
   return Invalid(field, " is ", Quote(name), "; expected one of ", names);
 }
 
-void Storage::Post(const device::Device& device, Task task, Done done) {
-  for (const auto& copier : copiers_) {
-    if (copier->device != &device) continue;
-    const MutexLock lock(copier->mutex);
-    copier->tasks.emplace_back(std::move(task), std::move(done));
-    copier->ready.notify_one();
-    return;
-  }
-}
-
-void Storage::Serve(CopyThread& copier) {
-  while (true) {
-    std::pair<Task, Done> next;
-    absl::Status status;
-    {
-      const MutexLock lock(copier.mutex);
-      while (copier.tasks.empty() && !copier.stopping) copier.mutex.Wait(copier.ready);
-      if (copier.tasks.empty()) return;
-      next = std::move(copier.tasks.front());
-      copier.tasks.pop_front();
-      status = copier.closed;
-    }
-    if (status.ok()) status = next.first(copier);
-    next.first = nullptr;
-    next.second(status);
-  }
+void Storage::Post(const Caller& caller, const device::Device& device, size_t bytes, Step step,
+                   Done done) {
+  CopyThread& copier =
+      **std::ranges::find_if(copiers_, [&](const auto& one) { return one->device == &device; });
+  copier.thread.Post(caller, bytes + kCallOverhead,
+                     [this, &copier, step = std::move(step), done = std::move(done)]() mutable {
+                       absl::Status status;
+                       {
+                         const MutexLock lock(mutex_);
+                         status = closed_;
+                       }
+                       if (status.ok()) status = step(copier);
+                       step = nullptr;
+                       done(status);
+                     });
 }
 
 absl::Status Storage::Run(CopyThread& copier, const device::Batch& batch) {
@@ -104,9 +86,12 @@ absl::Status Storage::Run(CopyThread& copier, const device::Batch& batch) {
   return absl::UnavailableError(cause);
 }
 
-void Storage::Write(const store::Resident& to, size_t offset, Payload from, Done done) {
-  auto task = [this, memory = to.memory, offset, from = std::move(from)](CopyThread& copier) {
-    device::Mirror chunk{copier.staging.get(), memory.get() + offset, 0};
+void Storage::Write(const Caller& caller, store::Residents::Draft& to, size_t offset, Payload from,
+                    Done done) {
+  const size_t bytes = Length(from);
+  auto step = [this, &to, offset, from = std::move(from)](CopyThread& copier) {
+    if (!to.tensor.memory) NORMD_RETURN_IF_ERROR(residents_.Allocate(to));
+    device::Mirror chunk{copier.staging.get(), to.tensor.memory.get() + offset, 0};
     for (std::string_view piece : from) {
       while (!piece.empty()) {
         if (chunk.bytes == kChunkBytes) {
@@ -120,20 +105,21 @@ void Storage::Write(const store::Resident& to, size_t offset, Payload from, Done
     }
     return Run(copier, {.in = {chunk}});
   };
-  Post(*to.device, std::move(task), std::move(done));
+  Post(caller, *to.tensor.device, bytes, std::move(step), std::move(done));
 }
 
-void Storage::Read(const store::Resident& from, size_t offset, size_t bytes, char* to, Done done) {
-  auto task = [this, memory = from.memory, offset, bytes, to](CopyThread& copier) {
+void Storage::Read(const Caller& caller, const store::Resident& from, size_t offset, size_t bytes,
+                   char* to, Done done) {
+  auto step = [this, memory = from.memory, offset, bytes, to](CopyThread& copier) {
     NORMD_RETURN_IF_ERROR(
         Run(copier, {.out = {{copier.staging.get(), memory.get() + offset, bytes}}}));
     std::copy_n(copier.staging.get(), bytes, to);
     return absl::OkStatus();
   };
-  Post(*from.device, std::move(task), std::move(done));
+  Post(caller, *from.device, bytes, std::move(step), std::move(done));
 }
 
-void Storage::Register(std::string identity, store::RegionSpec spec,
+void Storage::Register(const Caller& caller, store::RegionSpec spec,
                        std::function<void(absl::StatusOr<store::RegionPtr>)> done) {
   for (const auto& copier : copiers_) {
     if (spec.device.empty() && copier->device->device_pool) spec.device = copier->device->name;
@@ -142,8 +128,8 @@ void Storage::Register(std::string identity, store::RegionSpec spec,
   if (!device.ok()) return done(device.status());
   const auto region = std::make_shared<store::RegionPtr>();
   Post(
-      **device,
-      [this, identity = std::move(identity), spec = std::move(spec), region](CopyThread& copier) {
+      caller, **device, kPinningWork,
+      [this, identity = caller.identity, spec = std::move(spec), region](CopyThread& copier) {
         NORMD_ASSIGN_OR_RETURN(*region, regions_.Register(identity, spec, *copier.device));
         return absl::OkStatus();
       },
@@ -153,10 +139,10 @@ void Storage::Register(std::string identity, store::RegionSpec spec,
       });
 }
 
-void Storage::Unregister(std::string identity, std::vector<std::string> names, Done done) {
+void Storage::Unregister(const Caller& caller, std::vector<std::string> names, Done done) {
   Post(
-      *copiers_[0]->device,
-      [this, identity = std::move(identity), names = std::move(names)](CopyThread&) {
+      caller, *copiers_[0]->device, kPinningWork,
+      [this, identity = caller.identity, names = std::move(names)](CopyThread&) {
         absl::Status status;
         for (const std::string& name : names) status.Update(regions_.Unregister(identity, name));
         return status;
@@ -176,10 +162,8 @@ bool Storage::StuckSince(const device::Device& device, Time limit) const {
 }
 
 void Storage::Close(const absl::Status& reason) {
-  for (const auto& copier : copiers_) {
-    const MutexLock lock(copier->mutex);
-    copier->closed = reason;
-  }
+  const MutexLock lock(mutex_);
+  closed_ = reason;
 }
 
 }  // namespace normd::engine

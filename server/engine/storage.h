@@ -1,21 +1,18 @@
 #ifndef SERVER_ENGINE_STORAGE_H_
 #define SERVER_ENGINE_STORAGE_H_
 
-#include <atomic>
-#include <deque>
 #include <functional>
 #include <memory>
-#include <thread>
 #include <vector>
 
-#include "server/engine/request.h"
+#include "server/engine/options.h"
 #include "server/store/regions.h"
 #include "server/store/residents.h"
 
 namespace normd::engine {
 
 // Resident tensors and regions, with a thread for each device that does their
-// slow work: copies in and out, pinning and unpinning. Thread-safe.
+// slow work: allocation, copies in and out, pinning and unpinning. Thread-safe.
 class Storage {
  public:
   // Called once, on that thread.
@@ -25,8 +22,7 @@ class Storage {
 
   // The devices must outlive it. `on_fault` is told when one fails.
   static absl::StatusOr<std::unique_ptr<Storage>> Create(
-      const std::vector<device::Device*>& devices, const store::Options& options,
-      const Clock& clock, Done on_fault);
+      const std::vector<device::Device*>& devices, const Options& options, Done on_fault);
   ~Storage();
 
   store::Residents& residents() { return residents_; }
@@ -38,13 +34,16 @@ class Storage {
   absl::StatusOr<device::Device*> FindDevice(const std::string& name,
                                              absl::string_view field) const;
 
-  // The range must lie within the tensor, and the host's side last until `done`.
-  void Write(const store::Resident& to, size_t offset, Payload from, Done done);
-  void Read(const store::Resident& from, size_t offset, size_t bytes, char* to, Done done);
+  // The range must lie within the tensor. The host's side, and the draft, must last until `done`.
+  // The first write to a draft gives it its memory.
+  void Write(const Caller& caller, store::Residents::Draft& to, size_t offset, Payload from,
+             Done done);
+  void Read(const Caller& caller, const store::Resident& from, size_t offset, size_t bytes,
+            char* to, Done done);
 
-  void Register(std::string identity, store::RegionSpec spec,
+  void Register(const Caller& caller, store::RegionSpec spec,
                 std::function<void(absl::StatusOr<store::RegionPtr>)> done);
-  void Unregister(std::string identity, std::vector<std::string> names, Done done);
+  void Unregister(const Caller& caller, std::vector<std::string> names, Done done);
 
   void Expire();
   bool StuckSince(const device::Device& device, Time limit) const;
@@ -53,18 +52,19 @@ class Storage {
 
  private:
   struct CopyThread;
-  using Task = std::function<absl::Status(CopyThread&)>;
+  using Step = std::function<absl::Status(CopyThread&)>;
 
-  Storage(const store::Options& options, const Clock& clock, Done on_fault);
+  Storage(const std::vector<device::Device*>& devices, const Options& options, Done on_fault);
 
-  void Post(const device::Device& device, Task task, Done done);
-  void Serve(CopyThread& copier);
+  void Post(const Caller& caller, const device::Device& device, size_t bytes, Step step, Done done);
   absl::Status Run(CopyThread& copier, const device::Batch& batch);
 
   const Clock clock_;
   const Done on_fault_;
   store::Residents residents_;
   store::Regions regions_;
+  Mutex mutex_;
+  absl::Status closed_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::unique_ptr<CopyThread>> copiers_;
 };
 

@@ -69,19 +69,23 @@ absl::Status SyncGroups::Validate(const Rank& rank) {
   return absl::OkStatus();
 }
 
-std::shared_ptr<SyncGroup> SyncGroups::Find(const Rank& rank, Pass pass, Time now) {
+absl::StatusOr<std::shared_ptr<SyncGroup>> SyncGroups::Find(const Rank& rank, Pass pass, Time now) {
   const Key key{rank.group_id, rank.sequence, pass, rank.identity};
   if (const auto found = groups_.find(key); found != groups_.end()) {
+    const std::shared_ptr<SyncGroup>& group = found->second.first;
     // A rank that comes back to a failed group is trying again.
-    if (found->second->failure.ok() || !found->second->joined.contains(rank.rank))
-      return found->second;
+    if (group->failure.ok() || !group->joined.contains(rank.rank)) return group;
     groups_.erase(found);
   }
-  // Failed groups stay only as a courtesy to their late ranks.
-  if (groups_.size() >= max_groups_)
-    std::erase_if(groups_, [](const auto& entry) { return !entry.second->failure.ok(); });
-  if (groups_.size() >= max_groups_) return nullptr;
-  return groups_[key] = std::make_shared<SyncGroup>(SyncGroup{key, rank.size, now + timeout_});
+  absl::StatusOr<Charge> slot = slots_.Take(rank.identity, 1);
+  if (!slot.ok()) {
+    // Failed groups stay only as a courtesy to their late ranks.
+    std::erase_if(groups_, [](const auto& entry) { return !entry.second.first->failure.ok(); });
+    NORMD_ASSIGN_OR_RETURN(slot, slots_.Take(rank.identity, 1));
+  }
+  auto group = std::make_shared<SyncGroup>(SyncGroup{key, rank.size, now + timeout_});
+  groups_[key] = {group, *std::move(slot)};
+  return group;
 }
 
 absl::Status SyncGroups::Join(const JobPtr& job, Time now, Outcome& outcome) {
@@ -89,10 +93,8 @@ absl::Status SyncGroups::Join(const JobPtr& job, Time now, Outcome& outcome) {
   const Rank rank = request.sync.value_or(Rank{});
   const std::string traits = Traits(*job);
   const MutexLock lock(mutex_);
-  const std::shared_ptr<SyncGroup> group = Find(rank, request.spec.pass, now);
-  if (group == nullptr) {
-    return Busy(absl::StrCat("the server already has --max-sync-groups, ", max_groups_));
-  }
+  NORMD_ASSIGN_OR_RETURN(const std::shared_ptr<SyncGroup> group,
+                         Find(rank, request.spec.pass, now));
   if (group->traits.empty())
     std::tie(group->traits, group->first_rank) = std::tie(traits, rank.rank);
   if (!group->joined.insert(rank.rank).second) {
@@ -149,7 +151,7 @@ void SyncGroups::Fail(SyncGroup& group, const absl::Status& cause, Outcome& outc
 SyncGroups::Outcome SyncGroups::Abandon(const Job& job, const absl::Status& cause) {
   Outcome outcome;
   const MutexLock lock(mutex_);
-  Fail(*job.group, Blame(RankOf(job), cause), outcome);
+  if (job.group) Fail(*job.group, Blame(RankOf(job), cause), outcome);
   return outcome;
 }
 
@@ -161,9 +163,9 @@ SyncGroups::Outcome SyncGroups::Refuse(const Rank& rank, Pass pass, const absl::
   if (!Validate(rank).ok() &&
       !groups_.contains({rank.group_id, rank.sequence, pass, rank.identity}))
     return outcome;
-  if (const auto group = Find(rank, pass, now)) {
-    group->joined.insert(rank.rank);
-    Fail(*group, Blame(rank.rank, cause), outcome);
+  if (const auto group = Find(rank, pass, now); group.ok()) {
+    (*group)->joined.insert(rank.rank);
+    Fail(**group, Blame(rank.rank, cause), outcome);
   }
   return outcome;
 }
@@ -172,7 +174,7 @@ SyncGroups::Outcome SyncGroups::Expire(Time now, const absl::Status& everything)
   Outcome outcome;
   const MutexLock lock(mutex_);
   for (auto entry = groups_.begin(); entry != groups_.end();) {
-    SyncGroup& group = *entry->second;
+    SyncGroup& group = *entry->second.first;
     if (!everything.ok()) Fail(group, everything, outcome);
     if (now >= group.expires && group.failure.ok()) Fail(group, Missing(group), outcome);
     entry = now >= group.expires ? groups_.erase(entry) : std::next(entry);

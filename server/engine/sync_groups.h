@@ -22,7 +22,9 @@ class SyncGroups {
     std::vector<std::pair<JobPtr, absl::Status>> failed;
   };
 
-  SyncGroups(Duration timeout, int max_groups) : timeout_(timeout), max_groups_(max_groups) {}
+  explicit SyncGroups(const Options& options)
+      : timeout_(options.sync_timeout),
+        slots_("--max-sync-groups", options.max_sync_groups, options.identity_share) {}
 
   static absl::Status Validate(const Rank& rank);
 
@@ -42,16 +44,15 @@ class SyncGroups {
  private:
   using Key = std::tuple<std::string, uint64_t, Pass, std::string>;
 
-  // Null if there are too many.
-  std::shared_ptr<SyncGroup> Find(const Rank& rank, Pass pass, Time now)
+  absl::StatusOr<std::shared_ptr<SyncGroup>> Find(const Rank& rank, Pass pass, Time now)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Fail(SyncGroup& group, const absl::Status& cause, Outcome& outcome)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Duration timeout_;
-  const size_t max_groups_;
+  Budget slots_;
   mutable Mutex mutex_;  // Also guards every SyncGroup.
-  std::map<Key, std::shared_ptr<SyncGroup>> groups_ ABSL_GUARDED_BY(mutex_);
+  std::map<Key, std::pair<std::shared_ptr<SyncGroup>, Charge>> groups_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace normd::engine

@@ -7,64 +7,112 @@
 
 namespace normd::rpc {
 
-ArrivalGate::Line::iterator ArrivalGate::Next() {
-  auto next = waiting_.end();
-  int fewest = options_.slots_per_caller;
-  for (auto entry = waiting_.begin(); entry != waiting_.end() && fewest > 0; ++entry) {
-    if (entry->caller->second.holding >= fewest) continue;
-    fewest = entry->caller->second.holding;
-    next = entry;
+ArrivalGate::ArrivalGate(const Options& options, double identity_share, Clock clock)
+    : options_(options),
+      slots_per_identity_(static_cast<int>(ShareOf(options.slots, identity_share))),
+      waiting_per_identity_(ShareOf(options.max_waiting, identity_share)),
+      clock_(std::move(clock)) {}
+
+std::optional<ArrivalGate::Line::iterator> ArrivalGate::Next() {
+  std::ranges::sort(in_line_, {}, [](const Identity* one) {
+    return std::pair(one->holding, one->last_admission);
+  });
+  for (Identity* identity : in_line_) {
+    if (identity->holding - identity->slow >= slots_per_identity_) continue;
+    std::optional<Line::iterator> next;
+    int fewest = options_.slots_per_caller;
+    for (auto entry = identity->waiting.begin(); entry != identity->waiting.end() && fewest > 0;
+         ++entry) {
+      if (entry->connection->second.holding >= fewest) continue;
+      fewest = entry->connection->second.holding;
+      next = entry;
+    }
+    if (next) return next;
   }
-  return next;
+  return std::nullopt;
 }
 
 std::vector<std::shared_ptr<ArrivalGate::Reader>> ArrivalGate::Admit() {
   std::vector<std::shared_ptr<Reader>> admitted;
-  while (std::ssize(holding_) - slow_ < options_.slots) {
-    const auto next = Next();
-    if (next == waiting_.end()) break;
-    next->since = clock_();
-    --next->caller->second.waiting;
-    ++next->caller->second.holding;
-    admitted.push_back(next->reader);
-    holding_.splice(holding_.end(), waiting_, next);
+  while (true) {
+    const bool newcomer =
+        std::ranges::any_of(in_line_, [](const Identity* one) { return one->holding == 0; });
+    if (std::ssize(holding_) - slow_ >= options_.slots + (newcomer ? options_.spare_slots() : 0))
+      break;
+    const std::optional<Line::iterator> next = Next();
+    if (!next) break;
+    Entry& entry = **next;
+    Identity& identity = *entry.identity;
+    entry.since = clock_();
+    --waiting_;
+    --entry.connection->second.waiting;
+    ++entry.connection->second.holding;
+    ++identity.holding;
+    identity.last_admission = ++admissions_;
+    admitted.push_back(entry.reader);
+    holding_.splice(holding_.end(), identity.waiting, *next);
+    if (identity.waiting.empty()) std::erase(in_line_, &identity);
   }
   return admitted;
 }
 
 std::shared_ptr<ArrivalGate::Reader> ArrivalGate::Remove(Line& line, Line::iterator entry) {
-  Counts& counts = entry->caller->second;
-  --(&line == &holding_ ? counts.holding : counts.waiting);
-  if (counts.holding + counts.waiting == 0) callers_.erase(callers_.find(entry->caller->first));
-  if (entry->slow) --slow_;
+  Identity& identity = *entry->identity;
+  Counts& counts = entry->connection->second;
+  const bool held = &line == &holding_;
+  --(held ? counts.holding : counts.waiting);
+  --(held ? identity.holding : waiting_);
+  if (counts.holding + counts.waiting == 0)
+    identity.connections.erase(identity.connections.find(entry->connection->first));
+  if (entry->slow) {
+    --slow_;
+    --identity.slow;
+  }
   std::shared_ptr<Reader> reader = std::move(entry->reader);
   line.erase(entry);
+  if (identity.waiting.empty()) std::erase(in_line_, &identity);
   return reader;
 }
 
-void ArrivalGate::Enter(const std::shared_ptr<Reader>& reader, const std::string& caller) {
+std::shared_ptr<ArrivalGate::Reader> ArrivalGate::Shed(Identity& identity) {
+  Line& line = identity.waiting;
+  const auto last =
+      std::max_element(line.rbegin(), line.rend(), [](const Entry& a, const Entry& b) {
+        return a.connection->second.waiting < b.connection->second.waiting;
+      });
+  return Remove(line, std::prev(last.base()));
+}
+
+void ArrivalGate::Enter(const std::shared_ptr<Reader>& reader, const Caller& caller) {
   std::vector<std::shared_ptr<Reader>> admitted;
   std::shared_ptr<Reader> refused;
+  bool line_is_full = false;
   {
     const MutexLock lock(mutex_);
-    Callers::pointer counts = &*callers_.try_emplace(caller).first;
-    ++counts->second.waiting;
-    waiting_.push_back({reader, counts});
+    Identity& identity = identities_[caller.identity];
+    auto* connection = &*identity.connections.try_emplace(caller.connection).first;
+    ++connection->second.waiting;
+    ++waiting_;
+    if (identity.waiting.empty()) in_line_.push_back(&identity);
+    identity.waiting.push_back({reader, &identity, connection});
     admitted = Admit();
-    if (std::ssize(waiting_) > options_.max_waiting) {
-      // The latest call of whoever has the most in the line.
-      const auto last =
-          std::max_element(waiting_.rbegin(), waiting_.rend(), [](const Entry& a, const Entry& b) {
-            return a.caller->second.waiting < b.caller->second.waiting;
-          });
-      refused = Remove(waiting_, std::prev(last.base()));
+    line_is_full = waiting_ > options_.max_waiting;
+    if (line_is_full) {
+      refused = Shed(**std::ranges::max_element(
+          in_line_, {}, [](const Identity* one) { return one->waiting.size(); }));
+    } else if (identity.waiting.size() > waiting_per_identity_) {
+      refused = Shed(identity);
     }
   }
   for (const auto& next : admitted) next->OnSlot();
-  if (refused)
-    refused->OnRefused(Busy(absl::StrCat("--max-waiting-calls, ", options_.max_waiting,
-                                         ", are waiting to be read")),
-                       false);
+  if (!refused) return;
+  refused->OnRefused(
+      Busy(line_is_full
+               ? absl::StrCat("--max-waiting-calls is ", options_.max_waiting,
+                              ", and that many calls wait to be read")
+               : absl::StrCat("--identity-share allows one identity ", waiting_per_identity_,
+                              " of --max-waiting-calls, and this one has them all")),
+      false);
 }
 
 void ArrivalGate::Leave(const Reader* reader) {
@@ -80,11 +128,12 @@ void ArrivalGate::Leave(const Reader* reader) {
   for (const auto& next : admitted) next->OnSlot();
 }
 
-bool ArrivalGate::Withdraw(const Reader* reader) {
+bool ArrivalGate::Withdraw(const Reader* reader, const Caller& caller) {
   const MutexLock lock(mutex_);
-  const auto entry = std::find_if(waiting_.begin(), waiting_.end(),
-                                  [&](const Entry& e) { return e.reader.get() == reader; });
-  return entry != waiting_.end() && Remove(waiting_, entry);
+  Line& line = identities_[caller.identity].waiting;
+  const auto entry =
+      std::ranges::find_if(line, [&](const Entry& e) { return e.reader.get() == reader; });
+  return entry != line.end() && Remove(line, entry);
 }
 
 void ArrivalGate::Tick() {
@@ -93,20 +142,24 @@ void ArrivalGate::Tick() {
   {
     const MutexLock lock(mutex_);
     const Time now = clock_();
-    const bool wanted = Next() != waiting_.end();
+    const bool wanted = Next().has_value();
     for (auto next = holding_.begin(); next != holding_.end();) {
       const auto entry = next++;
       const Duration held = now - entry->since;
+      const Identity& identity = *entry->identity;
+      const bool blocks_its_own =
+          !identity.waiting.empty() && identity.holding - identity.slow >= slots_per_identity_;
       if (held >= options_.timeout) {
         refused.emplace_back(
             Remove(holding_, entry),
             absl::DeadlineExceededError("the request did not arrive within --arrival-timeout"));
       } else if (entry->slow || held < kSlowAfter) {
         continue;
-      } else if (slow_ < options_.slots) {
+      } else if (slow_ < options_.slots && entry->identity->slow < slots_per_identity_) {
         entry->slow = true;
         ++slow_;
-      } else if (wanted && held >= kEvictAfter) {
+        ++entry->identity->slow;
+      } else if ((wanted || blocks_its_own) && held >= kEvictAfter) {
         refused.emplace_back(
             Remove(holding_, entry),
             Busy(absl::StrCat("the request arrives slowly, and others wait for --arrival-slots, ",
@@ -121,7 +174,7 @@ void ArrivalGate::Tick() {
 
 size_t ArrivalGate::waiting() const {
   const MutexLock lock(mutex_);
-  return waiting_.size();
+  return waiting_;
 }
 
 }  // namespace normd::rpc

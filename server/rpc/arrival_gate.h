@@ -2,12 +2,15 @@
 #define SERVER_RPC_ARRIVAL_GATE_H_
 
 #include <list>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "server/base/caller.h"
 #include "server/base/clock.h"
 #include "server/base/mutex.h"
 
@@ -19,6 +22,7 @@ namespace normd::rpc {
 //
 // So that stalled callers cannot hold every slot, a slow message moves to a second
 // set of as many. If that is full too, it must soon give way to those who wait.
+// An identity that holds no slot does not wait even for that: it takes one of a few spare slots.
 class ArrivalGate {
  public:
   struct Options {
@@ -26,6 +30,8 @@ class ArrivalGate {
     int slots_per_caller = 8;
     Duration timeout = std::chrono::seconds(60);
     int max_waiting = 4096;
+
+    int spare_slots() const { return (slots + 3) / 4; }
   };
 
   static constexpr auto kSlowAfter = std::chrono::seconds(1);
@@ -40,14 +46,15 @@ class ArrivalGate {
     virtual void OnRefused(const absl::Status& cause, bool had_slot) = 0;
   };
 
-  ArrivalGate(const Options& options, Clock clock) : options_(options), clock_(std::move(clock)) {}
+  ArrivalGate(const Options& options, double identity_share, Clock clock);
 
-  // The reader gets a slot now or when its turn comes. Callers that hold the fewest go first.
-  void Enter(const std::shared_ptr<Reader>& reader, const std::string& caller);
+  // The reader gets a slot now or when its turn comes. The identity that holds the fewest slots
+  // goes first, and among its connections, the one that holds the fewest.
+  void Enter(const std::shared_ptr<Reader>& reader, const Caller& caller);
   // Gives back the reader's slot, if it has one.
   void Leave(const Reader* reader);
   // Returns whether the reader was still waiting; if so, it never gets a slot.
-  bool Withdraw(const Reader* reader);
+  bool Withdraw(const Reader* reader, const Caller& caller);
   void Tick();
 
   const Options& options() const { return options_; }
@@ -58,28 +65,45 @@ class ArrivalGate {
     int holding = 0;
     int waiting = 0;
   };
-  using Callers = std::unordered_map<std::string, Counts>;
+  struct Identity;
 
   struct Entry {
     std::shared_ptr<Reader> reader;
-    Callers::pointer caller;
+    Identity* identity;
+    std::pair<const uint64_t, Counts>* connection;
     Time since;
     bool slow = false;
   };
   using Line = std::list<Entry>;
 
-  Line::iterator Next() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  struct Identity {
+    int holding = 0;
+    int slow = 0;  // Of those that it holds.
+    uint64_t last_admission = 0;
+    std::unordered_map<uint64_t, Counts> connections;
+    Line waiting;
+  };
+
+  // The entry that should get the next slot, or nothing if each is over a limit of its own.
+  std::optional<Line::iterator> Next() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Fills the free slots, and returns those who got one.
   std::vector<std::shared_ptr<Reader>> Admit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::shared_ptr<Reader> Remove(Line& line, Line::iterator entry)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Takes out the newest waiting call of the identity's connection that has the most.
+  std::shared_ptr<Reader> Shed(Identity& identity) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
+  const int slots_per_identity_;
+  const size_t waiting_per_identity_;
   const Clock clock_;
   mutable Mutex mutex_;
-  Callers callers_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, Identity> identities_ ABSL_GUARDED_BY(mutex_);
+  // The identities that have calls waiting.
+  std::vector<Identity*> in_line_ ABSL_GUARDED_BY(mutex_);
   Line holding_ ABSL_GUARDED_BY(mutex_);
-  Line waiting_ ABSL_GUARDED_BY(mutex_);
+  uint64_t admissions_ ABSL_GUARDED_BY(mutex_) = 0;
+  int waiting_ ABSL_GUARDED_BY(mutex_) = 0;
   int slow_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -1,8 +1,8 @@
 #include "server/rpc/call.h"
 
-#include <grpc/grpc.h>
 #include <grpcpp/security/auth_context.h>
 
+#include <numeric>
 #include <random>
 
 #include "absl/strings/ascii.h"
@@ -30,35 +30,30 @@ bool IsPlain(std::string_view id) {
   return id.size() <= 128 && std::all_of(id.begin(), id.end(), absl::ascii_isgraph);
 }
 
+// The header is VERSION-TRACE-PARENT-FLAGS, and the trace has 32 hexadecimal digits.
+std::string_view TraceId(std::string_view traceparent) {
+  if (traceparent.size() < 55 || traceparent[2] != '-' || traceparent[35] != '-') return {};
+  const std::string_view id = traceparent.substr(3, 32);
+  return std::all_of(id.begin(), id.end(), absl::ascii_isxdigit) ? id : std::string_view();
+}
+
 }  // namespace
 
-grpc::Status ToGrpc(const absl::Status& status) {
-  // Clients refuse trailers past 8 KiB, and would lose the code with the text.
-  return {static_cast<grpc::StatusCode>(status.code()),
-          std::string(status.message().substr(0, 2000))};
-}
-
-void Call::OnStart() {
-  deadline_ = DeadlineOf(context());
-  peer_ = context().peer();
-  if (const std::string_view id = Header(context(), kRequestId); IsPlain(id)) given_id_ = id;
-  const absl::Status status = Authenticate();
-  place_ = backend_.open_calls.Add(Self(this));
-  if (!status.ok()) return End(status);
-  Begin();
-}
-
 absl::Status Call::Authenticate() {
+  deadline_ = DeadlineOf(context());
+  if (const std::string_view id = Header(context(), kRequestId); IsPlain(id)) given_id_ = id;
+  trace_id_ = TraceId(Header(context(), "traceparent"));
+  std::string& identity = caller_.identity;
   if (backend_.tokens != nullptr) {
-    NORMD_ASSIGN_OR_RETURN(identity_,
-                           backend_.tokens->Identify(Header(context(), "authorization")));
+    NORMD_ASSIGN_OR_RETURN(identity, backend_.tokens->Identify(Header(context(), "authorization")));
   } else if (backend_.mutual_tls) {
     const auto names = context().auth_context()->GetPeerIdentity();
     for (const grpc::string_ref& name : names)
-      identity_.append(identity_.empty() ? "" : " ").append(name.data(), name.size());
-    if (identity_.empty())
-      return absl::UnauthenticatedError("the client's certificate has no name");
+      identity.append(identity.empty() ? "" : " ").append(name.data(), name.size());
+    if (identity.empty()) return absl::UnauthenticatedError("the client's certificate has no name");
   }
+  authenticated_ = true;
+  usage_ = &backend_.metrics.ForIdentity(identity);
   return absl::OkStatus();
 }
 
@@ -67,81 +62,103 @@ std::string Call::RequestId() const {
   return given_id_.empty() ? absl::StrFormat("%08x-%x", process, serial_) : given_id_;
 }
 
+bool Call::MayLog(log::Level level) const {
+  return log::Enabled(level) &&
+         (authenticated_ ? backend_.log_limit : backend_.anonymous_log_limit).Allow(Now());
+}
+
 void Call::Report(Metrics::Method& method, std::optional<Kind> kind, const absl::Status& status,
                   std::string_view part) const {
   const absl::StatusCode aborted_as = aborted_as_;
-  method.Count(kind, aborted_as == absl::StatusCode::kOk ? status.code() : aborted_as);
+  const absl::StatusCode code = aborted_as == absl::StatusCode::kOk ? status.code() : aborted_as;
+  method.Count(kind, code);
+  if (usage_ != nullptr) usage_->CountCall(code);
   const bool routine = status.ok() || absl::IsCancelled(status);
   const log::Level level = routine ? log::Level::debug : log::Level::warn;
-  if (!log::Enabled(level) || !backend_.log_limit.Allow(Now())) return;
+  if (!MayLog(level)) return;
   log::Write(level, status.ok() ? "call done" : "call failed",
              {{"request_id", RequestId()},
+              {"trace_id", trace_id_},
               {"stream_call", part},
               {"method", method.name()},
-              {"peer", peer_},
-              {"identity", identity_},
+              {"peer", peer()},
+              {"identity", identity()},
               {"code", absl::StatusCodeToString(status.code())},
               {"error", std::string(status.message())}});
+}
+
+void Call::ReportIfSlow(const Metrics::Method& method, const engine::Reply& reply,
+                        const Metrics::Stages& stages) const {
+  const Duration total = std::accumulate(stages.begin(), stages.end(), Duration::zero());
+  const Duration threshold = backend_.options.slow_call;
+  if (threshold == Duration::zero() || total <= threshold || !MayLog(log::Level::warn)) return;
+  const Problem& problem = reply.plan->phases.back();
+  const auto ms = [](Duration time) { return absl::StrFormat("%.3f", Seconds(time) * 1e3); };
+  log::Warn("slow call", {{"request_id", RequestId()},
+                          {"trace_id", trace_id_},
+                          {"method", method.name()},
+                          {"peer", peer()},
+                          {"identity", identity()},
+                          {"kind", Name(problem.kind())},
+                          {"shape", ToString(problem.spec(kX).shape)},
+                          {"dtype", Name(problem.spec(kX).dtype)},
+                          {"device", reply.timing.device},
+                          {"plan", reply.plan->kernels.back()->Describe()},
+                          {"batch_size", std::to_string(reply.timing.batch_size)},
+                          {"total_ms", ms(total)},
+                          {"arrive_ms", ms(stages[0])},
+                          {"decode_ms", ms(stages[1])},
+                          {"queue_ms", ms(stages[2])},
+                          {"gather_ms", ms(stages[3])},
+                          {"device_ms", ms(stages[4])},
+                          {"encode_ms", ms(stages[5])}});
 }
 
 void Call::End(const absl::Status& status) {
   Report(method_, kind_, status);
   if (!status.ok()) context().AddTrailingMetadata(kRequestId, RequestId());
-  if (const std::optional<Duration> wait = RetryAfter(status))
-    context().AddTrailingMetadata("grpc-retry-pushback-ms",
-                                  std::to_string(*wait / std::chrono::milliseconds(1)));
-  Finish(ToGrpc(status));
+  Finish(status);
 }
 
 void Call::EndWith(const grpc::ByteBuffer& message, std::shared_ptr<const void> lease) {
   Report(method_, kind_, absl::OkStatus());
+  usage_->CountSent(message.Length());
   lease_ = std::move(lease);
-  taken_by_ = Now() + backend_.options.reply_timeout;
   StartWriteAndFinish(message);
 }
 
 void Call::Write(const grpc::ByteBuffer& message, std::shared_ptr<const void> lease) {
+  usage_->CountSent(message.Length());
   lease_ = std::move(lease);
-  taken_by_ = Now() + backend_.options.reply_timeout;
   StartWrite(message);
 }
 
 void Call::OnWriteDone(bool ok) {
-  taken_by_ = Time::max();
   lease_.reset();
   OnWritten(ok);
 }
 
 absl::Status Call::TakeStream() {
   Linger();
-  NORMD_ASSIGN_OR_RETURN(stream_, backend_.streams.Take(1));
+  NORMD_ASSIGN_OR_RETURN(stream_, backend_.streams.Take(identity(), 1));
   return absl::OkStatus();
 }
 
-void Call::Tick(Time now) {
-  if (now >= taken_by_.load())
-    Abort(absl::DeadlineExceededError("the reply was not read within --reply-timeout"));
-}
-
-void Call::Abort(const absl::Status& cause) {
-  if (over_.exchange(true)) return;
+void Call::OnAbort(const absl::Status& cause) {
   aborted_as_ = cause.code();
-  const std::string message(cause.message());
   backend_.metrics.CountAborted();
-  if (backend_.log_limit.Allow(Now()))
-    log::Warn("call aborted", {{"request_id", RequestId()},
-                               {"method", method_.name()},
-                               {"peer", peer_},
-                               {"error", message}});
-  grpc_call_cancel_with_status(context().c_call(), static_cast<grpc_status_code>(cause.code()),
-                               message.c_str(), nullptr);
+  if (!MayLog(log::Level::warn)) return;
+  log::Warn("call aborted", {{"request_id", RequestId()},
+                             {"trace_id", trace_id_},
+                             {"method", method_.name()},
+                             {"peer", peer()},
+                             {"identity", identity()},
+                             {"error", std::string(cause.message())}});
 }
 
 void Call::OnDone() {
-  over_ = true;
   lease_.reset();
   stream_ = {};
-  backend_.open_calls.Remove(place_);
 }
 
 }  // namespace normd::rpc

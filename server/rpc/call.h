@@ -7,38 +7,36 @@
 
 #include "server/rpc/backend.h"
 #include "server/rpc/transport/reactor.h"
+#include "wire/codec.h"
 
 namespace normd::rpc {
 
-// What all calls share: identity, request id, time limits, logging and counting.
+// What all calls that need a token share: identity, request id, logging and counting.
 class Call : public Reactor {
  public:
   struct Setting {
     Backend& backend;
     Metrics::Method& method;
+    const google::protobuf::Descriptor& request_type;
   };
 
-  explicit Call(const Setting& setting) : backend_(setting.backend), method_(setting.method) {}
-
-  // Ends the call if its reply has gone unread for too long. Call it every few milliseconds.
-  void Tick(Time now);
-  // Ends the call from outside, whatever it is doing. Thread-safe.
-  void Abort(const absl::Status& cause);
-  // The server wants to stop, and Backend::draining is set. Thread-safe.
-  virtual void OnDrain() {}
+  explicit Call(const Setting& setting)
+      : backend_(setting.backend), method_(setting.method), request_type_(setting.request_type) {}
 
   // Counts and logs the end of this call, or of one that it carries.
   void Report(Metrics::Method& method, std::optional<Kind> kind, const absl::Status& status,
               std::string_view part = {}) const;
+  // Logs a tensor call that has succeeded, if it took longer than --slow-call.
+  void ReportIfSlow(const Metrics::Method& method, const engine::Reply& reply,
+                    const Metrics::Stages& stages) const;
 
   Backend& backend() const { return backend_; }
-  const std::string& identity() const { return identity_; }
+  const std::string& identity() const { return caller_.identity; }
+  Metrics::Method& method() const { return method_; }
   Time started() const { return started_; }
   Time deadline() const { return deadline_; }
 
  protected:
-  // Once the caller is authenticated.
-  virtual void Begin() = 0;
   virtual void OnWritten(bool /*ok*/) {}
 
   // One of these two, once, ends the call.
@@ -51,35 +49,40 @@ class Call : public Reactor {
   // For calls that stay open.
   absl::Status TakeStream();
 
-  const std::string& peer() const { return peer_; }
+  // Counts a message that has come, and runs `parse` on another thread if it would hold this one
+  // up.
+  template <typename Parse>
+  void Receive(const grpc::ByteBuffer& message, Parse parse) {
+    usage_->CountReceived(message.Length());
+    if (wire::IsQuickToParse(message, request_type_)) return parse();
+    backend_.parsers.Post(caller_, message.Length(), [self = Self(this), parse] { parse(); });
+  }
 
   std::optional<Kind> kind_;
 
  private:
-  absl::Status Authenticate();
   std::string RequestId() const;
-  void OnStart() final;
+  bool MayLog(log::Level level) const;
+  absl::Status Authenticate() final;
+  void OnRefusedAtStart(const absl::Status& cause) final { End(cause); }
+  void OnAbort(const absl::Status& cause) final;
   void OnWriteDone(bool ok) final;
   void OnDone() final;
 
   Backend& backend_;
   Metrics::Method& method_;
+  const google::protobuf::Descriptor& request_type_;
   const Time started_ = Now();
   const uint64_t serial_ = ++backend_.calls;
   Time deadline_;
-  std::string peer_;
   std::string given_id_;
-  std::string identity_;
-  OpenCalls::Place place_;
+  std::string trace_id_;
+  Metrics::Identity* usage_ = nullptr;  // Null unless the call is authenticated.
   Charge stream_;
   std::shared_ptr<const void> lease_;
-  std::atomic<Time> taken_by_ = Time::max();
   // An aborted call sees only a cancellation, and is counted under this.
   std::atomic<absl::StatusCode> aborted_as_ = absl::StatusCode::kOk;
-  std::atomic<bool> over_ = false;  // Or aborted.
 };
-
-grpc::Status ToGrpc(const absl::Status& status);
 
 }  // namespace normd::rpc
 

@@ -7,16 +7,20 @@
 
 namespace normd::rpc {
 
-// A service whose methods are Calls.
-class CallService : public RawService {
+// Adds a service whose methods are Calls to a router.
+class CallService {
  public:
-  CallService(std::string name, Backend& backend)
-      : RawService(std::move(name)), backend_(backend) {}
+  CallService(std::string name, Backend& backend, Router& router)
+      : name_(std::move(name)), backend_(backend), router_(router) {}
 
   void AddCall(const std::string& method,
                std::function<std::shared_ptr<Call>(const Call::Setting&)> make) {
-    Add(method, [setting = Call::Setting{backend_, backend_.metrics.ForMethod(method)},
-                 make = std::move(make)] { return make(setting); });
+    const auto& pool = *google::protobuf::DescriptorPool::generated_pool();
+    const auto& request_type = *pool.FindMethodByName(name_ + "." + method)->input_type();
+    router_.Add(
+        name_, method,
+        [setting = Call::Setting{backend_, backend_.metrics.ForMethod(method), request_type},
+         make = std::move(make)] { return make(setting); });
   }
 
   void AddUnary(const std::string& method, UnaryCall::Handler handler) {
@@ -26,7 +30,9 @@ class CallService : public RawService {
   }
 
  private:
+  const std::string name_;
   Backend& backend_;
+  Router& router_;
 };
 
 }  // namespace normd::rpc

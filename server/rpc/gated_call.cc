@@ -1,17 +1,15 @@
 #include "server/rpc/gated_call.h"
 
-#include "absl/strings/str_cat.h"
-
 namespace normd::rpc {
 
 void GatedCall::ReadGated() {
   entered_ = Now();
-  backend().gate.Enter(Self<Reader>(this), peer());
+  backend().gate.Enter(Self<Reader>(this), caller());
 }
 
 void GatedCall::OnSlot() {
   backend().metrics.ObserveSlotWait(Now() - entered_);
-  StartRead(&message_);
+  StartRead(&message_, backend().engine.options().max_message_bytes, "--max-message-bytes");
 }
 
 void GatedCall::OnRefused(const absl::Status& cause, bool had_slot) {
@@ -22,10 +20,7 @@ void GatedCall::OnRefused(const absl::Status& cause, bool had_slot) {
 
 void GatedCall::OnReadDone(bool ok) {
   if (!ok) return OnNoMoreMessages();
-  const size_t most = backend().engine.options().max_message_bytes;
-  if (message_.Length() <= most) return OnMessage(absl::OkStatus());
-  OnMessage(absl::ResourceExhaustedError(absl::StrCat("the request has ", message_.Length(),
-                                                      " bytes; --max-message-bytes is ", most)));
+  Receive(message_, [this] { OnMessage(CheckSize(message_)); });
 }
 
 void GatedCall::OnNoMoreMessages() {
@@ -33,7 +28,8 @@ void GatedCall::OnNoMoreMessages() {
 }
 
 void GatedCall::OnCancel() {
-  if (backend().gate.Withdraw(this)) OnMessage(absl::CancelledError("the call was cancelled"));
+  if (backend().gate.Withdraw(this, caller()))
+    OnMessage(absl::CancelledError("the call was cancelled"));
 }
 
 }  // namespace normd::rpc

@@ -7,8 +7,9 @@
 
 namespace normd {
 
-std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend, const security::Tls* tls,
-                                         bool ready, const Nvml& nvml) {
+std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend,
+                                         const rpc::Connections& connections,
+                                         const security::Tls* tls, bool ready, const Nvml& nvml) {
   std::vector<Metrics::Gauge> gauges;
   const auto add = [&](const char* name, const char* help, auto value,
                        std::map<std::string, std::string> labels = {}) {
@@ -18,15 +19,43 @@ std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend, const secu
   const engine::Storage& storage = engine.storage();
   add("normd_ready", "1 while calls are welcome.", ready);
   add("normd_queued_bytes", "Input bytes of the calls that are waiting or running.",
-      engine.queued_bytes());
+      engine.queued().used());
   add("normd_inflight_bytes", "Input and output bytes of calls whose replies are not yet read.",
-      engine.inflight_bytes());
+      engine.inflight().used());
   add("normd_waiting_calls", "Calls that wait for an arrival slot.", backend.gate.waiting());
   add("normd_streams", "Open call streams, uploads and downloads.", backend.streams.used());
   add("normd_handles", "Resident tensors.", storage.residents().handles());
   add("normd_resident_bytes", "The memory of resident tensors.", storage.residents().bytes());
-  add("normd_resident_capacity_bytes", "Their quota.", engine.options().store.max_resident_bytes);
+  add("normd_resident_capacity_bytes", "Their quota, on all devices together.",
+      engine.options().store.max_resident_bytes * engine.devices().size());
   add("normd_regions", "Registered regions.", storage.regions().count());
+  add("normd_planning_calls", "Calls that wait for their plan to be made.", engine.planning());
+  const rpc::Connections::Counts counts = connections.counts();
+  for (const auto& [state, count] :
+       {std::pair("anonymous", counts.anonymous), {"authenticated", counts.authenticated}})
+    add("normd_connections", "Open connections to --listen.", count, {{"state", state}});
+  add("normd_closed_connections_total", "Anonymous connections that were closed to make room.",
+      counts.closed_for_room);
+  add("normd_dropped_log_lines_total", "Lines that standard error did not take in time.",
+      log::DroppedLines());
+
+  std::map<std::string, AmountByIdentity> held = {{"pools", engine.pool_bytes()}};
+  engine.queued().AddHolders(held["queued"]);
+  engine.inflight().AddHolders(held["inflight"]);
+  storage.regions().bytes().AddHolders(held["regions"]);
+  for (const device::Device* device : engine.devices()) {
+    const Budget& resident = storage.residents().bytes_on(*device);
+    resident.AddHolders(held["resident"]);
+    add("normd_device_resident_bytes", "The memory of one device's resident tensors.",
+        resident.used(), {{"device", device->name}});
+  }
+  for (const auto& [memory, amounts] : held) {
+    for (const auto& [identity, bytes] : amounts) {
+      add("normd_identity_held_bytes", "What an identity holds of each limit on memory.", bytes,
+          {{"identity", backend.metrics.ForIdentity(identity).label()}, {"memory", memory}});
+    }
+  }
+
   const auto add_reload = [&](const char* files, bool stale) {
     add("normd_reload_failed", "1 while changed files are refused and their old contents apply.",
         stale, {{"files", files}});

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "server/rpc/backend.h"
+#include "server/rpc/transport/connections.h"
 #include "server/security/tls.h"
 #include "server/telemetry/metrics.h"
 #include "server/telemetry/nvml.h"
@@ -11,8 +12,9 @@
 namespace normd {
 
 // The state of the server at this moment.
-std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend, const security::Tls* tls,
-                                         bool ready, const Nvml& nvml);
+std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend,
+                                         const rpc::Connections& connections,
+                                         const security::Tls* tls, bool ready, const Nvml& nvml);
 
 }  // namespace normd
 

@@ -2,18 +2,19 @@
 
 namespace normd::rpc {
 
-engine::Engine::Ticket Submit(const Call& call, Time started, Time deadline,
+engine::Engine::Ticket Submit(const std::shared_ptr<const Call>& call, Metrics::Method& method,
+                              Time started, Time deadline,
                               absl::FunctionRef<absl::Status(Decoded&)> decode, Deliver deliver) {
   const Time arrived = Now();
-  Backend& backend = call.backend();
+  Backend& backend = call->backend();
   Decoded decoded;
   const absl::Status status = Contained([&] { return decode(decoded); });
   engine::Request& request = decoded.request;
   request.deadline = deadline;
-  request.identity = call.identity();
-  if (request.sync) request.sync->identity = call.identity();
+  request.caller = call->caller();
+  if (request.sync) request.sync->identity = call->identity();
 
-  auto done = [&metrics = backend.metrics, started, arrived, kind = decoded.kind,
+  auto done = [call, &method, started, arrived, kind = decoded.kind,
                encode = std::move(decoded.encode),
                deliver = std::move(deliver)](absl::StatusOr<engine::Reply> reply) {
     const Time ran = Now();
@@ -22,10 +23,16 @@ engine::Engine::Ticket Submit(const Call& call, Time started, Time deadline,
       return Encoded{encode(*reply, reply->timing.admitted - arrived), std::move(reply->lease)};
     });
     const Time ended = Now();
+    Metrics& metrics = call->backend().metrics;
     if (encoded.ok()) {
       const engine::Timing& timing = reply->timing;
-      metrics.ObserveStages({arrived - started, timing.admitted - arrived, timing.queue,
-                             timing.gather, timing.run, ended - ran});
+      const Metrics::Stages stages = {arrived - started, timing.admitted - arrived,
+                                      timing.queue,      timing.gather,
+                                      timing.run,        ended - ran};
+      const Problem& problem = reply->plan->phases.back();
+      metrics.ObserveStages(stages);
+      method.Observe(problem.kind(), problem.spec(kX).Bytes(), ended - started);
+      call->ReportIfSlow(method, *reply, stages);
     }
     metrics.ObserveCall(ended - started);
     deliver(kind, std::move(encoded));

@@ -21,7 +21,8 @@ struct Encoded {
 using Deliver = std::function<void(std::optional<Kind>, absl::StatusOr<Encoded>)>;
 
 // `started` is when the request began to arrive.
-engine::Engine::Ticket Submit(const Call& call, Time started, Time deadline,
+engine::Engine::Ticket Submit(const std::shared_ptr<const Call>& call, Metrics::Method& method,
+                              Time started, Time deadline,
                               absl::FunctionRef<absl::Status(Decoded&)> decode, Deliver deliver);
 
 // UpdateLocks a failed allocation into this call's error alone.

@@ -12,13 +12,6 @@
 namespace normd::rpc {
 namespace {
 
-// Everything that a request's payloads may point into.
-struct RequestData {
-  std::shared_ptr<const void> message;
-  wire::Payloads payloads;
-  std::list<std::string> made;
-};
-
 absl::StatusOr<std::string> PackValues(const v1::Tensor& tensor, const TensorSpec& spec,
                                        const char* name) {
   NORMD_RETURN_IF_ERROR(spec.Validate(name));
@@ -56,7 +49,7 @@ absl::StatusOr<bool> DecodeInput(const google::protobuf::Message& message, Opera
   const char* name = Name(operand);
   engine::Payload& payload = request.payloads[operand];
   payload = std::move(data.payloads.by_field[wire::FindField(message, operand)->number()]);
-  if (!tensor->data().empty()) payload = {tensor->data()};
+  if (!tensor->data().empty()) payload = {data.made.emplace_back(tensor->data())};
   const bool typed = tensor->dtype() != v1::DATA_TYPE_UNSPECIFIED;
   const bool held = !tensor->handle().empty();
   if (!held && !tensor->has_region()) {
@@ -174,9 +167,9 @@ grpc::ByteBuffer EncodeAs(const engine::Reply& reply, bool as_values,
 }
 
 template <typename Response, typename Message>
-absl::Status DecodeAs(const Message& message, RequestData held, Decoded& decoded) {
+absl::Status DecodeAs(const Message& message, wire::Payloads payloads, Decoded& decoded) {
   engine::Request& request = decoded.request;
-  const auto data = std::make_shared<RequestData>(std::move(held));
+  const auto data = std::make_shared<RequestData>(RequestData{std::move(payloads)});
   request.lease = data;
   if constexpr (requires { message.sync(); }) {
     const v1::Sync& sync = message.sync();
@@ -206,6 +199,7 @@ absl::Status DecodeAs(const Message& message, RequestData held, Decoded& decoded
   if constexpr (requires { message.gradient_sums(); }) {
     NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalSums, message.gradient_sums(), data->made, request));
   }
+  request.leased_bytes = data->bytes();
   if (as_values) request.encoded_element_bytes = sizeof(double);
   decoded.encode = [as_values](const engine::Reply& reply, Duration decode_time) {
     return EncodeAs<Response>(reply, as_values, decode_time);
@@ -215,9 +209,9 @@ absl::Status DecodeAs(const Message& message, RequestData held, Decoded& decoded
 
 template <typename Request, typename Response>
 absl::Status DecodeBytes(const grpc::ByteBuffer& buffer, Decoded& decoded) {
-  const auto message = std::make_shared<Request>();
-  NORMD_ASSIGN_OR_RETURN(wire::Payloads payloads, wire::Parse(buffer, *message));
-  return DecodeAs<Response>(*message, {message, std::move(payloads)}, decoded);
+  Request message;
+  NORMD_ASSIGN_OR_RETURN(wire::Payloads payloads, wire::Parse(buffer, message));
+  return DecodeAs<Response>(message, std::move(payloads), decoded);
 }
 
 }  // namespace
@@ -232,16 +226,20 @@ absl::Status Decode(Pass pass, const grpc::ByteBuffer& message, Decoded& decoded
   return kDecoders[static_cast<size_t>(pass)](message, decoded);
 }
 
-absl::Status Decode(const v1::ForwardRequest& message, std::shared_ptr<const void> lease,
-                    Decoded& decoded) {
-  decoded.request.spec.pass = Pass::kForward;
-  return DecodeAs<v1::ForwardResponse>(message, {std::move(lease)}, decoded);
+absl::Status Decode(const v1::StreamCall& call, Decoded& decoded) {
+  if (!(call.timeout_seconds() >= 0))
+    return Invalid("timeout_seconds is ", call.timeout_seconds(), "; expected at least 0");
+  decoded.request.spec.pass = call.has_backward() ? Pass::kBackward : Pass::kForward;
+  if (call.has_forward()) return DecodeAs<v1::ForwardResponse>(call.forward(), {}, decoded);
+  if (call.has_backward()) return DecodeAs<v1::BackwardResponse>(call.backward(), {}, decoded);
+  return Invalid("the call has no request; expected forward or backward");
 }
 
-absl::Status Decode(const v1::BackwardRequest& message, std::shared_ptr<const void> lease,
-                    Decoded& decoded) {
-  decoded.request.spec.pass = Pass::kBackward;
-  return DecodeAs<v1::BackwardResponse>(message, {std::move(lease)}, decoded);
+size_t RequestData::bytes() const {
+  size_t total = 0;
+  for (const grpc::Slice& slice : payloads.slices) total += slice.size();
+  for (const std::string& one : made) total += one.size();
+  return total;
 }
 
 absl::StatusOr<TensorSpec> DecodeTensor(const v1::Tensor& tensor, const char* name,

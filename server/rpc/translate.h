@@ -11,8 +11,18 @@
 
 #include "normd/v1/service.pb.h"
 #include "server/engine/request.h"
+#include "wire/codec.h"
 
 namespace normd::rpc {
+
+// All that a request's payloads point into. The parsed message is no part of it, because that can
+// be many times the size of its encoding, which is what the call is charged for.
+struct RequestData {
+  wire::Payloads payloads;
+  std::list<std::string> made;
+
+  size_t bytes() const;
+};
 
 struct Decoded {
   engine::Request request;
@@ -25,11 +35,8 @@ struct Decoded {
 
 // The request's payloads are views of `message`, whose slices its lease holds.
 absl::Status Decode(Pass pass, const grpc::ByteBuffer& message, Decoded& decoded);
-// Likewise for a message that is already parsed, which `lease` holds.
-absl::Status Decode(const v1::ForwardRequest& message, std::shared_ptr<const void> lease,
-                    Decoded& decoded);
-absl::Status Decode(const v1::BackwardRequest& message, std::shared_ptr<const void> lease,
-                    Decoded& decoded);
+// The request holds copies of the call's tensors, and nothing of the message that carried it.
+absl::Status Decode(const v1::StreamCall& call, Decoded& decoded);
 
 // `payload` is the tensor's data. If it has values instead, they are packed into `made`.
 absl::StatusOr<TensorSpec> DecodeTensor(const v1::Tensor& tensor, const char* name,

@@ -17,12 +17,8 @@ void UnaryCall::Answer(const absl::Status& status, const google::protobuf::Messa
 }
 
 void UnaryCall::Run(absl::FunctionRef<absl::Status(Decoded&)> decode) {
-  const auto charged = [&](Decoded& decoded) {
-    decoded.request.leased_bytes = message_.Length();
-    return decode(decoded);
-  };
   const engine::Engine::Ticket ticket =
-      Submit(*this, started(), deadline(), charged,
+      Submit(Self(this), method(), started(), deadline(), decode,
              [self = Self(this)](std::optional<Kind> kind, absl::StatusOr<Encoded> reply) {
                self->kind_ = kind;
                if (!reply.ok()) return self->End(reply.status());

@@ -27,7 +27,7 @@ class UnaryCall : public GatedCall {
   void Run(absl::FunctionRef<absl::Status(Decoded&)> decode);
 
  private:
-  void Begin() override { ReadGated(); }
+  void OnStart() override { ReadGated(); }
   void OnMessage(const absl::Status& status) override;
   void OnCancel() override;
 

@@ -14,18 +14,19 @@ absl::Status Unknown(const std::string& name) {
 
 }  // namespace
 
-Regions::Regions(const Options& options, Clock clock)
+Regions::Regions(const Options& options, double identity_share, Clock clock)
     : options_(options),
       clock_(std::move(clock)),
-      slots_("--max-regions", options.max_regions),
-      bytes_("--max-region-bytes", options.max_region_bytes) {}
+      slots_("--max-regions", options.max_regions, identity_share),
+      bytes_("--max-region-bytes", options.max_region_bytes, identity_share) {}
 
 absl::StatusOr<RegionPtr> Regions::Register(const std::string& identity, RegionSpec spec,
                                             device::Device& device) {
   if (spec.name.empty() || spec.name.size() > 128)
     return Invalid("name has ", spec.name.size(), " bytes; expected 1 to 128");
+  late_.Run();
   auto region = std::make_shared<Region>();
-  NORMD_ASSIGN_OR_RETURN(region->slot, slots_.Take(1));
+  NORMD_ASSIGN_OR_RETURN(region->slot, slots_.Take(identity, 1));
   int64_t whole = 0;
   if (spec.shared_memory) {
     NORMD_ASSIGN_OR_RETURN(region->file,
@@ -48,7 +49,7 @@ absl::StatusOr<RegionPtr> Regions::Register(const std::string& identity, RegionS
   }
   if (spec.size == 0) spec.size = whole - spec.offset;
   if (region->file) {
-    NORMD_ASSIGN_OR_RETURN(region->bytes, bytes_.Take(spec.size));
+    NORMD_ASSIGN_OR_RETURN(region->bytes, bytes_.Take(identity, spec.size));
     region->file->Share(spec.offset, spec.size, device.device_pool ? &device : nullptr);
   }
   region->spec = spec;
@@ -61,18 +62,21 @@ absl::StatusOr<RegionPtr> Regions::Register(const std::string& identity, RegionS
     if (same && key.first != identity)
       return absl::PermissionDeniedError("another identity has registered this memory");
   }
-  if (!entries_.try_emplace({identity, spec.name}, Entry{region, clock_() + options_.region_ttl})
+  if (!entries_
+           .try_emplace({identity, spec.name},
+                        Entry{late_.Wrap(region), clock_() + options_.region_ttl})
            .second)
     return absl::AlreadyExistsError(
         absl::StrCat("region ", Quote(spec.name), " is already registered"));
   return region;
 }
 
-// Here and below, regions are let go only after the lock is.
 absl::Status Regions::Unregister(const std::string& identity, const std::string& name) {
-  NORMD_ASSIGN_OR_RETURN(const RegionPtr region, Find(identity, name));
-  const MutexLock lock(mutex_);
-  entries_.erase({identity, name});
+  {
+    const MutexLock lock(mutex_);
+    if (entries_.erase({identity, name}) == 0) return Unknown(name);
+  }
+  late_.Run();
   return absl::OkStatus();
 }
 
@@ -94,12 +98,12 @@ std::vector<RegionPtr> Regions::List(const std::string& identity) const {
 }
 
 void Regions::Expire() {
-  std::vector<RegionPtr> expired;
   const Time now = clock_();
-  const MutexLock lock(mutex_);
-  std::erase_if(entries_, [&](const auto& entry) {
-    return entry.second.expires <= now && expired.emplace_back(entry.second.region);
-  });
+  {
+    const MutexLock lock(mutex_);
+    std::erase_if(entries_, [&](const auto& entry) { return entry.second.expires <= now; });
+  }
+  late_.Run();
 }
 
 }  // namespace normd::store

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "server/base/budget.h"
+#include "server/store/late_release.h"
 #include "server/store/options.h"
 #include "server/store/shared_file.h"
 
@@ -36,11 +37,11 @@ struct Region {
 
 using RegionPtr = std::shared_ptr<const Region>;
 
-// Same-host memory by identity and name. Thread-safe. Registering a region, and
-// letting go of one, can take tens of milliseconds.
+// Same-host memory by identity and name. Thread-safe. Register, Unregister and Expire can take tens
+// of milliseconds.
 class Regions {
  public:
-  Regions(const Options& options, Clock clock);
+  Regions(const Options& options, double identity_share, Clock clock);
 
   // `device` opens the IPC handle, or pins the file.
   absl::StatusOr<RegionPtr> Register(const std::string& identity, RegionSpec spec,
@@ -52,6 +53,7 @@ class Regions {
   void Expire();
 
   size_t count() const { return slots_.used(); }
+  const Budget& bytes() const { return bytes_; }
 
  private:
   struct Entry {
@@ -63,6 +65,7 @@ class Regions {
   const Clock clock_;
   Budget slots_;
   Budget bytes_;
+  LateRelease late_;
   mutable Mutex mutex_;
   std::map<std::pair<std::string, std::string>, Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };

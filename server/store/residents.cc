@@ -32,27 +32,49 @@ absl::Status Unknown(absl::string_view field) {
 
 }  // namespace
 
-Residents::Residents(const Options& options, Clock clock)
+Residents::Residents(const Options& options, double identity_share,
+                     const std::vector<device::Device*>& devices, Clock clock)
     : max_ttl_(options.handle_ttl),
       clock_(std::move(clock)),
-      slots_("--max-handles", options.max_handles),
-      bytes_("--max-resident-bytes", options.max_resident_bytes) {}
-
-absl::StatusOr<device::Block> Residents::Allocate(device::Device& device, size_t bytes) {
-  NORMD_ASSIGN_OR_RETURN(Charge charge, bytes_.Take(bytes));
-  NORMD_ASSIGN_OR_RETURN(const device::Block memory, device.Allocate(bytes));
-  return device::Block(Together(memory, std::move(charge)), memory.get());
+      slots_("--max-handles", options.max_handles, identity_share) {
+  for (const device::Device* device : devices)
+    bytes_.try_emplace(device, "--max-resident-bytes", options.max_resident_bytes, identity_share);
 }
 
-absl::StatusOr<Residents::Draft> Residents::Begin(const TensorSpec& spec, device::Device& device,
+size_t Residents::bytes() const {
+  size_t total = 0;
+  for (const auto& [device, budget] : bytes_) total += budget.used();
+  return total;
+}
+
+absl::Status Residents::Allocate(Draft& draft) {
+  // What the quota has already given back must be free before it is used again.
+  late_.Run();
+  NORMD_ASSIGN_OR_RETURN(const device::Block memory,
+                         draft.tensor.device->Allocate(draft.tensor.spec.Bytes()));
+  draft.tensor.memory = {Together(late_.Wrap(memory), std::move(draft.bytes)), memory.get()};
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Residents::Draft> Residents::BeginUpdate(const std::string& identity,
+                                                        const TensorSpec& spec,
+                                                        device::Device& device) {
+  Draft draft{{spec, &device}};
+  NORMD_ASSIGN_OR_RETURN(draft.bytes, bytes_.at(&device).Take(identity, spec.Bytes()));
+  return draft;
+}
+
+absl::StatusOr<Residents::Draft> Residents::Begin(const std::string& identity,
+                                                  const TensorSpec& spec, device::Device& device,
                                                   double ttl_seconds) {
   if (!(ttl_seconds >= 0 && ttl_seconds <= Seconds(max_ttl_))) {
     return Invalid("keep.ttl_seconds is ", ttl_seconds, "; expected 0 to --handle-ttl, ",
                    Seconds(max_ttl_));
   }
-  Draft draft{{spec, &device}, ttl_seconds > 0 ? FromSeconds(ttl_seconds) : max_ttl_};
-  NORMD_ASSIGN_OR_RETURN(draft.slot, slots_.Take(1));
-  NORMD_ASSIGN_OR_RETURN(draft.tensor.memory, Allocate(device, spec.Bytes()));
+  NORMD_ASSIGN_OR_RETURN(Charge slot, slots_.Take(identity, 1));
+  NORMD_ASSIGN_OR_RETURN(Draft draft, BeginUpdate(identity, spec, device));
+  draft.ttl = ttl_seconds > 0 ? FromSeconds(ttl_seconds) : max_ttl_;
+  draft.slot = std::move(slot);
   return draft;
 }
 
@@ -103,6 +125,7 @@ absl::Status Residents::Delete(const std::string& identity, const std::string& h
 }
 
 void Residents::Expire() {
+  late_.Run();
   std::vector<EntryPtr> expired;
   const Time now = clock_();
   const MutexLock lock(mutex_);

@@ -1,6 +1,7 @@
 #ifndef SERVER_STORE_RESIDENTS_H_
 #define SERVER_STORE_RESIDENTS_H_
 
+#include <map>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -9,6 +10,7 @@
 #include "server/base/budget.h"
 #include "server/base/mutex.h"
 #include "server/device/device.h"
+#include "server/store/late_release.h"
 #include "server/store/options.h"
 
 namespace normd::store {
@@ -28,19 +30,25 @@ class Residents {
   struct Entry;
   using EntryPtr = std::shared_ptr<Entry>;
 
-  // Memory and a place in the quota, which nobody else can see yet.
+  // A tensor that has its place in the quotas, and that nobody else can see yet.
   struct Draft {
     Resident tensor;
     Duration ttl{};
     Charge slot;
+    Charge bytes;
   };
 
-  Residents(const Options& options, Clock clock);
+  Residents(const Options& options, double identity_share,
+            const std::vector<device::Device*>& devices, Clock clock);
 
-  // `ttl_seconds` is the caller's, with 0 for the default.
-  absl::StatusOr<Draft> Begin(const TensorSpec& spec, device::Device& device, double ttl_seconds);
-  // Memory within the quota, for Replace.
-  absl::StatusOr<device::Block> Allocate(device::Device& device, size_t bytes);
+  // A draft for Publish. `ttl_seconds` is the caller's, with 0 for the default.
+  absl::StatusOr<Draft> Begin(const std::string& identity, const TensorSpec& spec,
+                              device::Device& device, double ttl_seconds);
+  // A draft whose memory is for Replace.
+  absl::StatusOr<Draft> BeginUpdate(const std::string& identity, const TensorSpec& spec,
+                                    device::Device& device);
+  // Gives a draft its memory. Only this and Expire wait for the device.
+  absl::Status Allocate(Draft& draft);
   // Returns the new handle. Every byte must have been written.
   std::string Publish(const std::string& identity, Draft draft);
 
@@ -55,16 +63,19 @@ class Residents {
   void Expire();
 
   size_t handles() const { return slots_.used(); }
-  size_t bytes() const { return bytes_.used(); }
+  size_t bytes() const;
+  const Budget& bytes_on(const device::Device& device) const { return bytes_.at(&device); }
 
  private:
   const Duration max_ttl_;
   const Clock clock_;
   Budget slots_;
-  Budget bytes_;
+  std::map<const device::Device*, Budget> bytes_;
+  LateRelease late_;
   mutable Mutex mutex_;  // Also guards every Entry.
   std::unordered_map<std::string, EntryPtr> entries_ ABSL_GUARDED_BY(mutex_);
-  Time next_expiry_ ABSL_GUARDED_BY(mutex_) = Time::max();  // Never late.
+  // No entry expires before this.
+  Time next_expiry_ ABSL_GUARDED_BY(mutex_) = Time::max();
 };
 
 }  // namespace normd::store

@@ -82,7 +82,23 @@ absl::Status SharedFile::Read(size_t offset, size_t bytes, char* to) const {
   return absl::OkStatus();
 }
 
-absl::Status SharedFile::Write(size_t offset, size_t bytes, const char* from) const {
+SharedFile::Stamp SharedFile::ReadStamp() const {
+  struct stat now{};
+  if (fstat(descriptor_, &now) != 0) return std::nullopt;
+  return Stamp(std::in_place, now.st_ctim.tv_sec, now.st_ctim.tv_nsec);
+}
+
+absl::Status SharedFile::Write(size_t offset, size_t bytes, const char* from) {
+  if (gpu_ == nullptr) return WriteAll(offset, bytes, from);
+  // A write changes the stamp but replaces no page, so it is no reason to pin the file again.
+  const MutexLock lock(mutex_);
+  const bool current = stamp_ == ReadStamp();
+  absl::Status status = WriteAll(offset, bytes, from);
+  if (current) stamp_ = ReadStamp();
+  return status;
+}
+
+absl::Status SharedFile::WriteAll(size_t offset, size_t bytes, const char* from) const {
   for (size_t done = 0; done < bytes;) {
     const ssize_t put =
         pwrite(descriptor_, from + done, bytes - done, static_cast<off_t>(offset + done));
@@ -97,11 +113,10 @@ absl::Status SharedFile::Write(size_t offset, size_t bytes, const char* from) co
 }
 
 device::Block SharedFile::Pinned(size_t offset) {
-  struct stat now{};
-  if (gpu_ == nullptr || fstat(descriptor_, &now) != 0 || static_cast<size_t>(now.st_size) < end_)
-    return nullptr;
-  const std::pair<int64_t, int64_t> stamp(now.st_ctim.tv_sec, now.st_ctim.tv_nsec);
+  if (gpu_ == nullptr) return nullptr;
   const MutexLock lock(mutex_);
+  const Stamp stamp = ReadStamp();
+  if (!stamp || !CheckReaches(end_).ok()) return nullptr;
   // A file that shrank and grew again has new pages, and the pinned ones are stale.
   if (std::exchange(stamp_, stamp) != stamp) {
     pinned_ = nullptr;
@@ -112,7 +127,7 @@ device::Block SharedFile::Pinned(size_t offset) {
     pinned_ = gpu_->Pin(
         {static_cast<char*>(start), [bytes](char* memory) { munmap(memory, bytes); }}, bytes);
     // Pinning touches the pages, which may itself count as a change.
-    if (fstat(descriptor_, &now) == 0) stamp_.emplace(now.st_ctim.tv_sec, now.st_ctim.tv_nsec);
+    stamp_ = ReadStamp();
   }
   return pinned_ ? device::Block(pinned_, pinned_.get() + (offset - begin_)) : nullptr;
 }

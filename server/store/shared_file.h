@@ -33,14 +33,19 @@ class SharedFile {
   // Offsets are from the start of the file.
   absl::Status CheckReaches(size_t end) const;
   absl::Status Read(size_t offset, size_t bytes, char* to) const;
-  absl::Status Write(size_t offset, size_t bytes, const char* from) const;
+  absl::Status Write(size_t offset, size_t bytes, const char* from);
   // For a GPU's copies alone. Null if the pages cannot be pinned.
   device::Block Pinned(size_t offset);
 
  private:
   SharedFile(int descriptor, std::string_view name) : descriptor_(descriptor), name_(name) {}
 
+  // The time of the file's last change.
+  using Stamp = std::optional<std::pair<int64_t, int64_t>>;
+
   absl::Status Shrunk() const;
+  Stamp ReadStamp() const;
+  absl::Status WriteAll(size_t offset, size_t bytes, const char* from) const;
 
   const int descriptor_;
   const std::string name_;
@@ -50,8 +55,8 @@ class SharedFile {
   device::Device* gpu_ = nullptr;
   Mutex mutex_;
   device::Block pinned_ ABSL_GUARDED_BY(mutex_);
-  // The file's time of change when it was pinned.
-  std::optional<std::pair<int64_t, int64_t>> stamp_ ABSL_GUARDED_BY(mutex_);
+  // While the file has this stamp, the pinned pages are its own.
+  Stamp stamp_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace normd::store

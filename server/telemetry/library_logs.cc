@@ -20,6 +20,7 @@ void Relay(std::string_view text, bool fatal) {
   static auto& limit = *new RateLimit();
   if (fatal || limit.Allow(Now()))
     Write(fatal ? Level::critical : Level::warn, "from gRPC or protobuf", {{"text", text}});
+  if (fatal) Flush();
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "server/telemetry/log.h"
 
+#include <spdlog/async.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
 
@@ -11,6 +12,7 @@ namespace normd::log {
 namespace {
 
 constexpr int64_t kLinesPerSecond = 20;
+constexpr size_t kQueuedLines = 256;
 
 bool as_json = false;
 
@@ -24,12 +26,29 @@ std::string Quoted(std::string_view text) {
 
 void Configure(bool json, Level level) {
   as_json = json;
-  spdlog::set_default_logger(
-      std::make_shared<spdlog::logger>("normd", std::make_shared<spdlog::sinks::stderr_sink_mt>()));
+  spdlog::init_thread_pool(kQueuedLines, 1);
+  spdlog::set_default_logger(std::make_shared<spdlog::async_logger>(
+      "normd", std::make_shared<spdlog::sinks::stderr_sink_mt>(), spdlog::thread_pool(),
+      spdlog::async_overflow_policy::overrun_oldest));
   if (json)
     spdlog::set_pattern(R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%v})",
                         spdlog::pattern_time_type::utc);
   spdlog::set_level(level);
+}
+
+void Flush() {
+  const auto queue = spdlog::thread_pool();
+  if (queue == nullptr) return;
+  // This is queued behind the last line, so the queue is empty only once that has been written.
+  spdlog::default_logger()->flush();
+  const Time limit = Now() + std::chrono::milliseconds(200);
+  while (queue->queue_size() > 0 && Now() < limit)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+size_t DroppedLines() {
+  const auto queue = spdlog::thread_pool();
+  return queue ? queue->overrun_counter() : 0;
 }
 
 bool Enabled(Level level) { return spdlog::should_log(level); }

@@ -17,12 +17,16 @@ namespace normd::log {
 using Level = spdlog::level::level_enum;
 using Fields = std::initializer_list<std::pair<std::string_view, std::string_view>>;
 
-// To standard error. Call it before any thread starts.
+// Starts the thread that writes to standard error. Call it while nothing else logs.
 void Configure(bool json, Level level);
 // Sends the lines of gRPC and protobuf here too. Call it once.
 void CaptureLibraries();
+// Waits a moment for the lines so far to be written, and no longer if nobody is reading them.
+void Flush();
+// The lines that were dropped because standard error did not take them in time.
+size_t DroppedLines();
 bool Enabled(Level level);
-// One line, whatever the fields hold.
+// One line, whatever the fields hold. This never waits for standard error.
 void Write(Level level, std::string_view message, Fields fields = {});
 
 inline void Info(std::string_view message, Fields fields = {}) {

@@ -1,12 +1,13 @@
 #include "server/telemetry/metrics.h"
 
 #include <prometheus/counter.h>
-#include <prometheus/exposer.h>
 #include <prometheus/gauge.h>
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
+#include <prometheus/summary.h>
+#include <prometheus/text_serializer.h>
 
-#include "absl/strings/match.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 
 namespace normd {
@@ -20,35 +21,12 @@ Buckets LatencyBuckets() {
           0.025, 0.05,   0.1,  0.25, 0.5,    1,    2.5,  5,      10};
 }
 
+prometheus::Counter& AddCounter(prometheus::Registry& registry, const char* name, const char* help,
+                                const prometheus::Labels& labels = {}) {
+  return prometheus::BuildCounter().Name(name).Help(help).Register(registry).Add(labels);
+}
+
 }  // namespace
-
-class Metrics::Gauges : public prometheus::Collectable {
- public:
-  explicit Gauges(Sampler sampler) : sampler_(std::move(sampler)) {}
-
-  std::vector<prometheus::MetricFamily> Collect() const override {
-    prometheus::Registry registry;
-    const MutexLock lock(mutex_);
-    for (const Gauge& gauge : sampler_ ? sampler_() : std::vector<Gauge>()) {
-      prometheus::BuildGauge()
-          .Name(gauge.name)
-          .Help(gauge.help)
-          .Register(registry)
-          .Add(gauge.labels)
-          .Increment(gauge.value);
-    }
-    return registry.Collect();
-  }
-
-  void Stop() {
-    const MutexLock lock(mutex_);
-    sampler_ = nullptr;
-  }
-
- private:
-  mutable Mutex mutex_;
-  Sampler sampler_ ABSL_GUARDED_BY(mutex_);
-};
 
 Metrics::Metrics()
     : registry_(std::make_shared<prometheus::Registry>()),
@@ -56,11 +34,12 @@ Metrics::Metrics()
                  .Name("normd_requests_total")
                  .Help("Calls that have ended.")
                  .Register(*registry_)),
-      aborted_(prometheus::BuildCounter()
-                   .Name("normd_aborted_calls_total")
-                   .Help("Calls that the server cut off, as for a reply that was not read.")
-                   .Register(*registry_)
-                   .Add({})),
+      durations_(BuildHistogram()
+                     .Name("normd_call_duration_seconds")
+                     .Help("The time of successful tensor calls, by the size of x.")
+                     .Register(*registry_)),
+      aborted_(AddCounter(*registry_, "normd_aborted_calls_total",
+                          "Calls that the server cut off, as for a reply that was not read.")),
       call_duration_(
           BuildHistogram()
               .Name("normd_request_duration_seconds")
@@ -72,6 +51,12 @@ Metrics::Metrics()
                       .Help("Calls that shared one set of copies and launches.")
                       .Register(*registry_)
                       .Add({}, Buckets{1, 2, 4, 8, 16, 32, 64, 128, 256})) {
+  scrape_time_ =
+      &prometheus::BuildSummary()
+           .Name("exposer_request_latencies")
+           .Help("The microseconds that scrapes took.")
+           .Register(*registry_)
+           .Add({}, prometheus::Summary::Quantiles{{0.5, 0.05}, {0.9, 0.01}, {0.99, 0.001}});
   auto& stages = BuildHistogram()
                      .Name("normd_stage_duration_seconds")
                      .Help("What successful calls spent their time on.")
@@ -84,41 +69,97 @@ Metrics::Metrics()
 
 Metrics::~Metrics() = default;
 
-absl::StatusOr<int> Metrics::Serve(const std::string& address, Sampler sampler) {
-  gauges_ = std::make_shared<Gauges>(std::move(sampler));
-  try {
-    // The HTTP server takes only numeric hosts.
-    const std::string numeric =
-        absl::StartsWith(address, "localhost:") ? "127.0.0.1" + address.substr(9) : address;
-    exposer_ = std::make_unique<prometheus::Exposer>(numeric, 2);
-    exposer_->RegisterCollectable(registry_);
-    exposer_->RegisterCollectable(gauges_);
-    return exposer_->GetListeningPorts().at(0);
-  } catch (const std::exception&) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot serve metrics on ", address,
-                     ": the port is busy, or the address is not this machine's"));
+std::string Metrics::Render(const std::vector<Gauge>& gauges) {
+  const Time began = Now();
+  auto& scrapes = AddCounter(*registry_, "exposer_scrapes_total", "Scrapes before this one.");
+  auto& bytes =
+      AddCounter(*registry_, "exposer_transferred_bytes_total", "The bytes of those scrapes.");
+  prometheus::Registry sampled;
+  for (const Gauge& gauge : gauges) {
+    if (std::string_view(gauge.name).ends_with("_total")) {
+      AddCounter(sampled, gauge.name, gauge.help, gauge.labels).Increment(gauge.value);
+    } else {
+      prometheus::BuildGauge()
+          .Name(gauge.name)
+          .Help(gauge.help)
+          .Register(sampled)
+          .Add(gauge.labels)
+          .Increment(gauge.value);
+    }
   }
+  const prometheus::TextSerializer text;
+  std::string page = text.Serialize(registry_->Collect()) + text.Serialize(sampled.Collect());
+  scrapes.Increment();
+  bytes.Increment(static_cast<double>(page.size()));
+  scrape_time_->Observe(Seconds(Now() - began) * 1e6);
+  return page;
 }
 
-void Metrics::StopSampling() {
-  if (gauges_) gauges_->Stop();
+Metrics::Identity& Metrics::ForIdentity(const std::string& identity) {
+  const MutexLock lock(mutex_);
+  if (const auto found = identities_.find(identity); found != identities_.end())
+    return found->second;
+  if (identities_.size() == kMostIdentities)
+    return others_ ? *others_ : others_.emplace("(other)", *registry_);
+  // A certificate's names may hold any bytes, and a label must be UTF-8.
+  const std::string label =
+      identity.empty() ? "(anyone)" : absl::CHexEscape(identity.substr(0, 128));
+  return identities_.try_emplace(identity, label, *registry_).first->second;
 }
+
+Metrics::Identity::Identity(std::string label, prometheus::Registry& registry)
+    : label_(std::move(label)),
+      calls_(AddCounter(registry, "normd_identity_calls_total", "Calls that have ended.",
+                        {{"identity", label_}})),
+      refused_(AddCounter(registry, "normd_identity_refused_calls_total",
+                          "Calls that passed a limit.", {{"identity", label_}})),
+      received_(AddCounter(registry, "normd_identity_received_bytes_total",
+                           "The bytes of requests.", {{"identity", label_}})),
+      sent_(AddCounter(registry, "normd_identity_sent_bytes_total", "The bytes of replies.",
+                       {{"identity", label_}})),
+      device_seconds_(
+          AddCounter(registry, "normd_identity_device_seconds_total",
+                     "Time on a device's streams. A batch's time is divided by its calls' work.",
+                     {{"identity", label_}})) {}
+
+void Metrics::Identity::CountCall(absl::StatusCode code) {
+  calls_.Increment();
+  if (code == absl::StatusCode::kResourceExhausted) refused_.Increment();
+}
+
+void Metrics::Identity::CountReceived(size_t bytes) {
+  received_.Increment(static_cast<double>(bytes));
+}
+
+void Metrics::Identity::CountSent(size_t bytes) { sent_.Increment(static_cast<double>(bytes)); }
+
+void Metrics::Identity::CountDeviceTime(Duration time) { device_seconds_.Increment(Seconds(time)); }
 
 Metrics::Method& Metrics::ForMethod(const std::string& name) {
   const MutexLock lock(mutex_);
-  return methods_.try_emplace(name, name, calls_).first->second;
+  return methods_.try_emplace(name, name, *this).first->second;
 }
 
 void Metrics::Method::Count(std::optional<Kind> kind, absl::StatusCode code) {
   auto& slot = counters_.at((kind ? static_cast<size_t>(*kind) + 1 : 0) * kCodes +
                             static_cast<size_t>(code));
   if (slot == nullptr) {
-    slot = &family_.Add({{"method", name_},
-                         {"kind", kind ? Name(*kind) : "none"},
-                         {"code", absl::StatusCodeToString(code)}});
+    slot = &metrics_.calls_.Add({{"method", name_},
+                                 {"kind", kind ? Name(*kind) : "none"},
+                                 {"code", absl::StatusCodeToString(code)}});
   }
   slot.load()->Increment();
+}
+
+void Metrics::Method::Observe(Kind kind, int64_t bytes, Duration duration) {
+  constexpr std::array<const char*, kSizes> kNames = {"64KiB", "1MiB", "16MiB", "larger"};
+  size_t size = 0;
+  for (int64_t most = 64 << 10; bytes > most && size + 1 < kSizes; most *= 16) ++size;
+  auto& slot = durations_.at(static_cast<size_t>(kind) * kSizes + size);
+  if (slot == nullptr)
+    slot = &metrics_.durations_.Add(
+        {{"method", name_}, {"kind", Name(kind)}, {"size", kNames[size]}}, LatencyBuckets());
+  slot.load()->Observe(Seconds(duration));
 }
 
 void Metrics::CountAborted() { aborted_.Increment(); }

@@ -1,6 +1,6 @@
-// Any bytes, as a request to any tensor method: through the decoder, validation,
-// both planners and the CPU's kernels, and out again. The first byte picks the
-// method, and the second how the bytes are cut into slices.
+// Any bytes, as a request to any tensor method, to KServe or to a call stream: through the decoder,
+// validation, both planners and the CPU's kernels, and out again. The first byte picks the method,
+// and the second how the bytes are cut into slices.
 
 #include <cstdlib>
 #include <future>
@@ -24,13 +24,7 @@ engine::Engine& TheEngine() {
   return *engine;
 }
 
-void Serve(int method, const grpc::ByteBuffer& message) {
-  static rpc::inference::Models models;
-  rpc::Decoded decoded;
-  const absl::Status status = method == 4
-                                  ? rpc::inference::Decode(models, message, decoded)
-                                  : rpc::Decode(static_cast<Pass>(method), message, decoded);
-  if (!status.ok()) return;
+void Run(rpc::Decoded& decoded) {
   if (const auto problem = Problem::Create(decoded.request.spec); problem.ok()) {
     constexpr cuda::DeviceInfo kH100{132, 233472, 232448, 2048, 50 << 20, 16, true, true};
     if (!internal::MakeSchedule(problem->form(), kH100, std::nullopt)) std::abort();
@@ -51,6 +45,30 @@ void Serve(int method, const grpc::ByteBuffer& message) {
   answer.wait();
 }
 
+constexpr int kInference = 4;
+constexpr int kCallStream = 5;
+
+void Serve(int method, const grpc::ByteBuffer& message) {
+  if (method == kCallStream) {
+    v1::CallStreamRequest request;
+    if (!wire::ParseWhole(message, request).ok()) return;
+    std::list<rpc::Decoded> calls;
+    for (const v1::StreamCall& call : request.calls()) {
+      if (!rpc::Decode(call, calls.emplace_back()).ok()) calls.pop_back();
+    }
+    // As in the server, the calls outlive their message.
+    request = {};
+    for (rpc::Decoded& call : calls) Run(call);
+    return;
+  }
+  static rpc::inference::Models models;
+  rpc::Decoded decoded;
+  const absl::Status status = method == kInference
+                                  ? rpc::inference::Decode(models, message, decoded)
+                                  : rpc::Decode(static_cast<Pass>(method), message, decoded);
+  if (status.ok()) Run(decoded);
+}
+
 }  // namespace
 }  // namespace normd
 
@@ -60,7 +78,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const size_t step = data[1] + 1;
   for (size_t at = 2; at < size; at += step)
     slices.emplace_back(data + at, std::min(step, size - at));
-  normd::Serve(data[0] % 5, {slices.data(), slices.size()});
+  normd::Serve(data[0] % (normd::kCallStream + 1), {slices.data(), slices.size()});
   normd::TheEngine().Tick();
   return 0;
 }

@@ -1,4 +1,4 @@
-// Writes valid inputs for the two fuzzers into the folders npy/ and wire/ of the current one.
+// Writes valid inputs for the fuzzers into the folders npy/, token/ and wire/ of the current one.
 
 #include <filesystem>
 #include <fstream>
@@ -67,6 +67,7 @@ void SaveInference(const Example& example) {
 int main() {
   using namespace normd;        // NOLINT(google-build-using-namespace)
   using namespace normd::test;  // NOLINT(google-build-using-namespace)
+  Save("token", "\xef\xbb\xbf# tokens\r\nteam s3cret # ci\r\nalone\n");
   for (int seed = 0; seed < 120; ++seed) {
     const Example example = RandomExample(seed, 24, false);
     if (example.spec.pass == Pass::kForward) {
@@ -77,6 +78,11 @@ int main() {
       SaveRequest(3, ToRequest<v1::ComputeGradientSumsRequest>(example));
     }
     SaveInference(example);
+    v1::CallStreamRequest stream;
+    *stream.add_calls()->mutable_forward() = ToRequest<v1::ForwardRequest>(example);
+    *stream.add_calls()->mutable_backward() = ToRequest<v1::BackwardRequest>(example);
+    stream.mutable_calls(0)->set_timeout_seconds(seed);
+    SaveRequest(5, stream);
     const HostTensor& x = example.inputs.at(kX);
     const std::string file = cli::FormatNpy({x.spec, x.bytes});
     Save("npy",

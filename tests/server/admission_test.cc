@@ -34,9 +34,9 @@ TEST_F(AdmissionTest, RepliesCountUntilTheyAreLetGo) {
   EXPECT_THAT(Submit(Sized(1212)).status(), Over("--max-inflight-bytes"));
   const Call second = Submit(Sized(1200));
   EXPECT_OK(second.status());
-  EXPECT_EQ(engine_->inflight_bytes(), options_.max_inflight_bytes);
+  EXPECT_EQ(engine_->inflight().used(), options_.max_inflight_bytes);
   unread.reset();
-  while (engine_->inflight_bytes() > options_.max_inflight_bytes / 2) std::this_thread::yield();
+  while (engine_->inflight().used() > options_.max_inflight_bytes / 2) std::this_thread::yield();
   EXPECT_OK(Submit(Sized(1200)).status());
 }
 

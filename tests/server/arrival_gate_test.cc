@@ -15,10 +15,16 @@ struct RecordingReader : rpc::ArrivalGate::Reader {
 
 class ArrivalGateTest : public testing::Test {
  protected:
-  void Open(const rpc::ArrivalGate::Options& options, const std::string& callers) {
-    gate_.emplace(options, [this] { return now_; });
+  // Each letter is a connection. The capitals are those of a second identity.
+  static Caller From(char letter) {
+    return {letter < 'a' ? "second" : "first", static_cast<uint64_t>(letter)};
+  }
+
+  void Open(const rpc::ArrivalGate::Options& options, const std::string& callers,
+            double share = 1) {
+    gate_.emplace(options, share, [this] { return now_; });
     for (const char caller : callers)
-      gate_->Enter(readers_.emplace_back(new RecordingReader), {caller});
+      gate_->Enter(readers_.emplace_back(new RecordingReader), From(caller));
   }
 
   // What has happened to each reader since the last time.
@@ -38,8 +44,8 @@ class ArrivalGateTest : public testing::Test {
 TEST_F(ArrivalGateTest, SlotsAreCappedForEachCallerAndTimeOut) {
   Open({3, 2, FromSeconds(0.5)}, "aaabbc");
   EXPECT_EQ(After(0), "slot |slot ||slot |||");
-  EXPECT_TRUE(gate_->Withdraw(readers_[5].get()));
-  EXPECT_FALSE(gate_->Withdraw(readers_[0].get()));
+  EXPECT_TRUE(gate_->Withdraw(readers_[5].get(), From('c')));
+  EXPECT_FALSE(gate_->Withdraw(readers_[0].get(), From('a')));
   EXPECT_EQ(After(0.49), "||||||");
   gate_->Leave(readers_[3].get());
   EXPECT_EQ(After(0), "||||slot ||");
@@ -59,6 +65,23 @@ TEST_F(ArrivalGateTest, StalledCallersGiveWayAndWhoeverHoldsLeastGoesFirst) {
 TEST_F(ArrivalGateTest, AFullLineShedsFromTheCallerWithTheMost) {
   Open({.slots = 1, .max_waiting = 3}, "aaaaba");
   EXPECT_EQ(After(0), "slot |||busy ||busy |");
+}
+
+TEST_F(ArrivalGateTest, AnIdentityThatHoldsNoSlotDoesNotWait) {
+  Open({.slots = 2}, "abcdAB");
+  EXPECT_EQ(After(0), "slot |slot |||slot ||");
+  gate_->Leave(readers_[4].get());
+  EXPECT_EQ(After(0), "|||||slot |");
+}
+
+TEST_F(ArrivalGateTest, AFullLineShedsFromTheIdentityWithTheMost) {
+  Open({.slots = 1, .max_waiting = 5}, "abcdeAAA");
+  EXPECT_EQ(After(0), "slot ||||busy |slot |||");
+}
+
+TEST_F(ArrivalGateTest, AnIdentityStaysWithinItsShareOfSlotsAndOfTheLine) {
+  Open({.slots = 4, .max_waiting = 4}, "abcdeAB", 0.5);
+  EXPECT_EQ(After(0), "slot |slot |||busy |slot |slot |");
 }
 
 }  // namespace

@@ -64,7 +64,7 @@ class EngineFixture : public testing::Test {
   Call SubmitBound(Example example, const std::vector<engine::Binding>& bindings,
                    const std::string& owner = "") {
     for (const engine::Binding& binding : bindings) example.inputs.erase(binding.operand);
-    return Send(example, {.bindings = bindings, .identity = owner});
+    return Send(example, {.bindings = bindings, .caller = {owner}});
   }
 
   Call Send(const Example& example, engine::Request request) {
@@ -80,6 +80,7 @@ class EngineFixture : public testing::Test {
     Call call{promise->get_future()};
     call.ticket = engine_->Submit(std::move(request),
                                   [promise](auto reply) { promise->set_value(std::move(reply)); });
+    while (engine_->planning() > 0) std::this_thread::yield();
     return call;
   }
 

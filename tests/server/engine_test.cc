@@ -22,7 +22,7 @@ TEST_F(EngineTest, WhatWaitsIsBatchedAndGetsTheBitsItGetsAlone) {
     EXPECT_EQ(calls[i].timing().batch_size, 30);
     EXPECT_OK(CheckSameBits(calls[i].outputs(), Submit(example).outputs())) << example.Describe();
   }
-  EXPECT_EQ(engine_->queued_bytes(), 0);
+  EXPECT_EQ(engine_->queued().used(), 0);
 }
 
 TEST_F(EngineTest, ABatchStopsAtItsByteCap) {
@@ -70,7 +70,7 @@ TEST_F(EngineTest, ALargeCallWaitsUntilAReplyGivesMemoryBack) {
 }
 
 TEST_F(EngineTest, EachLimitIsNamed) {
-  options_.max_queued_bytes = 3 << 20;
+  options_.max_queued_bytes = 6 << 20;
   options_.max_message_bytes = 6 << 20;
   Start(1, 9 << 20);
   EXPECT_THAT(Submit(Sized(5 << 20)).status(),
@@ -83,8 +83,8 @@ TEST_F(EngineTest, EachLimitIsNamed) {
   EXPECT_THAT(Submit(broadcast).status(),
               FailsWith(StatusCode::kResourceExhausted, "--max-message-bytes"));
   turnstile_.Close();
-  const Call held = Submit(Sized(2 << 20));
-  EXPECT_THAT(Submit(Sized(2 << 20)).status(),
+  const Call held = Submit(Sized(3 << 20));
+  EXPECT_THAT(Submit(Sized(3 << 20)).status(),
               FailsWith(StatusCode::kResourceExhausted, "--max-queued-bytes"));
   turnstile_.Open();
   EXPECT_OK(held.status());

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
+#include <thread>
 
 #include "server/device/device.h"
 
@@ -57,6 +58,11 @@ struct Faults {
   std::atomic<int> launch_in_batch = -1;
   // Outputs' memory holds this byte before each batch.
   std::atomic<char> poison = 0;
+  // These count what the device is asked to do.
+  std::atomic<int> plans = 0;
+  std::atomic<int> pins = 0;
+  // The last thread that planned or allocated.
+  std::atomic<std::thread::id> last_thread;
 };
 
 // Like a GPU, it has memory of its own, which only the batch's copies reach.
@@ -71,6 +77,8 @@ class FakeDevice : public device::Device {
   }
 
   absl::StatusOr<std::unique_ptr<device::Kernel>> Plan(const Problem& problem) const override {
+    ++faults_.plans;
+    faults_.last_thread = std::this_thread::get_id();
     return cpu_->Plan(problem);
   }
 
@@ -79,8 +87,14 @@ class FakeDevice : public device::Device {
   }
 
   absl::StatusOr<device::Block> Allocate(size_t bytes) override {
+    faults_.last_thread = std::this_thread::get_id();
     if (faults_.allocations) return absl::ResourceExhaustedError("injected");
     return cpu_->Allocate(bytes);
+  }
+
+  device::Block Pin(const device::Block& /*memory*/, size_t /*bytes*/) override {
+    ++faults_.pins;
+    return nullptr;
   }
 
  private:

@@ -24,8 +24,7 @@ class PollerTest : public testing::Test, rpc::Poller::Event {
   }
 
   void TearDown() override {
-    released_ = true;
-    released_.notify_all();
+    Release();
     EXPECT_TRUE(Eventually([&] { return begun_ == std::ssize(alarms_); }));
     poller_.Stop();
   }
@@ -41,6 +40,13 @@ class PollerTest : public testing::Test, rpc::Poller::Event {
     return begun_;
   }
 
+  int CheckHeartbeat() { return poller_.CheckHeartbeat(); }
+
+  void Release() {
+    released_ = true;
+    released_.notify_all();
+  }
+
  private:
   rpc::Poller poller_{grpc::ServerBuilder().AddCompletionQueue(), {.threads = kThreads}};
   std::array<grpc::Alarm, 10> alarms_;
@@ -53,6 +59,12 @@ TEST_F(PollerTest, SmallerMessagesCallNoThread) { EXPECT_EQ(ThreadsAfterMoving(k
 TEST_F(PollerTest, LargeMessagesWakeMoreThreads) {
   EXPECT_TRUE(Eventually([&] { return ThreadsAfterMoving(kLarge) > kThreads; }));
   EXPECT_EQ(ThreadsAfterMoving(kLarge), 1 + kThreads);
+}
+
+TEST_F(PollerTest, AStuckPollerMissesItsHeartbeatAndAnIdleOneDoesNot) {
+  for (int missed = 0; missed < 4; ++missed) EXPECT_EQ(CheckHeartbeat(), missed);
+  Release();
+  for (int i = 0; i < 3; ++i) EXPECT_TRUE(Eventually([&] { return CheckHeartbeat() == 0; }));
 }
 
 }  // namespace

@@ -21,7 +21,10 @@ class SecurityTest : public testing::Test {
   }
   void TearDown() override { log::Configure(false, log::Level::warn); }
 
-  std::string Log() const { return absl::StrJoin(sink_->last_formatted(), ""); }
+  std::string Log() const {
+    log::Flush();
+    return absl::StrJoin(sink_->last_formatted(), "");
+  }
 
   // A self-signed NAME.crt, and NAME.key.
   void Issue(const std::string& name, const std::string& host) const {
@@ -163,9 +166,9 @@ TEST_F(SecurityTest, ACallersTextStaysTextAndCannotFloodTheLog) {
 
 TEST_F(SecurityTest, AnOpenAddressWithoutAuthenticationIsWarnedOf) {
   for (const char* local : {"127.0.0.1:1", "127.9.9.9:1", "localhost:1", "[::1]:1", "unix:a"})
-    EXPECT_TRUE(rpc::IsLocal(local)) << local;
+    EXPECT_TRUE(IsLocal(local)) << local;
   for (const char* open : {"0.0.0.0:1", "[::]:1", "127.example:1"})
-    EXPECT_FALSE(rpc::IsLocal(open)) << open;
+    EXPECT_FALSE(IsLocal(open)) << open;
   // The missing device stops it before it listens.
   EXPECT_FALSE(Server::Start({.listen = "0.0.0.0:0", .devices = "cuda:99"}).ok());
   EXPECT_THAT(Log(), HasSubstr("no authentication"));

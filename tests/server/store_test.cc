@@ -25,7 +25,8 @@ class StoreTest : public EngineFixture {
                                      const std::string& device = "") {
     NORMD_ASSIGN_OR_RETURN(
         auto draft,
-        residents().Begin(tensor.spec, **engine_->storage().FindDevice(device, ""), ttl));
+        residents().Begin("", tensor.spec, **engine_->storage().FindDevice(device, ""), ttl));
+    NORMD_RETURN_IF_ERROR(residents().Allocate(draft));
     tensor.bytes.copy(draft.tensor.memory.get(), tensor.bytes.size());
     return residents().Publish("", std::move(draft));
   }
@@ -121,6 +122,84 @@ TEST_F(StoreTest, NoUpdateOfRunningStatisticsIsLost) {
   const std::string half = *Upload(HostTensor::Make({DType::kFloat16, {1}}, Noise(1)));
   EXPECT_THAT(SubmitBound(example, {{kRunningMean, HandleRef{half}}}).status(),
               FailsWith(StatusCode::kInvalidArgument, "must be dense float32"));
+}
+
+class RunningHandlesTest : public StoreTest {
+ protected:
+  std::string NewMean() {
+    return *Upload(HostTensor::Make({DType::kFloat32, {1}}, [](int64_t) { return 0; }));
+  }
+
+  // The batch's mean is 8 × `step`, and it has half the weight.
+  Call Step(int rank, uint64_t step, const std::string& mean) {
+    Example example = MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {2, 1},
+                                  [&](int64_t) { return 8 * step; });
+    example.spec.norm.mode = Mode::kTraining;
+    example.spec.norm.momentum = 0.5;
+    for (const Operand running : {kRunningMean, kRunningVariance})
+      example.Set(running, {DType::kFloat32, {1}}, [](int64_t) { return 0; });
+    example.inputs.erase(kRunningMean);
+    return Send(example, {.sync = engine::Rank{"net", step, rank, 2},
+                          .bindings = {{kRunningMean, HandleRef{mean}}}});
+  }
+};
+
+TEST_F(RunningHandlesTest, RanksApplyTheirStepsInOneOrderHoweverTheyArrive) {
+  options_.large_streams = 2;
+  Start();
+  std::array<std::pair<int, int>, 4> arrivals = {{{0, 1}, {0, 2}, {1, 1}, {1, 2}}};
+  do {
+    const std::array means = {NewMean(), NewMean()};
+    std::vector<Call> calls;
+    calls.reserve(arrivals.size());
+    for (const auto& [rank, step] : arrivals) calls.push_back(Step(rank, step, means[rank]));
+    for (const Call& call : calls) EXPECT_OK(call.status());
+    for (const std::string& mean : means)
+      EXPECT_EQ(Download(mean).Get(0), arrivals[0].second == 1 ? 10 : 8);
+  } while (std::ranges::next_permutation(arrivals).found);
+}
+
+TEST_F(RunningHandlesTest, RanksThatShareAHandleAreRefused) {
+  Start();
+  const std::string mean = NewMean();
+  const Call first = Step(0, 1, mean);
+  EXPECT_THAT(Step(1, 1, mean).status(),
+              FailsWith(StatusCode::kInvalidArgument, "another rank updates the same handle"));
+  Advance(seconds(0));
+  EXPECT_EQ(first.status().code(), StatusCode::kAborted);
+  const std::array calls = {Step(0, 2, mean), Step(1, 2, NewMean())};
+  EXPECT_OK(calls[0].status());
+  EXPECT_EQ(Download(mean).Get(0), 8);
+}
+
+TEST_F(StoreTest, EachDeviceHasItsOwnResidentQuota) {
+  options_.store.max_resident_bytes = 1200;
+  Start(2);
+  const HostTensor x = Sized(1200).inputs.at(kX);
+  EXPECT_OK(Upload(x).status());
+  EXPECT_THAT(Upload(x).status(),
+              FailsWith(StatusCode::kResourceExhausted, "--max-resident-bytes"));
+  EXPECT_OK(Upload(x, 0, "fake1").status());
+}
+
+TEST_F(StoreTest, OnlyTheCallersOwnChangeToARegionPinsItAgain) {
+  Start();
+  ShareX(Sized(1200000));
+  const auto call = [&](int64_t bytes) {
+    // A file's time of change moves in steps of a few milliseconds.
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    EXPECT_OK(
+        SubmitBound(Sized(bytes), {{kX, RegionRef{"r"}}, {kY, RegionRef{"r", 1200000}}}).status());
+  };
+  const int before = faults_.pins;
+  for (const int64_t bytes : {1200, 1200000, 1200, 1200000}) call(bytes);
+  EXPECT_EQ(faults_.pins, before);
+  call(1200);
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  scratch_.Write("normd-a", std::string(2400000, 0));
+  call(1200);
+  call(1200000);
+  EXPECT_EQ(faults_.pins, before + 1);
 }
 
 TEST_F(StoreTest, ACallGoesToItsHandlesDevice) {

@@ -46,7 +46,7 @@ TEST_F(SyncTest, WithoutADeadlineTheServersLimitHolds) {
   Advance(options_.sync_timeout);
   EXPECT_THAT(waiting.status(), FailsWith(absl::StatusCode::kDeadlineExceeded, "ranks 0, 2 of 3"));
   EXPECT_OK(Submit(Sized(120), Of(0, 1)).status());
-  EXPECT_EQ(engine_->queued_bytes(), 0);
+  EXPECT_EQ(engine_->queued().used(), 0);
 }
 
 TEST_F(SyncTest, ACancelledRankFailsTheOthers) {

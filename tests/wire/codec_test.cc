@@ -43,5 +43,20 @@ TEST(CodecTest, AgreesWithTheGeneratedParserOnAnyBytes) {
   EXPECT_GT(invalid, 200);
 }
 
+TEST(CodecTest, ManyFieldsAreSlowToParseAndManyBytesAreNot) {
+  const auto is_quick = [](const std::string& bytes) {
+    const grpc::Slice slice(bytes);
+    return wire::IsQuickToParse({&slice, 1}, *v1::ForwardRequest::descriptor());
+  };
+  v1::ForwardRequest request;
+  request.mutable_x()->mutable_data()->resize(1 << 20);
+  EXPECT_TRUE(is_quick(request.SerializeAsString()));
+  std::string unknown;
+  for (int i = 0; i < 10000; ++i) unknown += "\xf8\x07\x01";
+  EXPECT_FALSE(is_quick(unknown));
+  request.mutable_scale()->mutable_values()->Resize(10000, 1);
+  EXPECT_FALSE(is_quick(request.SerializeAsString()));
+}
+
 }  // namespace
 }  // namespace normd::test

@@ -1,5 +1,8 @@
 #include "server/rpc/health/health.h"
 
+#include <algorithm>
+#include <array>
+
 #include "grpc/health/v1/health.pb.h"
 #include "wire/codec.h"
 
@@ -10,6 +13,9 @@ using Response = grpc::health::v1::HealthCheckResponse;
 
 namespace {
 
+constexpr std::array kNames = {"liveness", "", "readiness", "normd.v1.NormService",
+                               "inference.GRPCInferenceService"};
+
 Response::ServingStatus ToStatus(std::optional<bool> serving) {
   if (!serving) return Response::SERVICE_UNKNOWN;
   return *serving ? Response::SERVING : Response::NOT_SERVING;
@@ -17,134 +23,154 @@ Response::ServingStatus ToStatus(std::optional<bool> serving) {
 
 }  // namespace
 
-// Check, or Watch. Neither needs a token.
+// Check, or List.
 class Health::Query : public Reactor {
  public:
-  Query(Health& health, bool watch) : health_(health), watch_(watch) {}
-
-  // Writes the status if it has changed, or else ends if it is time to.
-  void Step() {
-    Response response;
-    bool changed = false;
-    {
-      const MutexLock lock(mutex_);
-      if (busy_) return;
-      response.set_status(ToStatus(name_ ? health_.Serving(*name_) : std::nullopt));
-      changed = name_ && !gone_ && response.status() != sent_;
-      const MutexLock outer(health_.mutex_);
-      // A probe is still answered while the server drains.
-      if (!changed && !gone_ && !(health_.ending_ && watch_ && name_)) return;
-      busy_ = true;
-      sent_ = response.status();
-    }
-    if (!changed) return Finish({grpc::StatusCode::UNAVAILABLE, "the server is stopping"});
-    if (watch_) return StartWrite(wire::Serialize(response, {}));
-    if (response.status() != Response::SERVICE_UNKNOWN)
-      return StartWriteAndFinish(wire::Serialize(response, {}));
-    Finish({grpc::StatusCode::NOT_FOUND, "expected liveness, readiness or normd.v1.NormService"});
-  }
+  Query(const Health& health, bool list) : health_(health), list_(list) {}
 
  private:
   void OnStart() override {
     Linger();
     StartRead(&message_);
-    {
-      const MutexLock lock(health_.mutex_);
-      health_.queries_.insert(Self(this));
-    }
-    Change([] {});
   }
 
   void OnReadDone(bool ok) override {
     Request request;
-    const bool valid = ok && message_.Length() <= 1024 && wire::ParseWhole(message_, request).ok();
+    absl::Status status =
+        ok ? CheckSize(message_) : absl::CancelledError("the call has no request");
+    if (status.ok()) status = wire::ParseWhole(message_, request);
     message_.Clear();
-    Change([&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { name_ = valid ? request.service() : "?"; });
+    if (!status.ok()) return Finish(status);
+    if (list_) {
+      grpc::health::v1::HealthListResponse all;
+      for (const char* name : kNames)
+        (*all.mutable_statuses())[name].set_status(ToStatus(health_.Serving(name)));
+      return StartWriteAndFinish(wire::Serialize(all, {}));
+    }
+    Response response;
+    response.set_status(ToStatus(health_.Serving(request.service())));
+    if (response.status() != Response::SERVICE_UNKNOWN)
+      return StartWriteAndFinish(wire::Serialize(response, {}));
+    Finish(absl::NotFoundError("expected liveness, readiness or normd.v1.NormService"));
   }
 
-  void OnWriteDone(bool ok) override {
-    Change([&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      busy_ = false;
-      gone_ |= !ok;
-    });
+  const Health& health_;
+  const bool list_;
+  grpc::ByteBuffer message_;
+};
+
+class Health::Watch : public Reactor {
+ public:
+  explicit Watch(Health& health) : health_(health) {}
+
+  // Writes the status if it has changed, or else ends if it is time to.
+  void Step() {
+    const MutexLock lock(mutex_);
+    if (busy_) return;
+    Response response;
+    response.set_status(ToStatus(name_ ? health_.Serving(*name_) : std::nullopt));
+    if (name_ && end_.ok() && std::exchange(sent_, response.status()) != response.status()) {
+      busy_ = true;
+      return StartWrite(wire::Serialize(response, {}));
+    }
+    if (health_.ending_ && name_) end_.Update(absl::UnavailableError("the server is stopping"));
+    busy_ = !end_.ok();
+    if (busy_) Finish(end_);
   }
 
-  void OnCancel() override {
-    Change([&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { gone_ = true; });
+ private:
+  void OnStart() override {
+    Linger();
+    {
+      const MutexLock lock(health_.mutex_);
+      health_.watches_.insert(Self(this));
+    }
+    StartRead(&message_);
   }
 
-  void OnDone() override {
-    const MutexLock lock(health_.mutex_);
-    health_.queries_.erase(Self(this));
-  }
-
-  template <typename Edit>
-  void Change(Edit edit) {
+  void OnReadDone(bool ok) override {
     {
       const MutexLock lock(mutex_);
-      edit();
+      Request request;
+      if (ok == name_.has_value())
+        end_.Update(absl::InvalidArgumentError("expected exactly one request"));
+      if (ok && end_.ok()) end_ = CheckSize(message_);
+      if (ok && end_.ok()) end_ = wire::ParseWhole(message_, request);
+      message_.Clear();
+      if (ok && end_.ok()) {
+        name_ = request.service();
+        // This read finds the end of the caller's side, after which the call has no time limit.
+        StartRead(&message_);
+      }
     }
     Step();
   }
 
+  void OnWriteDone(bool ok) override {
+    {
+      const MutexLock lock(mutex_);
+      busy_ = false;
+      if (!ok) end_.Update(absl::CancelledError());
+    }
+    Step();
+  }
+
+  void OnCancel() override {
+    {
+      const MutexLock lock(mutex_);
+      end_.Update(absl::CancelledError());
+    }
+    Step();
+  }
+
+  void OnDone() override {
+    const MutexLock lock(health_.mutex_);
+    health_.watches_.erase(Self(this));
+  }
+
   Health& health_;
-  const bool watch_;
   grpc::ByteBuffer message_;
   Mutex mutex_;
   std::optional<std::string> name_ ABSL_GUARDED_BY(mutex_);
   Response::ServingStatus sent_ ABSL_GUARDED_BY(mutex_) = Response::UNKNOWN;
-  bool busy_ ABSL_GUARDED_BY(mutex_) = false;  // Writing, or finished.
-  bool gone_ ABSL_GUARDED_BY(mutex_) = false;
+  bool busy_ ABSL_GUARDED_BY(mutex_) = false;  // The call is writing, or has finished.
+  absl::Status end_ ABSL_GUARDED_BY(mutex_);   // A watch only ever ends with an error.
 };
 
-std::unique_ptr<RawService> Health::MakeService() {
-  auto service = std::make_unique<RawService>("grpc.health.v1.Health");
-  service->Add("Check", [this] { return std::make_shared<Query>(*this, false); });
-  service->Add("Watch", [this] { return std::make_shared<Query>(*this, true); });
-  return service;
+void Health::AddTo(Router& router) {
+  constexpr const char* kService = "grpc.health.v1.Health";
+  router.Add(kService, "Check", [this] { return std::make_shared<Query>(*this, false); });
+  router.Add(kService, "List", [this] { return std::make_shared<Query>(*this, true); });
+  router.Add(kService, "Watch", [this] { return std::make_shared<Watch>(*this); });
 }
 
 std::optional<bool> Health::Serving(const std::string& name) const {
-  const MutexLock lock(mutex_);
-  if (name == "liveness") return live_;
-  for (const char* known :
-       {"", "readiness", "normd.v1.NormService", "inference.GRPCInferenceService"}) {
-    if (name == known) return live_ && ready_;
-  }
-  return std::nullopt;
+  if (std::ranges::find(kNames, name) == kNames.end()) return std::nullopt;
+  return live_ && (ready_ || name == "liveness");
 }
 
 void Health::SetReady(bool ready) {
-  {
-    const MutexLock lock(mutex_);
-    ready_ = ready;
-  }
+  ready_ = ready;
   Notify();
 }
 
 void Health::Fail() {
-  {
-    const MutexLock lock(mutex_);
-    live_ = false;
-  }
+  live_ = false;
   Notify();
 }
 
 void Health::EndWatches() {
-  {
-    const MutexLock lock(mutex_);
-    ending_ = true;
-  }
+  ending_ = true;
   Notify();
 }
 
 void Health::Notify() {
-  std::set<std::shared_ptr<Query>> queries;
+  std::set<std::shared_ptr<Watch>> watches;
   {
     const MutexLock lock(mutex_);
-    queries = queries_;
+    watches = watches_;
   }
-  for (const auto& query : queries) query->Step();
+  for (const auto& watch : watches) watch->Step();
 }
 
 }  // namespace normd::rpc

@@ -16,8 +16,8 @@ namespace normd::rpc {
 // cannot end its watches, which would hold up a drain. Thread-safe.
 class Health {
  public:
-  // For one server, which this must outlive.
-  std::unique_ptr<RawService> MakeService();
+  // This must outlive the router's server. No method needs a token.
+  void AddTo(Router& router);
 
   void SetReady(bool ready);
   // For good: neither live nor ready.
@@ -30,16 +30,17 @@ class Health {
 
  private:
   class Query;
+  class Watch;
 
   // Nothing for a name that is unknown.
   std::optional<bool> Serving(const std::string& name) const;
   void Notify();
 
-  mutable Mutex mutex_;
-  bool live_ ABSL_GUARDED_BY(mutex_) = true;
-  bool ready_ ABSL_GUARDED_BY(mutex_) = false;
-  bool ending_ ABSL_GUARDED_BY(mutex_) = false;
-  std::set<std::shared_ptr<Query>> queries_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<bool> live_ = true;
+  std::atomic<bool> ready_ = false;
+  std::atomic<bool> ending_ = false;
+  Mutex mutex_;
+  std::set<std::shared_ptr<Watch>> watches_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace normd::rpc

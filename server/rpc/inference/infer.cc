@@ -17,12 +17,6 @@ namespace {
 using google::protobuf::FieldDescriptor;
 using Parameters = google::protobuf::Map<std::string, oip::InferParameter>;
 
-struct RequestData {
-  oip::ModelInferRequest message;
-  wire::Payloads payloads;
-  std::list<std::string> made;
-};
-
 // perf_analyzer cannot send a float, so any parameter may come as a string.
 std::string Text(const oip::InferParameter& parameter) {
   if (parameter.has_bool_param()) return parameter.bool_param() ? "true" : "false";
@@ -64,9 +58,9 @@ absl::StatusOr<Descriptor> ReadDescriptor(const Model& model, const Parameters& 
   v1::NormDescriptor norm;
   norm.set_kind(wire::ToProto(Descriptor{.kind = model.kind}).kind());
   for (const auto& [name, parameter] : parameters) {
-    // What Triton's clients add by themselves.
-    if (name == "priority" || name == "timeout" || name.starts_with("triton_") ||
-        name.starts_with("sequence_"))
+    // Triton's and KServe's clients add these by themselves.
+    if (name == "priority" || name == "timeout" || name == "binary_data_output" ||
+        name == "content_type" || name.starts_with("triton_") || name.starts_with("sequence_"))
       continue;
     const FieldDescriptor* field = v1::NormDescriptor::descriptor()->FindFieldByName(name);
     if (field == nullptr || name == "kind")
@@ -121,11 +115,12 @@ absl::StatusOr<Operand> FindOperand(const std::string& name, bool input) {
 
 absl::StatusOr<engine::Payload> FromContents(const oip::InferTensorContents& contents, DType dtype,
                                              const char* name, RequestData& data) {
-  const auto view = [](const auto& numbers) -> engine::Payload {
-    return {{reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(numbers[0])}};
+  const auto copy = [&](const auto& numbers) -> engine::Payload {
+    return {data.made.emplace_back(std::string_view(reinterpret_cast<const char*>(numbers.data()),
+                                                    numbers.size() * sizeof(numbers[0])))};
   };
-  if (dtype == DType::kFloat32) return view(contents.fp32_contents());
-  if (dtype == DType::kFloat64) return view(contents.fp64_contents());
+  if (dtype == DType::kFloat32) return copy(contents.fp32_contents());
+  if (dtype == DType::kFloat64) return copy(contents.fp64_contents());
   if (dtype != DType::kInt8)
     return Invalid(name, " is ", Name(dtype), ", which must come in raw_input_contents");
   std::string& bytes = data.made.emplace_back();
@@ -134,14 +129,16 @@ absl::StatusOr<engine::Payload> FromContents(const oip::InferTensorContents& con
       return Invalid(name, " holds ", value, "; int8 takes -128 to 127");
     bytes.push_back(static_cast<char>(value));
   }
-  return view(bytes);
+  return engine::Payload{bytes};
 }
 
-absl::Status ReadInputs(RequestData& data, engine::Request& request) {
+absl::Status ReadInputs(const oip::ModelInferRequest& message, RequestData& data,
+                        engine::Request& request) {
   std::vector<engine::Payload>& raw = data.payloads.repeated;
-  for (const std::string& bytes : data.message.raw_input_contents()) raw.push_back({bytes});
+  for (const std::string& bytes : message.raw_input_contents())
+    raw.push_back({data.made.emplace_back(bytes)});
   size_t wanted = 0;
-  for (const auto& input : data.message.inputs()) {
+  for (const auto& input : message.inputs()) {
     NORMD_ASSIGN_OR_RETURN(const Operand operand, FindOperand(input.name(), /*input=*/true));
     const char* name = Name(operand);
     if (request.spec.inputs[operand]) return Invalid("input ", name, " came twice");
@@ -198,15 +195,16 @@ absl::Status Decode(Models& models, const grpc::ByteBuffer& message, Decoded& de
   engine::Request& request = decoded.request;
   const auto data = std::make_shared<RequestData>();
   request.lease = data;
-  NORMD_ASSIGN_OR_RETURN(data->payloads, wire::Parse(message, data->message));
-  const oip::ModelInferRequest& infer = data->message;
+  oip::ModelInferRequest infer;
+  NORMD_ASSIGN_OR_RETURN(data->payloads, wire::Parse(message, infer));
   NORMD_ASSIGN_OR_RETURN(Model * model, models.Find(infer.model_name(), infer.model_version()));
   decoded.kind = model->kind;
   request.spec.pass = model->pass;
   if (infer.id().size() > 1024)
     return Invalid("id has ", infer.id().size(), " bytes; expected at most 1024");
   NORMD_ASSIGN_OR_RETURN(request.spec.norm, ReadDescriptor(*model, infer.parameters()));
-  NORMD_RETURN_IF_ERROR(ReadInputs(*data, request));
+  NORMD_RETURN_IF_ERROR(ReadInputs(infer, *data, request));
+  request.leased_bytes = data->bytes();
   for (const auto& output : infer.outputs()) {
     NORMD_ASSIGN_OR_RETURN(const Operand operand, FindOperand(output.name(), /*input=*/false));
     request.spec.outputs.push_back(operand);

@@ -120,7 +120,7 @@ void AddRegionMethods(CallService& service, const std::string& family) {
                        spec.offset = static_cast<int64_t>(request.offset());
                      }
                      call->backend().engine.storage().Register(
-                         call->identity(), std::move(spec),
+                         call->caller(), std::move(spec),
                          [call](const auto& region) { call->Answer(region.status(), Empty()); });
                    }));
   service.AddUnary(
@@ -151,7 +151,7 @@ void AddRegionMethods(CallService& service, const std::string& family) {
                      for (const store::RegionPtr& region : Matching(call, request.name(), kCuda))
                        names.push_back(region->spec.name);
                      call->backend().engine.storage().Unregister(
-                         call->identity(), std::move(names), [call](const absl::Status& status) {
+                         call->caller(), std::move(names), [call](const absl::Status& status) {
                            call->Answer(absl::IsNotFound(status) ? absl::OkStatus() : status,
                                         Empty());
                          });
@@ -160,17 +160,16 @@ void AddRegionMethods(CallService& service, const std::string& family) {
 
 }  // namespace
 
-std::unique_ptr<RawService> MakeService(Backend& backend, const Health& health) {
-  auto service = std::make_unique<CallService>("inference.GRPCInferenceService", backend);
-  AddServerMethods(*service, health);
-  AddModelMethods(*service, health);
+void AddService(Backend& backend, const Health& health, Router& router) {
+  CallService service("inference.GRPCInferenceService", backend, router);
+  AddServerMethods(service, health);
+  AddModelMethods(service, health);
   AddRegionMethods<oip::SystemSharedMemoryRegisterRequest, oip::SystemSharedMemoryStatusRequest,
                    oip::SystemSharedMemoryStatusResponse, oip::SystemSharedMemoryUnregisterRequest>(
-      *service, "SystemSharedMemory");
+      service, "SystemSharedMemory");
   AddRegionMethods<oip::CudaSharedMemoryRegisterRequest, oip::CudaSharedMemoryStatusRequest,
                    oip::CudaSharedMemoryStatusResponse, oip::CudaSharedMemoryUnregisterRequest>(
-      *service, "CudaSharedMemory");
-  return service;
+      service, "CudaSharedMemory");
 }
 
 }  // namespace normd::rpc::inference

@@ -1,8 +1,6 @@
 #ifndef SERVER_RPC_INFERENCE_SERVICE_H_
 #define SERVER_RPC_INFERENCE_SERVICE_H_
 
-#include <memory>
-
 #include "server/rpc/backend.h"
 #include "server/rpc/health/health.h"
 #include "server/rpc/transport/reactor.h"
@@ -10,7 +8,7 @@
 namespace normd::rpc::inference {
 
 // inference.GRPCInferenceService: the Open Inference Protocol, on the same engine.
-std::unique_ptr<RawService> MakeService(Backend& backend, const Health& health);
+void AddService(Backend& backend, const Health& health, Router& router);
 
 }  // namespace normd::rpc::inference
 

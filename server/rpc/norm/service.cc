@@ -27,6 +27,10 @@ void DescribeLimits(const Backend& backend, v1::Limits& limits) {
   limits.set_max_stream_calls(backend.options.max_stream_calls);
   limits.set_max_stream_message_bytes(backend.options.max_stream_message_bytes);
   limits.set_window_bytes(backend.options.window_bytes);
+  limits.set_max_connections(backend.options.max_connections);
+  limits.set_max_connection_calls(backend.options.max_connection_calls);
+  limits.set_max_anonymous_calls(backend.options.max_anonymous_calls);
+  limits.set_identity_share(engine.identity_share);
   limits.set_max_handles(engine.store.max_handles);
   limits.set_max_resident_bytes(engine.store.max_resident_bytes);
   limits.set_handle_ttl_seconds(Seconds(engine.store.handle_ttl));
@@ -71,7 +75,7 @@ void Register(const UnaryCall::Ptr& call, const v1::RegisterRegionRequest& reque
                          .device = request.device()};
   if (request.has_shared_memory()) spec.shared_memory = request.shared_memory();
   if (request.has_cuda_ipc_handle()) spec.cuda_ipc_handle = request.cuda_ipc_handle();
-  call->backend().engine.storage().Register(call->identity(), std::move(spec),
+  call->backend().engine.storage().Register(call->caller(), std::move(spec),
                                             [call](const absl::StatusOr<store::RegionPtr>& region) {
                                               v1::RegisterRegionResponse response;
                                               if (region.ok())
@@ -82,32 +86,31 @@ void Register(const UnaryCall::Ptr& call, const v1::RegisterRegionRequest& reque
 
 void Unregister(const UnaryCall::Ptr& call, const v1::UnregisterRegionRequest& request) {
   call->backend().engine.storage().Unregister(
-      call->identity(), {request.name()},
+      call->caller(), {request.name()},
       [call](const absl::Status& status) { call->Answer(status, v1::UnregisterRegionResponse()); });
 }
 
 }  // namespace
 
-std::unique_ptr<RawService> MakeService(Backend& backend) {
-  auto service = std::make_unique<CallService>("normd.v1.NormService", backend);
+void AddService(Backend& backend, Router& router) {
+  CallService service("normd.v1.NormService", backend, router);
   for (const Pass pass : {Pass::kForward, Pass::kBackward, Pass::kMoments, Pass::kGradientSums}) {
-    service->AddUnary(Name(pass),
-                      [pass](const UnaryCall::Ptr& call, const grpc::ByteBuffer& message) {
-                        call->Run([&](Decoded& decoded) { return Decode(pass, message, decoded); });
-                      });
+    service.AddUnary(Name(pass),
+                     [pass](const UnaryCall::Ptr& call, const grpc::ByteBuffer& message) {
+                       call->Run([&](Decoded& decoded) { return Decode(pass, message, decoded); });
+                     });
   }
-  service->AddUnary("GetServerInfo",
-                    WithRequest<v1::GetServerInfoRequest>(
-                        [info = Describe(backend)](const UnaryCall::Ptr& call, const auto&) {
-                          call->Answer(absl::OkStatus(), info);
-                        }));
-  service->AddCall("CallStream", NewCallStream);
-  service->AddCall("Upload", NewUpload);
-  service->AddCall("Download", NewDownload);
-  service->AddUnary("Delete", WithRequest<v1::DeleteRequest>(Delete));
-  service->AddUnary("RegisterRegion", WithRequest<v1::RegisterRegionRequest>(Register));
-  service->AddUnary("UnregisterRegion", WithRequest<v1::UnregisterRegionRequest>(Unregister));
-  return service;
+  service.AddUnary("GetServerInfo",
+                   WithRequest<v1::GetServerInfoRequest>(
+                       [info = Describe(backend)](const UnaryCall::Ptr& call, const auto&) {
+                         call->Answer(absl::OkStatus(), info);
+                       }));
+  service.AddCall("CallStream", NewCallStream);
+  service.AddCall("Upload", NewUpload);
+  service.AddCall("Download", NewDownload);
+  service.AddUnary("Delete", WithRequest<v1::DeleteRequest>(Delete));
+  service.AddUnary("RegisterRegion", WithRequest<v1::RegisterRegionRequest>(Register));
+  service.AddUnary("UnregisterRegion", WithRequest<v1::UnregisterRegionRequest>(Unregister));
 }
 
 }  // namespace normd::rpc

@@ -1,15 +1,13 @@
 #ifndef SERVER_RPC_NORM_SERVICE_H_
 #define SERVER_RPC_NORM_SERVICE_H_
 
-#include <memory>
-
 #include "server/rpc/backend.h"
 #include "server/rpc/transport/reactor.h"
 
 namespace normd::rpc {
 
 // normd.v1.NormService.
-std::unique_ptr<RawService> MakeService(Backend& backend);
+void AddService(Backend& backend, Router& router);
 
 }  // namespace normd::rpc
 

@@ -16,7 +16,7 @@ class Upload : public GatedCall {
   using GatedCall::GatedCall;
 
  private:
-  void Begin() override { Continue(TakeStream()); }
+  void OnStart() override { Continue(TakeStream()); }
 
   void Continue(const absl::Status& status) {
     LeaveGate();
@@ -36,30 +36,27 @@ class Upload : public GatedCall {
   }
 
   absl::Status Store() {
-    struct Chunk {
-      v1::UploadRequest request;
-      wire::Payloads payloads;
-      std::list<std::string> made;
-    };
-    const auto chunk = std::make_shared<Chunk>();
-    NORMD_ASSIGN_OR_RETURN(chunk->payloads, wire::Parse(message_, chunk->request));
+    const auto chunk = std::make_shared<RequestData>();
+    v1::UploadRequest request;
+    NORMD_ASSIGN_OR_RETURN(chunk->payloads, wire::Parse(message_, request));
     message_.Clear();
-    const v1::Tensor& tensor = chunk->request.tensor();
+    const v1::Tensor& tensor = request.tensor();
     if (!tensor.handle().empty() || tensor.has_region())
       return Invalid("tensor has a handle or a region; expected data or values");
     engine::Payload payload =
         std::move(chunk->payloads.by_field[v1::UploadRequest::kTensorFieldNumber]);
-    if (!tensor.data().empty()) payload = {tensor.data()};
+    if (!tensor.data().empty()) payload = {chunk->made.emplace_back(tensor.data())};
     engine::Storage& storage = backend().engine.storage();
     if (!draft_) {
       NORMD_ASSIGN_OR_RETURN(const TensorSpec spec,
                              DecodeTensor(tensor, "tensor", payload, chunk->made));
       NORMD_RETURN_IF_ERROR(spec.Validate("tensor"));
-      const v1::Keep& keep = chunk->request.keep();
+      const v1::Keep& keep = request.keep();
       NORMD_ASSIGN_OR_RETURN(device::Device * device,
                              storage.FindDevice(keep.device(), "keep.device"));
-      NORMD_ASSIGN_OR_RETURN(draft_, storage.residents().Begin(spec, *device, keep.ttl_seconds()));
-    } else if (tensor.values_size() > 0 || tensor.shape_size() > 0 || chunk->request.has_keep()) {
+      NORMD_ASSIGN_OR_RETURN(
+          draft_, storage.residents().Begin(identity(), spec, *device, keep.ttl_seconds()));
+    } else if (tensor.values_size() > 0 || tensor.shape_size() > 0 || request.has_keep()) {
       return Invalid("a later message has a shape, values or keep; expected tensor.data alone");
     }
     const TensorSpec& spec = draft_->tensor.spec;
@@ -72,7 +69,7 @@ class Upload : public GatedCall {
       for (std::string_view& piece : payload) room -= (piece = piece.substr(0, room)).size();
     }
     storage.Write(
-        draft_->tensor, offset, std::move(payload),
+        caller(), *draft_, offset, std::move(payload),
         [self = Self(this), chunk](const absl::Status& status) { self->Continue(status); });
     return absl::OkStatus();
   }
@@ -102,7 +99,7 @@ class Download : public GatedCall {
   using GatedCall::GatedCall;
 
  private:
-  void Begin() override {
+  void OnStart() override {
     const absl::Status status = TakeStream();
     if (!status.ok()) return End(status);
     ReadGated();
@@ -136,7 +133,7 @@ class Download : public GatedCall {
     char* to = reinterpret_cast<char*>(const_cast<uint8_t*>(chunk.data.begin()));
     const size_t offset = std::exchange(sent_, sent_ + bytes);
     backend().engine.storage().Read(
-        tensor_, offset, bytes, to,
+        caller(), tensor_, offset, bytes, to,
         [self = Self(this), chunk, bytes](const absl::Status& status) mutable {
           if (!status.ok()) return self->Stop(status);
           chunk.data = chunk.data.sub(0, bytes);

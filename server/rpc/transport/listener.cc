@@ -1,76 +1,129 @@
 #include "server/rpc/transport/listener.h"
 
-#include <arpa/inet.h>
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server_posix.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/socket.h>
-#include <sys/un.h>
-#include <unistd.h>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
+#include "absl/strings/str_replace.h"
 
 namespace normd::rpc {
-namespace {
 
-// gRPC would unlink a live server's socket and take its place.
-bool SocketIsLive(absl::string_view path) {
-  sockaddr_un address{.sun_family = AF_UNIX};
-  path.copy(address.sun_path, sizeof(address.sun_path) - 1);
-  const int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  const bool live = connect(probe, reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0;
-  close(probe);
-  return live;
-}
-
-}  // namespace
-
-std::string WithPort(const std::string& address, int port) {
-  return absl::StrCat(address.substr(0, address.rfind(':') + 1), port);
-}
-
-bool IsLocal(const std::string& address) {
-  const std::string host = address.substr(0, address.rfind(':'));
-  in_addr v4{};
-  return address.starts_with("unix:") || host == "localhost" || host == "[::1]" ||
-         (inet_pton(AF_INET, host.c_str(), &v4) == 1 && ntohl(v4.s_addr) >> 24 == 127);
-}
+using std::chrono::milliseconds;
 
 Listener::~Listener() {
-  if (server) server->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
-  if (poller) poller->Stop();
+  if (server_) Shutdown(milliseconds(200));
+  thread_ = {};
+  if (poller_) poller_->Stop();
 }
 
-absl::Status Listener::Start(const std::string& where, grpc::ServerBuilder& builder,
+absl::Status Listener::Start(const std::string& address, grpc::ServerBuilder& builder,
                              std::shared_ptr<grpc::ServerCredentials> credentials,
                              const Poller::Options& polling) {
-  absl::string_view path = where;
-  const bool is_unix = absl::ConsumePrefix(&path, "unix:");
-  const auto refuse = [&](const char* cause) {
-    return absl::UnavailableError(absl::StrCat("cannot listen on ", where, ": ", cause));
-  };
-  if (is_unix && SocketIsLive(path)) return refuse("another server is using it");
-  // Also keeps the linker from dropping the library, which registers itself.
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  int port = 0;
-  builder.AddListeningPort(
-      where, credentials ? std::move(credentials) : grpc::InsecureServerCredentials(), &port);
-  // By default a second server would silently share the port.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // As in any gRPC server, either wildcard takes both families.
+  const bool wildcard = address.starts_with("0.0.0.0:");
+  absl::StatusOr<Listening> listening =
+      Listen(wildcard ? "[::]" + address.substr(address.find(':')) : address);
+  if (!listening.ok())
+    return absl::UnavailableError(
+        absl::StrCat("cannot listen on ", address, ": ", listening.status().message()));
+  listening_ = *std::move(listening);
+  if (wildcard) absl::StrReplaceAll({{"[::]", "0.0.0.0"}}, &listening_.address);
+
+  encrypted_ = credentials != nullptr;
+  acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      encrypted_ ? std::move(credentials) : grpc::InsecureServerCredentials());
+  // A frozen caller's socket holds on to a reply even once it is cancelled.
+  keepalive_ms_ =
+      static_cast<int>(std::max<int64_t>(options_.limits.reply_timeout / milliseconds(1), 20'000));
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, keepalive_ms_);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, keepalive_ms_);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  // By default gRPC closes a quiet connection that pings more often than every five minutes.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 500);
   // gRPC buffers and inflates a message before it checks the size.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-  for (const auto& service : services) builder.RegisterService(service.get());
-  poller = std::make_unique<Poller>(builder.AddCompletionQueue(), polling);
-  server = builder.BuildAndStart();
-  if (server == nullptr) {
-    return refuse(is_unix ? "the path is not writable, or is too long"
-                          : "the port is busy, or the address is not this machine's");
-  }
-  for (const auto& service : services) service->Accept(*poller);
-  poller->Start();
-  address = is_unix ? where : WithPort(where, port);
+  builder.RegisterAsyncGenericService(router_.generic());
+  poller_ = std::make_unique<Poller>(builder.AddCompletionQueue(), polling);
+  server_ = builder.BuildAndStart();
+  if (server_ == nullptr) return absl::UnavailableError("gRPC cannot serve on " + address);
+  router_.Accept(*poller_, connections_);
+  poller_->Start();
+  thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
   return absl::OkStatus();
+}
+
+void Listener::Shutdown(Duration patience) {
+  if (listening_.sockets.empty()) return;
+  thread_ = {};
+  listening_.sockets.clear();
+  if (!listening_.path.empty()) unlink(listening_.path.c_str());
+  // The open calls still have their limits.
+  thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
+  server_->Shutdown(std::chrono::system_clock::now() + patience);
+}
+
+const char* Listener::FindStall(int checks) {
+  if (heartbeat_.Check() >= checks) return "the thread that accepts connections";
+  return poller_->CheckHeartbeat() >= checks ? "every network thread" : nullptr;
+}
+
+void Listener::Run(const std::stop_token& stop) {
+  std::vector<pollfd> sockets;
+  sockets.reserve(listening_.sockets.size());
+  for (const FileHandle& socket : listening_.sockets) sockets.push_back({socket.get(), POLLIN});
+  for (Time next_tick, last_poll; !stop.stop_requested();) {
+    if (Now() >= next_tick) {
+      connections_.Tick();
+      next_tick = Now() + Connections::kTick;
+    }
+    // gRPC takes in all of a new connection's calls at once, so a run of connections that each
+    // send a thousand must not get ahead of the threads that refuse them.
+    if (connections_.IsClearingUp() && Now() < last_poll + milliseconds(100)) {
+      std::this_thread::sleep_for(milliseconds(1));
+      continue;
+    }
+    last_poll = Now();
+    const auto wait =
+        std::chrono::ceil<milliseconds>(std::max(next_tick - Now(), Duration::zero()));
+    bool well = poll(sockets.data(), sockets.size(), static_cast<int>(wait.count())) >= 0;
+    for (const pollfd& socket : sockets) well &= socket.revents == 0 || AcceptFrom(socket.fd);
+    if (well) {
+      heartbeat_.Beat();
+    } else {
+      connections_.CloseOldestAnonymous();
+      std::this_thread::sleep_for(milliseconds(2));
+    }
+  }
+}
+
+bool Listener::AcceptFrom(int socket) {
+  FileHandle connection(accept4(socket, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (connection.get() < 0)
+    return errno != EMFILE && errno != ENFILE && errno != ENOBUFS && errno != ENOMEM;
+  // gRPC gives all peers of a Unix socket one name, unless it gets them in a way that has no TLS.
+  const bool is_unix = !listening_.path.empty();
+  if (!connections_.Add(connection.get(), !is_unix || !encrypted_)) return true;
+  if (is_unix && !encrypted_) {
+    grpc::AddInsecureChannelFromFd(server_.get(), connection.Release());
+    return true;
+  }
+  const int yes = 1;
+  setsockopt(connection.get(), IPPROTO_TCP, TCP_NODELAY, &yes, sizeof(yes));
+  // A ping cannot get out through a socket that is full.
+  setsockopt(connection.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &keepalive_ms_,
+             sizeof(keepalive_ms_));
+  grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+  parameters.listener_fd = socket;
+  parameters.fd = connection.Release();
+  acceptor_->HandleNewConnection(&parameters);
+  return true;
 }
 
 }  // namespace normd::rpc

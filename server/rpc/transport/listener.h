@@ -6,33 +6,57 @@
 
 #include <memory>
 #include <string>
-#include <vector>
+#include <thread>
 
 #include "absl/status/status.h"
+#include "server/base/heartbeat.h"
+#include "server/base/socket.h"
 #include "server/rpc/transport/reactor.h"
 
 namespace normd::rpc {
 
-// A running gRPC server and its services.
-struct Listener {
+// A gRPC server on one address. It accepts connections itself and hands them to gRPC, whose own
+// listener has no cap on them and stops for good once descriptors run out.
+class Listener {
+ public:
+  explicit Listener(const Connections::Options& options)
+      : options_(options), connections_(options) {}
   // Cancels what is still open.
   ~Listener();
 
-  std::vector<std::unique_ptr<RawService>> services;
-  std::unique_ptr<Poller> poller;
-  std::unique_ptr<grpc::Server> server;
-  std::string address;  // With the port that was really taken.
-
-  // Starts `services`, with reflection, on HOST:PORT or unix:PATH. Null
-  // credentials mean plaintext.
-  absl::Status Start(const std::string& where, grpc::ServerBuilder& builder,
+  // Add the methods before Start.
+  Router& router() { return router_; }
+  // `address` is HOST:PORT or unix:PATH. Null credentials mean plaintext.
+  absl::Status Start(const std::string& address, grpc::ServerBuilder& builder,
                      std::shared_ptr<grpc::ServerCredentials> credentials,
                      const Poller::Options& polling);
-};
+  // Takes no more calls, and waits up to `patience` for the open ones.
+  void Shutdown(Duration patience);
 
-std::string WithPort(const std::string& address, int port);
-// Whether only this machine can reach it.
-bool IsLocal(const std::string& address);
+  // Gives the name of a part that has missed this many of these checks in a row, or null.
+  const char* FindStall(int checks);
+
+  // With the port that was really taken.
+  const std::string& address() const { return listening_.address; }
+  const Connections& connections() const { return connections_; }
+
+ private:
+  void Run(const std::stop_token& stop);
+  // Returns false if accepting fails for want of descriptors or memory.
+  bool AcceptFrom(int socket);
+
+  const Connections::Options options_;
+  Connections connections_;
+  Router router_;
+  Listening listening_;
+  bool encrypted_ = false;
+  int keepalive_ms_ = 0;
+  std::unique_ptr<Poller> poller_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
+  std::unique_ptr<grpc::Server> server_;
+  Heartbeat heartbeat_;
+  std::jthread thread_;
+};
 
 }  // namespace normd::rpc
 

@@ -36,8 +36,8 @@ void Poller::Stop() {
     if (std::exchange(stopping_, true)) return;
   }
   queue_->Shutdown();
-  helpers_.called.notify_all();
-  bulk_helpers_.called.notify_all();
+  helpers_.woken.notify_all();
+  bulk_helpers_.woken.notify_all();
   for (std::thread& thread : threads_) thread.join();
   while (Poll(kForever) != Queue::SHUTDOWN) {
   }
@@ -55,22 +55,35 @@ Queue::NextStatus Poller::Poll(Duration patience) {
   const Queue::NextStatus status = queue_->AsyncNext(&tag, &ok, deadline);
   // A poll that did not wait spent its time on the sockets.
   if (patience != Duration::zero()) began = Now();
+  if (status == Queue::GOT_EVENT) heartbeat_.Beat();
+  if (tag == &ping_) {
+    pinging_ = false;
+    // A ping is no reason to spin.
+    return Queue::TIMEOUT;
+  }
   if (status == Queue::GOT_EVENT) static_cast<Event*>(tag)->Happen(ok);
   const Time now = Now();
   if (now - began > kLongStep || (status == Queue::GOT_EVENT && open_calls > 1))
-    Call(helpers_, now);
+    Wake(helpers_, now);
   return status;
 }
 
-void Poller::Moves(size_t bytes) {
-  if (bytes >= kLargeMessage) Call(bulk_helpers_, Now());
+int Poller::CheckHeartbeat() {
+  const int missed = heartbeat_.Check();
+  if (missed > 0 && !pinging_.exchange(true))
+    ping_.Set(queue_.get(), gpr_now(GPR_CLOCK_MONOTONIC), &ping_);
+  return missed;
 }
 
-void Poller::Call(ThreadGroup& group, Time now) {
-  if (group.until.load() > now + group.shift / 2 || group.until.exchange(now + group.shift) > now)
+void Poller::Moves(size_t bytes) {
+  if (bytes >= kLargeMessage) Wake(bulk_helpers_, Now());
+}
+
+void Poller::Wake(ThreadGroup& group, Time now) {
+  if (group.until.load() > now + group.stay / 2 || group.until.exchange(now + group.stay) > now)
     return;
   const MutexLock lock(mutex_);
-  group.called.notify_all();
+  group.woken.notify_all();
 }
 
 void Poller::Lead() {
@@ -89,11 +102,11 @@ void Poller::Help(ThreadGroup* group) {
   while (true) {
     {
       const MutexLock lock(mutex_);
-      while (!stopping_ && Now() >= group->until.load()) mutex_.Wait(group->called);
+      while (!stopping_ && Now() >= group->until.load()) mutex_.Wait(group->woken);
       if (stopping_) return;
     }
     while (Now() < group->until.load()) {
-      if (Poll(group->shift) == Queue::SHUTDOWN) return;
+      if (Poll(group->stay) == Queue::SHUTDOWN) return;
     }
   }
 }

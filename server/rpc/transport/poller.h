@@ -1,6 +1,7 @@
 #ifndef SERVER_RPC_TRANSPORT_POLLER_H_
 #define SERVER_RPC_TRANSPORT_POLLER_H_
 
+#include <grpcpp/alarm.h>
 #include <grpcpp/completion_queue.h>
 
 #include <atomic>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "server/base/clock.h"
+#include "server/base/heartbeat.h"
 #include "server/base/mutex.h"
 
 namespace normd::rpc {
@@ -25,7 +27,7 @@ class Poller {
   struct Options {
     int threads = 1;
     Duration spin{};
-    // Looks in only now and then. gRPC has one poll set for the whole process, which
+    // Polls only now and then. gRPC has one poll set for the whole process, which
     // a waiting thread would take from the main server's.
     bool lazy = false;
   };
@@ -46,6 +48,9 @@ class Poller {
   void Stop();
   // Says that a message of this size has come or is about to go. Thread-safe.
   void Moves(size_t bytes);
+  // As Heartbeat::Check. Any step counts as a beat, so overload is no stall. An idle poller is
+  // given a step to take. One thread at a time may call this, and not after Stop.
+  int CheckHeartbeat();
   grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
 
   // Short calls that have begun and are not yet answered.
@@ -54,11 +59,11 @@ class Poller {
   std::atomic<int> live_calls = 0;
 
  private:
-  // Threads that sleep until they are called, and then work for a while.
+  // Threads that sleep until they are woken, and then work for a while.
   struct ThreadGroup {
-    const Duration shift;
+    const Duration stay;
     std::atomic<Time> until{};
-    std::condition_variable called;
+    std::condition_variable woken;
   };
 
   void Lead();
@@ -66,12 +71,15 @@ class Poller {
   void PollLazily();
   // Waits for at most `patience`, or if that is negative, for an event.
   grpc::CompletionQueue::NextStatus Poll(Duration patience);
-  void Call(ThreadGroup& group, Time now);
+  void Wake(ThreadGroup& group, Time now);
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   const Options options_;
   ThreadGroup helpers_{std::chrono::milliseconds(20)};
   ThreadGroup bulk_helpers_{std::chrono::milliseconds(100)};
+  Heartbeat heartbeat_;
+  grpc::Alarm ping_;
+  std::atomic<bool> pinging_ = false;
   Mutex mutex_;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> threads_;

@@ -1,44 +1,71 @@
 #include "server/rpc/transport/reactor.h"
 
-#include <grpcpp/impl/rpc_service_method.h>
-#include <grpcpp/support/async_stream.h>
+#include <grpc/grpc.h>
+
+#include "absl/strings/str_cat.h"
+#include "server/base/quote.h"
 
 namespace normd::rpc {
+namespace {
+
+class UnknownMethod : public Reactor {
+ public:
+  explicit UnknownMethod(const std::string& path) : quoted_(Quote(path)) {}
+
+ private:
+  void OnStart() override {
+    Finish(absl::UnimplementedError("this port has no method " + quoted_));
+  }
+
+  const std::string quoted_;
+};
+
+}  // namespace
 
 // Owns itself until a call comes. Then the reactor owns it, and it keeps the
 // reactor alive until the call's last event.
 class GrpcCall {
  public:
-  static void Await(RawService& service, int method, Poller& poller) {
-    auto* wire = new GrpcCall(service, method, poller);
-    wire->context_.AsyncNotifyWhenDone(&wire->closed_);
-    service.RequestAsyncBidiStreaming(method, &wire->context_, &wire->stream_, poller.queue(),
-                                      poller.queue(), &wire->began_);
+  static void Await(Router& router, Poller& poller, Connections& connections) {
+    auto* call = new GrpcCall(router, poller, connections);
+    call->context_.AsyncNotifyWhenDone(&call->closed_);
+    router.generic_.RequestCall(&call->context_, &call->stream_, poller.queue(), poller.queue(),
+                                &call->began_);
   }
 
  private:
   friend class Reactor;
 
   struct Step final : Poller::Event {
-    Step(GrpcCall& owner, void (GrpcCall::*handler)(bool)) : wire(owner), handle(handler) {}
-    void Happen(bool ok) override { (wire.*handle)(ok); }
+    Step(GrpcCall& owner, void (GrpcCall::*handler)(bool)) : call(owner), handle(handler) {}
+    void Happen(bool ok) override { (call.*handle)(ok); }
 
-    GrpcCall& wire;
+    GrpcCall& call;
     void (GrpcCall::*handle)(bool);
   };
 
-  GrpcCall(RawService& service, int method, Poller& poller)
-      : service_(service), method_(method), poller_(poller) {}
+  GrpcCall(Router& router, Poller& poller, Connections& connections)
+      : router_(router), poller_(poller), connections_(connections) {}
 
   void Began(bool ok) {
     std::unique_ptr<GrpcCall> self(this);
     if (!ok) return;
     ++poller_.live_calls;
-    Await(service_, method_, poller_);
+    Await(router_, poller_, connections_);
     ++poller_.open_calls;
-    reactor_ = service_.methods_[method_].second();
+    reactor_ = router_.Make(context_.method());
     reactor_->call_ = std::move(self);
-    reactor_->OnStart();
+    reactor_->peer_ = context_.peer();
+    absl::Status status = reactor_->Authenticate();
+    // A caller without a token may be sending at any time, whether we read or not.
+    if (!reactor_->authenticated_) {
+      reactor_->read_flag_ = Reactor::kAnonymousLimit;
+      reactor_->read_since_ = Now();
+      reactor_->read_limit_ = Connections::kAnonymousMessageBytes;
+    }
+    status.Update(connections_.Open(reactor_, reactor_->peer_));
+    started_ = status.ok();
+    started_ ? reactor_->OnStart() : reactor_->OnRefusedAtStart(status);
     Meet();
   }
 
@@ -50,24 +77,29 @@ class GrpcCall {
   // Began and Closed may come in either order.
   void Meet() {
     if (!met_.exchange(true)) return;
-    if (cancelled_) reactor_->OnCancel();
+    if (cancelled_ && started_) reactor_->OnCancel();
     Release(true);
   }
 
   void Read(bool ok) {
     if (ok) poller_.Moves(reading_->Length());
+    Connections::Received(*reactor_);
+    if (!ok || reactor_->authenticated_) reactor_->read_limit_ = 0;
     reactor_->OnReadDone(ok);
     Release(ok);
   }
 
   void Wrote(bool ok) {
+    reactor_->write_since_ = Time::max();
     reactor_->OnWriteDone(ok);
     Release(ok);
   }
 
   void Release(bool /*ok*/) {
     if (--holds_ > 0) return;
+    reactor_->over_ = true;
     reactor_->OnDone();
+    connections_.Close(*reactor_);
     --poller_.live_calls;
     const auto last = std::move(reactor_);
   }
@@ -76,11 +108,11 @@ class GrpcCall {
     if (counted_.exchange(false)) --poller_.open_calls;
   }
 
-  RawService& service_;
-  const int method_;
+  Router& router_;
   Poller& poller_;
-  grpc::ServerContext context_;
-  grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
+  Connections& connections_;
+  grpc::GenericServerContext context_;
+  grpc::GenericServerAsyncReaderWriter stream_{&context_};
   Step began_{*this, &GrpcCall::Began};
   Step closed_{*this, &GrpcCall::Closed};
   Step read_{*this, &GrpcCall::Read};
@@ -88,6 +120,7 @@ class GrpcCall {
   Step finished_{*this, &GrpcCall::Release};
   std::shared_ptr<Reactor> reactor_;
   const grpc::ByteBuffer* reading_ = nullptr;
+  bool started_ = false;
   // One for Meet, one for the finish, and one for each read or write under way.
   std::atomic<int> holds_ = 2;
   std::atomic<bool> met_ = false;
@@ -99,8 +132,11 @@ Reactor::Reactor() = default;
 Reactor::~Reactor() = default;
 
 // Each of these holds the call: its event may end it on another thread before gRPC returns.
-void Reactor::StartRead(grpc::ByteBuffer* message) {
+void Reactor::StartRead(grpc::ByteBuffer* message, size_t limit, const char* flag) {
   const auto self = shared_from_this();
+  read_flag_ = flag;
+  read_since_ = Now();
+  read_limit_ = last_read_limit_ = limit;
   ++call_->holds_;
   call_->reading_ = message;
   call_->stream_.Read(message, &call_->read_);
@@ -109,6 +145,7 @@ void Reactor::StartRead(grpc::ByteBuffer* message) {
 void Reactor::StartWrite(const grpc::ByteBuffer& message) {
   const auto self = shared_from_this();
   ++call_->holds_;
+  write_since_ = Now();
   call_->poller_.Moves(message.Length());
   call_->stream_.Write(message, &call_->wrote_);
 }
@@ -116,14 +153,36 @@ void Reactor::StartWrite(const grpc::ByteBuffer& message) {
 void Reactor::StartWriteAndFinish(const grpc::ByteBuffer& message) {
   const auto self = shared_from_this();
   call_->Uncount();
+  write_since_ = Now();
   call_->poller_.Moves(message.Length());
   call_->stream_.WriteAndFinish(message, {}, grpc::Status::OK, &call_->finished_);
 }
 
-void Reactor::Finish(const grpc::Status& status) {
+void Reactor::Finish(const absl::Status& status) {
   const auto self = shared_from_this();
+  // A negative time tells a client's retry policy that no retry could succeed.
+  if (absl::IsResourceExhausted(status)) {
+    const std::optional<Duration> wait = RetryAfter(status);
+    context().AddTrailingMetadata("grpc-retry-pushback-ms",
+                                  std::to_string(wait ? *wait / std::chrono::milliseconds(1) : -1));
+  }
   call_->Uncount();
-  call_->stream_.Finish(status, &call_->finished_);
+  write_since_ = Now();
+  call_->stream_.Finish({static_cast<grpc::StatusCode>(status.code()), ShortMessage(status)},
+                        &call_->finished_);
+}
+
+void Reactor::Abort(const absl::Status& cause) {
+  if (over_.exchange(true)) return;
+  OnAbort(cause);
+  grpc_call_cancel_with_status(context().c_call(), static_cast<grpc_status_code>(cause.code()),
+                               ShortMessage(cause).c_str(), nullptr);
+}
+
+absl::Status Reactor::CheckSize(const grpc::ByteBuffer& message) const {
+  if (message.Length() <= last_read_limit_) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("the message has ", message.Length(), " bytes; ",
+                                                   read_flag_.load(), " is ", last_read_limit_));
 }
 
 void Reactor::Linger() { call_->Uncount(); }
@@ -132,19 +191,20 @@ grpc::ServerContext& Reactor::context() const { return call_->context_; }
 
 bool Reactor::cancelled() const { return call_->cancelled_; }
 
-void RawService::Add(const std::string& method, Factory factory) {
-  const std::string& path =
-      methods_.emplace_back("/" + name_ + "/" + method, std::move(factory)).first;
-  AddMethod(new grpc::internal::RpcServiceMethod(
-      path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING, nullptr));
-  MarkMethodRaw(static_cast<int>(methods_.size()) - 1);
+void Router::Add(const std::string& service, const std::string& method, Factory factory) {
+  services_.insert(service);
+  by_path_[absl::StrCat("/", service, "/", method)] = std::move(factory);
 }
 
-void RawService::Accept(Poller& poller) {
+std::shared_ptr<Reactor> Router::Make(const std::string& path) const {
+  const auto found = by_path_.find(path);
+  return found == by_path_.end() ? std::make_shared<UnknownMethod>(path) : found->second();
+}
+
+void Router::Accept(Poller& poller, Connections& connections) {
   // More than one, so that a burst of calls does not wait for each to be taken in turn.
-  constexpr int kReady = 16;
-  for (int i = 0; i < kReady * std::ssize(methods_); ++i)
-    GrpcCall::Await(*this, i / kReady, poller);
+  constexpr int kReady = 32;
+  for (int i = 0; i < kReady; ++i) GrpcCall::Await(*this, poller, connections);
 }
 
 }  // namespace normd::rpc

@@ -6,15 +6,16 @@
 #ifndef SERVER_RPC_TRANSPORT_REACTOR_H_
 #define SERVER_RPC_TRANSPORT_REACTOR_H_
 
-#include <grpcpp/impl/service_type.h>
-#include <grpcpp/server_context.h>
+#include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/support/byte_buffer.h>
 
-#include <deque>
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
+#include <unordered_map>
 
+#include "server/rpc/transport/connections.h"
 #include "server/rpc/transport/poller.h"
 
 namespace normd::rpc {
@@ -25,29 +26,40 @@ class GrpcCall;
 // As gRPC's own ServerBidiReactor: one read and one write at a time, then exactly
 // one Finish, after which nothing is started. Steps may be started from any
 // thread, and the On methods may run at the same time as each other.
-class Reactor : public std::enable_shared_from_this<Reactor> {
+class Reactor : public WatchedCall, public std::enable_shared_from_this<Reactor> {
  public:
   Reactor();
-  virtual ~Reactor();
+  ~Reactor() override;
+
+  void Abort(const absl::Status& cause) final;
 
  protected:
+  // This comes first. A method that needs a token sets the identity and `authenticated_` here.
+  virtual absl::Status Authenticate() { return absl::OkStatus(); }
+  // Then comes one of these two. The second must finish the call.
   virtual void OnStart() = 0;
+  virtual void OnRefusedAtStart(const absl::Status& cause) { Finish(cause); }
   virtual void OnReadDone(bool /*ok*/) {}
   virtual void OnWriteDone(bool /*ok*/) {}
   // Never before OnStart has returned.
   virtual void OnCancel() {}
+  virtual void OnAbort(const absl::Status& /*cause*/) {}
   // The last of them.
   virtual void OnDone() {}
 
-  void StartRead(grpc::ByteBuffer* message);
+  // A message that runs well past the limit aborts the call, with an error that names `flag`. One
+  // that has arrived may still be too long, which CheckSize then says.
+  void StartRead(grpc::ByteBuffer* message, size_t limit = Connections::kAnonymousMessageBytes,
+                 const char* flag = kAnonymousLimit);
+  absl::Status CheckSize(const grpc::ByteBuffer& message) const;
   void StartWrite(const grpc::ByteBuffer& message);
   void StartWriteAndFinish(const grpc::ByteBuffer& message);
-  void Finish(const grpc::Status& status);
+  void Finish(const absl::Status& status);
   // Says that the call may stay open for long, with nothing to do.
   void Linger();
 
-  // From OnStart on.
   grpc::ServerContext& context() const;
+  const std::string& peer() const { return peer_; }
   bool cancelled() const;
 
   template <typename T>
@@ -58,27 +70,40 @@ class Reactor : public std::enable_shared_from_this<Reactor> {
  private:
   friend class GrpcCall;
 
+  static constexpr const char* kAnonymousLimit = "the limit for a call without a token";
+
   std::unique_ptr<GrpcCall> call_;
+  std::string peer_;
+  size_t last_read_limit_ = 0;
+  std::atomic<bool> over_ = false;  // The call is done, or has been aborted.
 };
 
-// Registers its methods by hand, because generated code cannot serve a unary
-// method as a stream. A generic service could, but reflection would not list it.
-class RawService : public grpc::Service {
+// Makes a reactor for each call, by its method.
+class Router {
  public:
   using Factory = std::function<std::shared_ptr<Reactor>()>;
 
-  explicit RawService(std::string name) : name_(std::move(name)) {}
+  void Add(const std::string& service, const std::string& method, Factory factory);
+  const std::set<std::string>& services() const { return services_; }
 
-  void Add(const std::string& method, Factory factory);
-  // Once the server has started.
-  void Accept(Poller& poller);
+  // Register this with the server, and call Accept once that has started.
+  grpc::AsyncGenericService* generic() { return &generic_; }
+  void Accept(Poller& poller, Connections& connections);
 
  private:
   friend class GrpcCall;
 
-  const std::string name_;
-  std::deque<std::pair<std::string, Factory>> methods_;  // By path.
+  std::shared_ptr<Reactor> Make(const std::string& path) const;
+
+  grpc::AsyncGenericService generic_;
+  std::set<std::string> services_;
+  std::unordered_map<std::string, Factory> by_path_;
 };
+
+// Clients refuse trailers past 8 KiB, and would lose the code with the text.
+inline std::string ShortMessage(const absl::Status& status) {
+  return std::string(status.message().substr(0, 2000));
+}
 
 }  // namespace normd::rpc
 

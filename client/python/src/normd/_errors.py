@@ -43,10 +43,10 @@ def make_error(
 
 def from_grpc(error: grpc.RpcError) -> Error:
     trailers = dict(error.trailing_metadata() or ())
-    wait = trailers.get("grpc-retry-pushback-ms")
+    wait = int(trailers.get("grpc-retry-pushback-ms", -1))
     return make_error(
         error.code().name,
         error.details() or "",
-        int(wait) / 1000 if wait else None,
+        wait / 1000 if wait >= 0 else None,
         trailers.get("x-request-id"),
     )
