@@ -14,8 +14,8 @@ add_library(normd_load
 target_link_libraries(normd_load
   PUBLIC normd::client normd_npy normd_wire absl::str_format nlohmann_json::nlohmann_json)
 
-add_executable(normctl cli/bench.cc cli/call.cc cli/main.cc cli/request.cc)
+add_executable(normctl cli/bench.cc cli/call.cc cli/health.cc cli/main.cc cli/request.cc)
 target_compile_definitions(normctl PRIVATE NORMD_VERSION="${PROJECT_VERSION}")
-target_link_libraries(normctl PRIVATE normd_allocator normd_load CLI11::CLI11)
+target_link_libraries(normctl PRIVATE normd_allocator normd_load normd_server_proto CLI11::CLI11)
 set_source_files_properties(cli/main.cc load/report.cc load/workload.cc
   PROPERTIES COMPILE_OPTIONS -Og)  # These run once, and their libraries are slow to optimize.

@@ -14,7 +14,7 @@ services:
     cap_drop: [ALL]
     restart: unless-stopped
     healthcheck:
-      test: [CMD, normctl, info, --retries, "0"]
+      test: [CMD, normctl, health]
 
   prometheus:
     image: prom/prometheus:v3.5.0

@@ -44,9 +44,11 @@ struct Options {
   std::vector<std::string> gradient_sums;
   std::optional<v1::Sync> sync;
 
+  bool liveness = false;
   BenchOptions bench;
 
-  client::Client Connect() const;
+  client::Options ClientOptions() const;
+  client::Client Connect() const { return client::Client(server, ClientOptions()); }
 };
 
 // Fills any of the four tensor requests from the options.
@@ -56,6 +58,7 @@ absl::Status BuildRequest(const Options& options, Request& request);
 // Each prints its result to standard output.
 absl::Status RunCall(Pass pass, const Options& options);
 absl::Status RunInfo(const Options& options);
+absl::Status RunHealth(const Options& options);
 absl::Status RunBench(const Options& options);
 
 }  // namespace normd::cli

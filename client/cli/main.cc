@@ -259,6 +259,18 @@ int Main(int argc, char** argv) {
     status = RunInfo(options);
   });
 
+  CLI::App& health =
+      AddCommand(app, options, "health", "Exit with 0 if the server is ready, and with 1 if not");
+  health.add_flag("--liveness", options.liveness, "Ask only whether it is live");
+  // Whoever runs a check does the waiting and the repeating.
+  const CLI::Option* timeout = health.get_option("--timeout")->default_str("5");
+  const CLI::Option* retries = health.get_option("--retries")->default_str("0");
+  health.callback([&] {
+    if (timeout->empty()) options.timeout_seconds = 5;
+    if (retries->empty()) options.connection.retries = 0;
+    status = RunHealth(options);
+  });
+
   CLI::App& bench =
       AddCommand(app, options, "bench", "Measure the throughput and latency of a server");
   AddBench(bench, options);

@@ -42,12 +42,12 @@ absl::Status LoadShards(const std::vector<std::string>& paths, Shards& shards) {
 
 }  // namespace
 
-client::Client Options::Connect() const {
+client::Options Options::ClientOptions() const {
   client::Options options = connection;
   // Rounded up, because zero would mean no limit.
   options.timeout =
       std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(timeout_seconds));
-  return client::Client(server, options);
+  return options;
 }
 
 template <typename Request>

@@ -22,6 +22,9 @@ expect() {
 ctl=$bin/normctl
 expect ok 'using (cpu|cuda:0) \(.+\): (no GPU: .+|every GPU)' cat "$server_log"
 expect ok 'device +(cpu|cuda:0)' "$ctl" info
+expect ok '^SERVING$' "$ctl" health
+expect ok '"status": "SERVING"' "$ctl" health --liveness --json
+expect fails 'unix:none.sock is unavailable' "$ctl" health --server unix:none.sock
 expect ok '"max_message_bytes": "545259520"' "$ctl" info --json
 expect ok 'y +float32 \[2, 8, 16\]: mean [-0-9.e]+, deviation 1,' \
   "$ctl" forward --sample 2x8x16 --kind group --groups 2 -o y.npy --out-saved-mean mean.npy \
