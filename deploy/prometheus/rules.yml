@@ -37,7 +37,10 @@ groups:
           summary: Calls wait over 250 ms for a stream, memory or other ranks.
 
       - alert: NormdResidentMemoryLow
-        expr: normd_resident_bytes / normd_resident_capacity_bytes > 0.9
+        expr: >
+          normd_resident_bytes / normd_resident_capacity_bytes > 0.9
+          or max without (device) (normd_device_resident_bytes) * count without (device) (normd_device_resident_bytes)
+          / normd_resident_capacity_bytes > 0.9
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -23,6 +23,9 @@ resources:
   requests: {cpu: "8", memory: 12Gi}
   limits: {memory: 12Gi, nvidia.com/gpu: 1}
 
+# The most of each limit that one identity may hold. It needs tokens or mutual TLS, below.
+identityShare: 1
+
 # Callers reconnect this often, and so find new replicas. 0 is never.
 maxConnectionAgeSeconds: 300
 drain:

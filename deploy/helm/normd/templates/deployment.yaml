@@ -46,6 +46,7 @@ spec:
             - --metrics-listen=0.0.0.0:9464
             - --device={{ .Values.device }}
             - --log-format=json
+            - --identity-share={{ .Values.identityShare }}
             - --drain-delay={{ .Values.drain.delaySeconds }}
             - --drain-timeout={{ .Values.drain.timeoutSeconds }}
             - --max-connection-age={{ .Values.maxConnectionAgeSeconds }}
