@@ -14,6 +14,20 @@ from typing import Any
 
 Report = dict[str, Any]
 FREE_PORTS = ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
+MIB = 1 << 20
+
+
+def memory_budget(limits: dict[str, int]) -> int:
+    """The sum in docs/limits.md, for these values of the flags."""
+    slots = limits["arrival-slots"]
+    return (
+        limits["host-memory"]
+        + limits["max-queued-bytes"]
+        + (2 * slots + (slots + 3) // 4) * limits["max-message-bytes"]
+        + limits["max-waiting-calls"] * limits["window-bytes"]
+        + limits["max-connections"] * (128 << 10)
+        + (8 * limits["max-streams"] + 256 + 512) * MIB
+    )
 
 
 @dataclass
@@ -21,6 +35,14 @@ class Server:
     pid: int
     address: str
     log: str
+
+    def device(self) -> str:
+        return str(re.findall(r"using \S+ \((.*?)\)", self.log)[0])
+
+    def peak_bytes(self) -> int:
+        """Some sandboxes keep no peak, and there this is the present size."""
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return max(map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", status))) << 10
 
     def cpu_seconds(self) -> float:
         fields = Path(f"/proc/{self.pid}/stat").read_text().rsplit(")", 1)[1].split()

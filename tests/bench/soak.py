@@ -12,10 +12,9 @@ import urllib.request
 from collections import Counter
 from pathlib import Path
 
-from programs import FREE_PORTS, Report, Server, finish, load, serve, start_load
+from programs import FREE_PORTS, MIB, Report, Server, finish, load, memory_budget, serve, start_load
 
 HERE = Path(__file__).parent
-MIB = 1 << 20
 MIX = ["--workload", HERE / "soak.json", "--verify", "--retries", 0]
 # One alone would be the bottleneck: its callers share one poll set.
 PROCESSES = 4
@@ -27,15 +26,9 @@ LIMITS = {
     "max-waiting-calls": 64,
     "window-bytes": 64 << 10,
     "max-streams": 8,
+    "max-connections": 1024,
 }
-# As docs/limits.md adds it up.
-BUDGET = (
-    LIMITS["host-memory"]
-    + LIMITS["max-queued-bytes"]
-    + 2 * LIMITS["arrival-slots"] * LIMITS["max-message-bytes"]
-    + LIMITS["max-waiting-calls"] * LIMITS["window-bytes"]
-    + (8 * LIMITS["max-streams"] + 512) * MIB
-)
+BUDGET = memory_budget(LIMITS)
 HELD = ["normd_queued_bytes", "normd_inflight_bytes", "normd_waiting_calls", "normd_streams"]
 MEMORY = {"Host": "process_resident_memory_bytes", "GPU": "normd_gpu_memory_used_bytes"}
 
@@ -179,7 +172,7 @@ def main() -> None:
     flags = [f"--{name}={value}" for name, value in LIMITS.items()]
     with serve(args.bin / "normd", *FREE_PORTS, *flags, *args.server_flags) as server:
         found = overload(args.bin, server, args.seconds, args.callers)
-        device = re.findall(r"using \S+ \((.*?)\)", server.log)[0]
+        device = server.device()
     rows = [f"| {name} | {value} |" for name, value in (found | growth(args.bin)).items()]
     text = "\n".join(
         [f"# {args.seconds:g} seconds of overload on {device}\n", "| | |\n|---|--:|", *rows, ""]

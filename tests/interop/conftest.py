@@ -128,13 +128,13 @@ def running(*command):
 def start_server(*flags, program=BUILD / "bin/normd"):
     device = ["--device", "cuda:0" if REQUIRE_GPU else "auto"]
     ports = ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
-    with running(program, *device, *flags, *ports) as (process, log):
+    with running(program, *device, *ports, *flags) as (process, log):
         eventually(lambda: re.search(r"listening on .*\n", log()) or process.poll() is not None)
         assert process.poll() is None, log()
         started = Server(
             re.search(r'listening on ([^\s"]+)', log())[1], re.search(r"http://([^/]+)", log())[1]
         )
-        started.log = log
+        started.log, started.process = log, process
         yield started
     assert process.returncode == 0
 

@@ -59,6 +59,7 @@ def test_every_model_works_as_its_metadata_says(client):
 @pytest.mark.parametrize("epsilon", [0.25, "0.25"])
 def test_both_passes_match_pytorch(client, epsilon):
     parameters = {"groups": 2, "epsilon": epsilon, "activation": "silu"}
+    parameters |= {"content_type": "np"}
     x = torch.tensor(X, requires_grad=True)
     y = functional.silu(group_norm(x, 0.25))
     inputs = [tensor("scale", SCALE), tensor("x", X)]

@@ -1,5 +1,7 @@
 """Outputs and gradients against PyTorch's float64, through a running server."""
 
+import normd
+import normd.torch
 import pytest
 import torch
 from torch.nn import functional
@@ -113,3 +115,17 @@ def test_uneven_ranks_across_two_servers(server, second_server, send_saved):
     assert_close(join([reply["dx"] for reply in backward]), x.grad)
     assert_close(sum(reply["dscale"] for reply in backward), scale.grad)
     assert_close(backward[1]["dbias"], dys[1].double().sum((0, 2, 3)))
+
+
+@pytest.mark.parametrize("length", [8, 65536])
+def test_a_momentum_that_changes_at_every_step(server, length):
+    theirs = torch.nn.BatchNorm1d(4, momentum=None)
+    ours = torch.nn.Sequential(torch.nn.BatchNorm1d(4, momentum=None))
+    with normd.Client(server.address) as client:
+        normd.torch.convert(ours, client)
+        for step in range(4):
+            x = torch.randn(2, 4, length) * (step + 1) + step
+            torch.testing.assert_close(ours(x), theirs(x), rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(
+                ours[0].state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-5
+            )
