@@ -1,6 +1,7 @@
 #include "server/rpc/transport/connections.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "normd/kernels/status.h"
@@ -35,6 +36,8 @@ using std::chrono::seconds;
 
 // An anonymous connection is closed once it has passed its cap on calls this often.
 constexpr int kMostRefusals = 128;
+// This is more than the first flight of a TLS handshake.
+constexpr int kFloodBytes = 4096;
 // This covers headers, settings and a TLS handshake.
 constexpr int64_t kSlackBytes = 64 << 10;
 // This covers the pings of a quiet connection.
@@ -52,9 +55,23 @@ Connections::Connections(const Options& options)
   other_->trusted = true;
 }
 
+// gRPC takes in every call that a connection has sent before we can refuse any, and other callers
+// wait behind them. Its own clients send no call until the server has spoken. So during a flood, a
+// peer that has already sent much is turned away before gRPC sees it.
+bool Connections::JoinsAFlood(const LentSocket& socket) {
+  if (Now() - last_excess_.load() > seconds(1)) return false;
+  std::this_thread::sleep_for(milliseconds(2));
+  if (socket.UnreadBytes() < kFloodBytes) return false;
+  last_excess_ = Now();
+  const MutexLock lock(mutex_);
+  ++closed_for_room_;
+  return true;
+}
+
 bool Connections::Add(int descriptor, bool distinct) {
   const auto connection = std::make_shared<Connection>();
   const LentSocket& socket = connection->socket.emplace(descriptor);
+  if (JoinsAFlood(socket)) return false;
   const Time now = connection->marked_at = Now();
   const auto is_full = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     // A number that comes again shows that gRPC has closed its last socket.
@@ -84,8 +101,6 @@ bool Connections::CloseOldestAnonymous() {
   CloseForRoom(anonymous_.begin()->first);
   return true;
 }
-
-bool Connections::IsClearingUp() const { return Now() - last_excess_.load() < milliseconds(5); }
 
 void Connections::CloseForRoom(uint64_t id) {
   const ConnectionPtr connection = anonymous_.at(id);
@@ -127,7 +142,6 @@ absl::Status Connections::Open(const std::shared_ptr<WatchedCall>& call, const s
   const ConnectionPtr connection = found == by_key_.end() ? other_ : found->second;
   absl::Status status;
   if (!call->authenticated_) {
-    if (connection == other_) last_excess_ = Now();
     if (++connection->calls_without_token > kAnonymousCallsPerConnection) {
       status = Busy(absl::StrCat("a connection may have ", kAnonymousCallsPerConnection,
                                  " calls open that show no token"));

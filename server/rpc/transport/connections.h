@@ -74,14 +74,12 @@ class Connections {
 
   explicit Connections(const Options& options);
 
-  // These four are for the thread that accepts.
+  // These three are for the thread that accepts.
   //
-  // Add returns false if there is no room. A connection whose calls cannot be told from others'
+  // Add returns false if it must be closed. A connection whose calls cannot be told from others'
   // is not `distinct`, and is never closed to make room.
   bool Add(int descriptor, bool distinct);
   bool CloseOldestAnonymous();
-  // Whether gRPC is handing over the calls of a connection that has sent too many.
-  bool IsClearingUp() const;
   // Call it every kTick.
   void Tick();
 
@@ -99,6 +97,7 @@ class Connections {
   using ById = std::map<uint64_t, ConnectionPtr>;
   using Calls = std::vector<std::shared_ptr<WatchedCall>>;
 
+  bool JoinsAFlood(const LentSocket& socket);
   absl::Status Trust(Connection& connection, const std::string& identity)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void StopCountingCalls(Connection& connection) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -112,6 +111,7 @@ class Connections {
   const Options options_;
   Budget trusted_;
   Time swept_;
+  // When an anonymous connection last sent too many calls.
   std::atomic<Time> last_excess_{};
 
   mutable Mutex mutex_;

@@ -70,7 +70,7 @@ std::optional<int64_t> LentSocket::BytesRead() {
     getsockopt(descriptor_, SOL_SOCKET, SO_PEEK_OFF, &offset, &length);
   } else {
     getsockopt(descriptor_, IPPROTO_TCP, TCP_INFO, &info, &length);
-    ioctl(descriptor_, FIONREAD, &unread);
+    unread = UnreadBytes();
   }
   if (!IsOpen()) return std::nullopt;
   if (!is_unix_)
@@ -82,6 +82,11 @@ std::optional<int64_t> LentSocket::BytesRead() {
     read_before_ = read;
   }
   return read;
+}
+
+int LentSocket::UnreadBytes() const {
+  int unread = 0;
+  return ioctl(descriptor_, FIONREAD, &unread) == 0 ? unread : 0;
 }
 
 void LentSocket::Shutdown() const {

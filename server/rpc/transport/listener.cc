@@ -78,18 +78,11 @@ void Listener::Run(const std::stop_token& stop) {
   std::vector<pollfd> sockets;
   sockets.reserve(listening_.sockets.size());
   for (const FileHandle& socket : listening_.sockets) sockets.push_back({socket.get(), POLLIN});
-  for (Time next_tick, last_poll; !stop.stop_requested();) {
+  for (Time next_tick; !stop.stop_requested();) {
     if (Now() >= next_tick) {
       connections_.Tick();
       next_tick = Now() + Connections::kTick;
     }
-    // gRPC takes in all of a new connection's calls at once, so a run of connections that each
-    // send a thousand must not get ahead of the threads that refuse them.
-    if (connections_.IsClearingUp() && Now() < last_poll + milliseconds(100)) {
-      std::this_thread::sleep_for(milliseconds(1));
-      continue;
-    }
-    last_poll = Now();
     const auto wait =
         std::chrono::ceil<milliseconds>(std::max(next_tick - Now(), Duration::zero()));
     bool well = poll(sockets.data(), sockets.size(), static_cast<int>(wait.count())) >= 0;
