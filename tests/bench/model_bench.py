@@ -16,6 +16,7 @@ from typing import Any
 import model_report
 import normd.torch
 import torch
+import torch._functorch.config
 from model_report import COMPILED, EAGER, NORMD, NORMD_COMPILED, NORMD_PLAIN, Timing
 from models import WORKLOADS, Workload
 from torch import nn

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch._dynamo.config
+import torch._functorch.config
 from layer import Call, Layer, time_cpu, time_gpu
 from torch.nn import functional
 

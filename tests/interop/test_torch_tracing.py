@@ -39,8 +39,9 @@ def small_model():
         nn.Tanh(),
         nn.RMSNorm(5),
     )
-    for parameter in model.parameters():
-        nn.init.normal_(parameter)
+    # A channel that ReLU leaves constant would magnify rounding errors, also PyTorch's own.
+    for parameter in model[1:].parameters():
+        nn.init.uniform_(parameter, 0.3, 0.9)
     return model
 
 
