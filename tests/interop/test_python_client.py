@@ -113,7 +113,7 @@ def test_errors_name_their_cause(client):
         client.group_norm(x, 4)
     assert refusal.value.request_id
     for error, text, call in [
-        (TypeError, "x is int64", lambda: client.group_norm(x.astype(np.int64), 2)),
+        (TypeError, "x is complex64", lambda: client.group_norm(x.astype(np.complex64), 2)),
         (ValueError, "normalized_shape is", lambda: client.layer_norm(x, 6)),
         (ValueError, "running_mean and running_var", lambda: client.batch_norm(x, None, None)),
         (ValueError, "expected one of batch", lambda: client.forward(normd.Norm("grope"), x)),

@@ -8,7 +8,17 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 
 from ._proto import enum_value, message_class
-from ._tensors import Array, Handle, InRegion, Tensor, decode, encode, in_memory_order, to_handle
+from ._tensors import (
+    Array,
+    Handle,
+    InRegion,
+    Tensor,
+    as_input,
+    decode,
+    encode,
+    in_memory_order,
+    to_handle,
+)
 
 
 @dataclass(frozen=True)
@@ -18,7 +28,7 @@ class Norm:
     kind: Literal["batch", "batch_per_activation", "group", "instance", "layer", "rms"]
     layout: Literal["channels_first", "channels_last"] | None = None
     groups: int | None = None
-    axes: Sequence[int] | None = None
+    axes: int | Sequence[int] | None = None
     epsilon: float | None = None
     mode: Literal["training", "inference"] | None = None
     momentum: float | None = None
@@ -27,6 +37,12 @@ class Norm:
     activation_alpha: float | None = None
     output_dtype: Literal["float32", "float16", "bfloat16", "float64", "int8"] | None = None
     output_quant_scale: float | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.axes, int | np.integer):
+            object.__setattr__(self, "axes", (int(self.axes),))
+        elif self.axes is not None:
+            object.__setattr__(self, "axes", tuple(self.axes))
 
 
 @dataclass(frozen=True)
@@ -145,6 +161,7 @@ class Call:
             return dataclasses.asdict(value)
         if name in _SHARDS:
             return [_encode_shard(name, shard) for shard in value]
+        value = as_input(value, name)
         located = self._places.locate(value) if isinstance(value, np.ndarray) else None
         return encode(located or value, name)
 

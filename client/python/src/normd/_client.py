@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grpc
-import numpy as np
 
 from ._calls import Call, Places, Result
 from ._connection import Connection, Tls
@@ -15,7 +14,7 @@ from ._operations import RemoteOperations
 from ._proto import message_class
 from ._shared import SharedMemory
 from ._stream import Stream
-from ._tensors import Array, Handle, InRegion, decode, flatten, to_handle
+from ._tensors import Array, Handle, InRegion, decode, flatten, to_handle, to_numpy
 
 _CHUNK_BYTES = 2 << 20
 
@@ -106,7 +105,7 @@ class Client(RemoteOperations[Array, Result]):
         self, array: Array, *, ttl: float = 0, device: str = "", quant_scale: float = 0
     ) -> Handle:
         """Keeps an array of any size on the server, until it goes unused for `ttl` seconds."""
-        description, data = flatten(np.asarray(array), "the array")
+        description, data = flatten(to_numpy(array, "the array"), "the array")
         request = message_class("UploadRequest")
         first = request(
             tensor=description | {"quant_scale": quant_scale},

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ _OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
 ]
+_LOOPBACK = re.compile(r"(dns:(///)?|ipv[46]:)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ def _open_channel(address: str, tls: Tls | None, spread: bool) -> grpc.Channel:
     options: list[tuple[str, object]] = [
         *_OPTIONS,
         ("grpc.lb_policy_name", "round_robin" if spread else "pick_first"),
+        # A proxy would take a loopback address to mean its own machine.
+        ("grpc.enable_http_proxy", int(not _LOOPBACK.fullmatch(address))),
     ]
     if tls is None:
         return grpc.insecure_channel(address, options)

@@ -1,6 +1,5 @@
 """Runs calls in this process."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +12,7 @@ from ._calls import Norm, Result
 from ._errors import InvalidArgumentError
 from ._kernels import CPU, Layout, device_name, kernels
 from ._operations import Operations
+from ._tensors import as_input
 
 _RUNNING = ("running_mean", "running_variance")
 _SHARDS = {"ComputeMoments": "moments", "ComputeGradientSums": "gradient_sums"}
@@ -73,8 +73,8 @@ class Local(Operations[Any, Result]):
     def __deepcopy__(self, _memo: object) -> "Local":
         return self
 
-    def _describe(self, x: Any) -> tuple[Sequence[int], str]:
-        dtype, shape, _ = library_of(x).view(x, "x").layout
+    def _describe(self, x: Any, name: str = "x") -> tuple[Sequence[int], str]:
+        dtype, shape, _ = library_of(x).view(as_input(x, name), name).layout
         return shape, dtype
 
     def _call(
@@ -89,7 +89,7 @@ class Local(Operations[Any, Result]):
         for name in given.keys() & _SHARDS.values():
             given[name] = merge_shards(name, given[name])
         library = library_of(given["x"])
-        views = {name: library.view(value, name) for name, value in given.items()}
+        views = {name: library.view(as_input(value, name), name) for name, value in given.items()}
         device = views["x"].device
         out = {name: _view_target(library, target, name) for name, target in targets.items()}
         for name, view in (*views.items(), *out.items()):
@@ -108,7 +108,7 @@ class Local(Operations[Any, Result]):
         plan, outputs, workspace_bytes, _ = _plan(
             device,
             method,
-            dataclasses.replace(norm, axes=None if norm.axes is None else tuple(norm.axes)),
+            norm,
             tuple((name, view.layout) for name, view in views.items()),
             wanted,
             full.layout[2] if full and full.layout[1] == views["x"].layout[1] else (),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 
 from ._calls import Arguments, Call, Norm, Places, Result
-from ._tensors import Array, Handle, InRegion, Tensor
+from ._tensors import Array, Handle, InRegion, Tensor, to_numpy
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -45,7 +45,7 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         """Makes the call, and gives pick(result) in this client's way."""
 
     @abstractmethod
-    def _describe(self, x: Any) -> tuple[Sequence[int], str]:
+    def _describe(self, x: Any, name: str = "x") -> tuple[Sequence[int], str]:
         """The shape of a tensor, and the name of its type."""
 
     def _result(self, method: str, norm: Norm, x: Tensor, **arguments: Any) -> ResultT:
@@ -95,11 +95,20 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
             if norm.mode == "training" and tensor is not None and not isinstance(tensor, Handle):
                 if not hasattr(tensor, "__dlpack__"):
                     raise TypeError(f"{name} is updated in place; expected an array or a Handle")
+                if isinstance(tensor, np.ndarray) and tensor.dtype.kind in "iub":
+                    raise TypeError(f"{name} is {tensor.dtype}; expected floats to update in place")
                 targets[name] = tensor
         outputs = list({"y": None, **targets})
         return self._array(
             "Forward", "y", norm, x, scale=weight, bias=bias, out=targets, outputs=outputs, **sent
         )
+
+    def _check_parameters(self, axes: range, **parameters: Tensor | None) -> None:
+        """The kernels would broadcast these over the other axes too, which PyTorch refuses."""
+        for name, tensor in parameters.items():
+            shape = () if tensor is None else tuple(self._describe(tensor, name)[0])
+            if any(extent != 1 for extent in shape[: -len(axes)]):
+                raise ValueError(f"{name} has shape {shape}; expected normalized_shape")
 
     def batch_norm(
         self,
@@ -165,6 +174,7 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         out: Array | None = None,
     ) -> ArrayT:
         axes = last_axes(self._describe(input)[0], normalized_shape)
+        self._check_parameters(axes, weight=weight, bias=bias)
         return self._y(Norm("layer", axes=axes, epsilon=eps), input, weight, bias, out)
 
     def rms_norm(
@@ -178,12 +188,13 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
     ) -> ArrayT:
         shape, dtype = self._describe(input)
         epsilon = rms_epsilon(eps, dtype == "float64")
-        norm = Norm("rms", axes=last_axes(shape, normalized_shape), epsilon=epsilon)
-        return self._y(norm, input, weight, None, out)
+        axes = last_axes(shape, normalized_shape)
+        self._check_parameters(axes, weight=weight)
+        return self._y(Norm("rms", axes=axes, epsilon=epsilon), input, weight, None, out)
 
 
-def _as_tensor(value: Tensor) -> Tensor:
-    return value if isinstance(value, Handle | InRegion) else np.asarray(value)
+def _as_tensor(value: Tensor, name: str = "x") -> Tensor:
+    return value if isinstance(value, Handle | InRegion) else to_numpy(value, name)
 
 
 class RemoteOperations(Operations[ArrayT, ResultT]):
@@ -198,6 +209,6 @@ class RemoteOperations(Operations[ArrayT, ResultT]):
         arguments["x"] = _as_tensor(arguments["x"])
         return self._run(Call(method, norm, arguments, self._places), pick)
 
-    def _describe(self, x: Any) -> tuple[Sequence[int], str]:
-        tensor = _as_tensor(x)
+    def _describe(self, x: Any, name: str = "x") -> tuple[Sequence[int], str]:
+        tensor = _as_tensor(x, name)
         return tensor.shape, tensor.dtype.name

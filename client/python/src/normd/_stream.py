@@ -1,6 +1,7 @@
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -17,6 +18,8 @@ from ._tensors import Array
 _CODES = {code.value[0]: code.name for code in grpc.StatusCode}
 # Room for a call's id, time limit and framing.
 _ENVELOPE_BYTES = 64
+# A server that is running reports a late call itself, within this time.
+_GRACE_SECONDS = 0.5
 
 
 class Stream(RemoteOperations[Future[Array], Future[Result]]):
@@ -34,14 +37,19 @@ class Stream(RemoteOperations[Future[Array], Future[Result]]):
         self._ids = itertools.count()
         self._outbox: queue.SimpleQueue[tuple[dict[str, Any], int] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._waiting: dict[int, tuple[Call, Callable[[Result], object], Future[Any]]] = {}
+        self._waiting: dict[int, tuple[Call, Callable[[Result], object], Future[Any], float]] = {}
         self._ended: Error | None = None
+        self._overdue = False
         responses = connection.open("stream_stream", "CallStream", self._messages(), None)
         self._receiver = threading.Thread(target=self._receive, args=[responses], daemon=True)
         self._receiver.start()
+        self._closed_at: float | None = None
+        if self._timeout:
+            threading.Thread(target=self._watch, args=[responses], daemon=True).start()
 
     def close(self) -> None:
         self._end(make_error("FAILED_PRECONDITION", "the stream is closed"))
+        self._closed_at = time.monotonic()
         self._receiver.join()
 
     def __enter__(self) -> "Stream":
@@ -70,7 +78,7 @@ class Stream(RemoteOperations[Future[Array], Future[Result]]):
             if self._ended:
                 self._room.release()
                 raise self._ended
-            self._waiting[number := next(self._ids)] = (call, pick, future)
+            self._waiting[number := next(self._ids)] = (call, pick, future, time.monotonic())
             fields = {
                 "id": number,
                 call.method.lower(): call.request,
@@ -96,6 +104,17 @@ class Stream(RemoteOperations[Future[Array], Future[Result]]):
         if calls:
             yield request(calls=calls)
 
+    def _watch(self, rpc: grpc.RpcContext) -> None:
+        """Ends the stream if the server lets a time limit pass without a word."""
+        while self._receiver.is_alive():
+            with self._lock:
+                since = next((entry[3] for entry in self._waiting.values()), self._closed_at)
+            waited = 0 if since is None else time.monotonic() - since
+            if waited > self._timeout + _GRACE_SECONDS:
+                self._overdue = True
+                rpc.cancel()
+            self._receiver.join(_GRACE_SECONDS / 2)
+
     def _receive(self, responses: Iterator[Any]) -> None:
         cause = make_error("UNAVAILABLE", "the stream has ended")
         try:
@@ -103,15 +122,20 @@ class Stream(RemoteOperations[Future[Array], Future[Result]]):
                 for result in response.results:
                     self._answer(result)
         except grpc.RpcError as error:
-            cause = from_grpc(error)
+            late = make_error(
+                "DEADLINE_EXCEEDED", "the server did not answer within the time limit"
+            )
+            cause = late if self._overdue else from_grpc(error)
         self._end(cause)
-        while self._waiting:
+        with self._lock:
+            unanswered, self._waiting = self._waiting, {}
+        for _, _, future, _ in unanswered.values():
             self._room.release()
-            self._waiting.popitem()[1][2].set_exception(cause)
+            future.set_exception(cause)
 
     def _answer(self, result: Any) -> None:
         with self._lock:
-            call, pick, future = self._waiting.pop(result.id)
+            call, pick, future, _ = self._waiting.pop(result.id)
         self._room.release()
         try:
             if result.code:

@@ -68,6 +68,28 @@ def type_number(dtype: np.dtype[Any], name: str) -> int:
     return DTYPES.index(dtype) + 1
 
 
+def as_input(value: Any, name: str) -> Any:
+    """Makes lists into arrays, and integers into floats that hold them. int8 is a type of the API."""
+    if np.ma.is_masked(value):
+        raise ValueError(
+            f"{name} has masked values, which would count in the statistics; leave them out"
+        )
+    if isinstance(value, Handle | InRegion) or (
+        hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+    ):
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind not in "iub" or array.dtype == np.int8:
+        return array
+    return array.astype(np.float32 if array.itemsize <= 2 else np.float64)
+
+
+def to_numpy(value: Any, name: str) -> Array:
+    only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+    array: Array = as_input(np.from_dlpack(value) if only_dlpack else np.asanyarray(value), name)
+    return array
+
+
 def element_strides(array: Array) -> Shape | None:
     """None if the API cannot describe them."""
     if any(stride < 0 or stride % array.itemsize for stride in array.strides):
@@ -101,7 +123,7 @@ def encode(tensor: Tensor, name: str) -> dict[str, Any]:
             "strides": tensor.strides,
             "region": region,
         }
-    description, data = flatten(np.asarray(tensor), name)
+    description, data = flatten(to_numpy(tensor, name), name)
     return description | {"data": data.tobytes()}
 
 
