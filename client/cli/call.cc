@@ -4,6 +4,7 @@
 #include <google/protobuf/text_format.h>
 #include <google/protobuf/util/json_util.h>
 
+#include <algorithm>
 #include <cmath>
 #include <iostream>
 #include <map>
@@ -108,7 +109,7 @@ Summary Summarize(const Array& array, int64_t listed) {
 
 bool IsFullSize(Operand output) { return ShapeOf(output) == OperandShape::kLikeX; }
 
-void PrintJson(const Options& options, const Result& result) {
+void PrintJson(const Options& options, const Result& result, std::ostream& out) {
   nlohmann::ordered_json json;
   for (const auto& [operand, array] : result.outputs) {
     const Summary summary = Summarize(array, IsFullSize(operand) ? 0 : array.spec.Elements());
@@ -130,10 +131,10 @@ void PrintJson(const Options& options, const Result& result) {
                     {"queue_seconds", timing.queue_seconds()},
                     {"gather_seconds", timing.gather_seconds()},
                     {"device_seconds", timing.device_seconds()}};
-  std::cout << json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) << '\n';
+  out << json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) << '\n';
 }
 
-void PrintText(const Options& options, const Result& result) {
+void PrintText(const Options& options, const Result& result, std::ostream& out) {
   constexpr int64_t kListed = 6;
   for (const auto& [operand, array] : result.outputs) {
     const Summary summary = Summarize(array, kListed);
@@ -143,17 +144,24 @@ void PrintText(const Options& options, const Result& result) {
       text = absl::StrJoin(summary.first, " ") + (array.spec.Elements() > kListed ? " ..." : "");
     if (summary.not_finite > 0) absl::StrAppend(&text, "; ", summary.not_finite, " not finite");
     if (!options.paths[operand].empty()) absl::StrAppend(&text, " -> ", options.paths[operand]);
-    absl::PrintF("%-19s %s %s: %s\n", Name(operand), Name(array.spec.dtype),
-                 ToString(array.spec.shape), text);
+    out << absl::StreamFormat("%-19s %s %s: %s\n", Name(operand), Name(array.spec.dtype),
+                              ToString(array.spec.shape), text);
   }
-  absl::PrintF("ran on %s in %.0f us, after %.0f us in the queue, in a batch of %d\n",
-               result.timing.device(), result.timing.device_seconds() * 1e6,
-               result.timing.queue_seconds() * 1e6, result.timing.batch_size());
+  out << absl::StreamFormat("ran on %s in %.0f us, after %.0f us in the queue, in a batch of %d\n",
+                            result.timing.device(), result.timing.device_seconds() * 1e6,
+                            result.timing.queue_seconds() * 1e6, result.timing.batch_size());
 }
 
 }  // namespace
 
 absl::Status RunCall(Pass pass, const Options& options) {
+  const auto piped = [&](auto operands) {
+    return std::ranges::count_if(operands, [&](Operand one) { return options.paths[one] == "-"; });
+  };
+  if (piped(InputOperands()) > 1 || piped(OutputOperands()) > 1)
+    return Invalid("several tensors have the path -; expected at most one input and one output");
+  for (const Operand operand : OutputOperands())
+    NORMD_RETURN_IF_ERROR(CheckNpyName(options.paths[operand]));
   NORMD_ASSIGN_OR_RETURN(const Result result, Call(pass, options));
   for (const Operand operand : OutputOperands()) {
     if (!options.paths[operand].empty() && !result.outputs.contains(operand)) {
@@ -165,7 +173,8 @@ absl::Status RunCall(Pass pass, const Options& options) {
     if (!options.paths[operand].empty())
       NORMD_RETURN_IF_ERROR(WriteNpy(options.paths[operand], array));
   }
-  (options.json ? PrintJson : PrintText)(options, result);
+  (options.json ? PrintJson : PrintText)(options, result,
+                                         piped(OutputOperands()) > 0 ? std::cerr : std::cout);
   return absl::OkStatus();
 }
 

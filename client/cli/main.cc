@@ -217,7 +217,8 @@ void AddBench(CLI::App& command, Options& options) {
 
 int Main(int argc, char** argv) {
   CLI::App app("normctl: calls a normd server.");
-  app.require_subcommand(1);
+  // With a command required here, CLI11 would not name a word that it does not know.
+  app.require_subcommand(0, 1);
   app.set_version_flag("--version", NORMD_VERSION);
   Options options;
   // CLI11's own support would let one command's variable override another's flag.
@@ -277,6 +278,7 @@ int Main(int argc, char** argv) {
   bench.callback([&] { status = RunBench(options); });
 
   CLI11_PARSE(app, argc, argv);
+  if (app.get_subcommands().empty()) return app.exit(CLI::RequiredError::Subcommand(1));
   if (!status.ok()) std::cerr << "normctl: " << status << '\n';
   return status.ok() ? 0 : 1;
 }

@@ -7,6 +7,7 @@
 
 #include <limits>
 #include <random>
+#include <regex>
 #include <thread>
 
 #include "absl/strings/ascii.h"
@@ -31,6 +32,10 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address, const Tls
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  // A proxy would take a loopback address to mean its own machine.
+  static const std::regex loopback(
+      R"((dns:(///)?|ipv[46]:)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?)");
+  if (std::regex_match(address, loopback)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   if (spread) arguments.SetLoadBalancingPolicyName("round_robin");
   if (!tls.server_name.empty()) arguments.SetSslTargetNameOverride(tls.server_name);
   return grpc::CreateCustomChannel(address,

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <iostream>
 #include <random>
 #include <sstream>
 
@@ -49,8 +50,12 @@ absl::StatusOr<Header> ParseHeader(absl::string_view text) {
                      (header.size == 2 || header.size == 4 || header.size == 8 ||
                       (header.size == 1 && header.family != 'f'));
   if (!known) {
-    return Invalid("its type is ",
-                   absl::CHexEscape(descr.substr(0, std::min<size_t>(descr.find(','), 40))),
+    const absl::string_view code = descr.substr(std::min<size_t>(descr.size(), 1), 8);
+    const std::string type = absl::StartsWith(descr, "[")
+                                 ? "a record with fields"
+                                 : absl::CHexEscape(code.substr(0, code.find_first_of("'\"")));
+    return Invalid("its type is ", type,
+                   code.size() > 1 && code[1] == 'c' ? ", which is complex" : "",
                    "; expected float16, float32, float64 or integers");
   }
   const absl::string_view order = ValueOf(text, "fortran_order");
@@ -174,10 +179,11 @@ absl::StatusOr<Array> Sample(const std::vector<int64_t>& shape, const char* name
 }
 
 absl::StatusOr<std::string> ReadFile(const std::string& path) {
-  std::ifstream file(path, std::ios::binary);
+  std::ifstream file;
+  if (path != "-") file.open(path, std::ios::binary);
   if (!file) return SystemError(path);
   std::ostringstream bytes;
-  bytes << file.rdbuf();
+  bytes << (path == "-" ? std::cin.rdbuf() : file.rdbuf());
   return std::move(bytes).str();
 }
 
@@ -188,11 +194,25 @@ absl::StatusOr<Array> ReadNpy(const std::string& path) {
   return array;
 }
 
+absl::Status CheckNpyName(const std::string& path) {
+  const std::string ending =
+      absl::AsciiStrToLower(std::filesystem::path(path).extension().string());
+  for (const char* other : {".csv", ".h5", ".json", ".mat", ".npz", ".parquet", ".pt", ".pth",
+                            ".safetensors", ".tsv", ".txt", ".xlsx"}) {
+    if (ending == other)
+      return Blame(
+          path, Invalid("this would be a .npy file; expected a name that does not end in ", other));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status WriteNpy(const std::string& path, const Array& array) {
   return WriteFile(path, FormatNpy(array));
 }
 
 absl::Status WriteFile(const std::string& path, const std::string& bytes) {
+  if (path == "-")
+    return (std::cout << bytes).flush() ? absl::OkStatus() : SystemError("standard output");
   // A device or a pipe, such as /dev/null, must not be renamed over.
   std::error_code ignored;
   const bool in_place = std::filesystem::is_other(path, ignored);

@@ -30,11 +30,13 @@ Array Convert(const Array& array, DType dtype);
 // Random float32 of mean 3 and deviation 2. Errors blame `name`.
 absl::StatusOr<Array> Sample(const std::vector<int64_t>& shape, const char* name, unsigned seed);
 
-// Errors name the path.
+// Errors name the path. The path "-" is standard input or output.
 absl::StatusOr<std::string> ReadFile(const std::string& path);
 absl::StatusOr<Array> ReadNpy(const std::string& path);
 // The file appears whole or not at all.
 absl::Status WriteFile(const std::string& path, const std::string& bytes);
+// Refuses a name that promises another format.
+absl::Status CheckNpyName(const std::string& path);
 absl::Status WriteNpy(const std::string& path, const Array& array);
 
 }  // namespace normd::cli

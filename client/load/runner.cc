@@ -103,7 +103,8 @@ class Caller {
  private:
   struct Sent {
     size_t item;
-    Time start;
+    Time start;  // When it was due, which in an open loop may be well before it was sent.
+    Time sent = Clock::now();
   };
 
   void Count(const Sent& sent, Time answered, const Outcome& outcome) {
@@ -152,8 +153,25 @@ class Caller {
     return start.has_value();
   }
 
+  // Cancels the stream if the server lets a time limit pass without a word. A server that is
+  // running reports a late call itself, within the grace.
+  void Watch(const std::stop_token& stop, client::Stream& stream) {
+    constexpr auto kGrace = std::chrono::milliseconds(500);
+    std::unique_lock lock(mutex_);
+    for (std::condition_variable_any never;
+         !never.wait_for(lock, stop, kGrace / 2, [&] { return stop.stop_requested(); });) {
+      Time since = schedule_->end;
+      for (const auto& [id, sent] : sent_) since = std::min(since, sent.sent);
+      overdue_ = Clock::now() > After(since + kGrace, settings_.timeout_seconds);
+      if (overdue_) return stream.Cancel();
+    }
+  }
+
   void RunStream() {
     client::Stream stream = client_.OpenStream();
+    std::jthread watchdog;
+    if (settings_.timeout_seconds > 0)
+      watchdog = std::jthread([&](const std::stop_token& stop) { Watch(stop, stream); });
     bool refills = settings_.rate == 0 && Send(stream, settings_.depth);
     std::thread sender([&] {
       while (settings_.rate > 0 && Send(stream, settings_.depth)) {
@@ -173,6 +191,9 @@ class Caller {
       refills = refills && Send(stream, response->results_size());
     }
     sender.join();
+    watchdog = {};
+    if (absl::IsCancelled(response.status()) && std::exchange(overdue_, false))
+      response = absl::DeadlineExceededError("the server did not answer within --timeout");
     const absl::Status cause = response.ok()
                                    ? absl::DataLossError("the stream ended without an answer")
                                    : response.status();
@@ -188,6 +209,7 @@ class Caller {
   std::mt19937 random_;
   std::discrete_distribution<size_t> pick_;
   uint64_t last_id_ = 0;
+  bool overdue_ = false;
   std::mutex mutex_;
   std::unordered_map<uint64_t, Sent> sent_;
 };

@@ -35,7 +35,12 @@ TEST(NpyTest, NamesWhatIsWrong) {
   for (const auto& [file, text] : std::vector<std::pair<std::string, std::string>>{
            {"", "not a .npy file"},
            {"PK\3\4", ".npz"},
-           {Npy("'<c8'", "False, 'shape': (1,)", ""), "<c8"},
+           {Npy("'<c8'", "False, 'shape': (1,)", ""),
+            "its type is <c8, which is complex; expected"},
+           {Npy("'>c16'", "False, 'shape': (1,)", ""),
+            "its type is >c16, which is complex; expected"},
+           {Npy("[('a', '<f4'), ('b', '<i4')]", "False, 'shape': (1,)", ""),
+            "its type is a record with fields; expected"},
            {Npy("'<f4'", "False, 'shape': (2,)", "abcd"),
             "it has 4 bytes of data; shape [2] needs 8"},
            {Npy("'<f4'", "False, 'shape': (x,)", ""), "damaged"},

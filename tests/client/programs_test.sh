@@ -57,6 +57,15 @@ expect fails 'bad.json, item 1: there is no key "wieght"' "$ctl" bench --workloa
 expect fails '--kind is required' "$ctl" bench y.npy
 
 expect fails 'INVALID_ARGUMENT: norm.groups is 3' "$ctl" forward y.npy --kind group --groups 3
+"$ctl" forward y.npy --kind rms -o direct.npy >/dev/null
+"$ctl" forward - --kind rms -o - <y.npy >piped.npy 2>summary.txt
+expect ok '^$' cmp direct.npy piped.npy
+expect ok 'ran on' cat summary.txt
+expect fails 'several tensors have the path -' "$ctl" backward - --dy - --kind rms
+expect fails 'y.csv: this would be a .npy file' "$ctl" forward y.npy --kind rms -o y.csv
+expect fails 'frobnicate' "$ctl" frobnicate
+expect fails 'subcommand is required' "$ctl"
+expect ok '^SERVING$' env no_proxy= http_proxy=http://127.0.0.1:1 "$ctl" health
 expect fails 'absent.npy: No such file' "$ctl" forward absent.npy --kind batch
 expect fails 'nowhere/y.npy: No such file' "$ctl" forward y.npy --kind batch -o nowhere/y.npy
 expect fails 'unix:none.sock is unavailable' "$ctl" info --server unix:none.sock
@@ -72,6 +81,9 @@ stop_server
 
 start_server "$bin/normd" "${small[@]}" --listen "unix:$scratch/normd.sock"
 expect ok 'ran on cpu' "$ctl" forward y.npy --kind layer
+(sleep 1 && kill -STOP "$server_pid") &
+expect fails 'DEADLINE_EXCEEDED' "$ctl" bench y.npy --kind rms --transport stream --seconds 2 --timeout 0.5
+kill -CONT "$server_pid"
 expect fails 'another server' "$bin/normd" "${small[@]}" --listen "$NORMD_SERVER" --metrics-listen 127.0.0.1:0
 stop_server
 expect fails '--tls-cert requires --tls-key' "$bin/normd" --tls-cert y.npy
