@@ -8,6 +8,14 @@ groups:
         annotations:
           summary: normd is down or not ready. After a device fault it exits, so read its last log.
 
+      # A pod that is pending is not scraped, so the rule above has nothing to look at.
+      - alert: NormdAbsent
+        expr: absent(up{job=~".*normd.*"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Prometheus finds no normd to scrape. Its pods may be waiting for a GPU.
+
       # Callers' own mistakes and cancellations are left out.
       - alert: NormdFailingCalls
         expr: >

@@ -36,3 +36,16 @@ tests:
           - {labels: '{alertname="NormdResidentMemoryLow",instance="sick"}', value: 1}
           - {labels: '{alertname="NormdAbortingCalls",instance="sick"}', value: 1}
           - {labels: '{alertname="NormdReloadFailed",instance="sick"}', value: 1}
+  # Nothing is scraped, apart from a server with one of its two devices full.
+  - interval: 1m
+    input_series:
+      - {series: 'normd_device_resident_bytes{instance="two",device="cuda:0"}', values: 95x20}
+      - {series: 'normd_device_resident_bytes{instance="two",device="cuda:1"}', values: 0x20}
+      - {series: 'normd_resident_bytes{instance="two"}', values: 95x20}
+      - {series: 'normd_resident_capacity_bytes{instance="two"}', values: 200x20}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="NormdAbsent"}', value: 1}
+          - {labels: '{alertname="NormdResidentMemoryLow"}', value: 1}
