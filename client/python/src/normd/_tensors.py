@@ -69,7 +69,7 @@ def type_number(dtype: np.dtype[Any], name: str) -> int:
 
 
 def as_input(value: Any, name: str) -> Any:
-    """Makes lists into arrays, and integers into floats that hold them. int8 is a type of the API."""
+    """Makes lists into arrays, and integers other than int8 into floats that hold them."""
     if np.ma.is_masked(value):
         raise ValueError(
             f"{name} has masked values, which would count in the statistics; leave them out"
