@@ -58,5 +58,6 @@ newest() {
     gtest gmock openssl zlib libcurl || return 0
   other_build newest 'normd normctl engine_test service_test' -DCMAKE_PREFIX_PATH="$prefix" -DNORMD_TCMALLOC=OFF \
     -DCMAKE_C_COMPILER="$prefix/bin/x86_64-conda-linux-gnu-gcc" -DCMAKE_CXX_COMPILER="$prefix/bin/x86_64-conda-linux-gnu-g++"
-  NORMD_TEST_THINNING=${NORMD_TEST_THINNING:-2} ctest --test-dir "$build/newest" --output-on-failure --no-tests=error -E kernels_test
+  NORMD_TEST_THINNING=${NORMD_TEST_THINNING:-2} ctest --test-dir "$build/newest" --output-on-failure --no-tests=error \
+    -R 'engine_test|service_test|programs_test'
 }

@@ -1,6 +1,7 @@
 #include "server/engine/scheduler.h"
 
 #include <algorithm>
+#include <map>
 
 namespace normd::engine {
 namespace {
@@ -107,13 +108,11 @@ void Scheduler::PickLarge(Queue& queue, std::vector<TaskPtr>& batch) const {
     queue.resumed.pop_front();
     return;
   }
-  const auto& running = queue.running;
   const size_t most_lanes = ShareOf(options_.large_streams, options_.identity_share);
+  std::map<std::string_view, size_t> lanes;
+  for (const std::vector<TaskPtr>* other : queue.running) ++lanes[other->front()->caller.identity];
   std::optional<TaskPtr> picked = queue.tasks.Pop([&](const TaskPtr& task) {
-    const size_t lanes = std::ranges::count_if(running, [&](const std::vector<TaskPtr>* other) {
-      return other->front()->caller.identity == task->caller.identity;
-    });
-    if (lanes >= most_lanes) return Choice::kSkipIdentity;
+    if (lanes[task->caller.identity] >= most_lanes) return Choice::kSkipIdentity;
     const Memory memory = runner_.Reserve(*task);
     if (memory == Memory::kReserved) return Choice::kTake;
     // At first nothing passes the task, or a run of smaller ones could starve it.
