@@ -6,8 +6,8 @@ find_package(spdlog REQUIRED)
 add_library(normd_engine
   base/budget.cc base/cores.cc base/workers.cc
   device/cpu_device.cc device/open.cc device/pool.cc device/self_test.cc
-  engine/attachments.cc engine/device_memory.cc engine/engine.cc engine/executor.cc engine/job.cc
-  engine/plan_cache.cc engine/scheduler.cc engine/storage.cc engine/sync_groups.cc
+  engine/attachments.cc engine/device_memory.cc engine/engine.cc engine/executor.cc engine/intake.cc
+  engine/job.cc engine/plan_cache.cc engine/scheduler.cc engine/storage.cc engine/sync_groups.cc
   engine/update_locks.cc
   rpc/arrival_gate.cc
   store/regions.cc store/residents.cc store/shared_file.cc)
@@ -46,7 +46,8 @@ add_library(normd_server
   base/socket.cc lifecycle.cc server.cc
   rpc/call.cc rpc/gated_call.cc rpc/gauges.cc rpc/submit.cc rpc/unary_call.cc
   rpc/health/health.cc rpc/inference/service.cc rpc/reflection/reflection.cc
-  rpc/norm/call_stream.cc rpc/norm/service.cc rpc/norm/transfer_calls.cc
+  rpc/norm/call_stream.cc rpc/norm/chunked_call.cc rpc/norm/chunked_stream.cc rpc/norm/service.cc
+  rpc/norm/transfer_calls.cc
   rpc/transport/connections.cc rpc/transport/lent_socket.cc rpc/transport/listener.cc
   rpc/transport/poller.cc rpc/transport/reactor.cc
   security/tls.cc security/token_file.cc security/tokens.cc security/watched_files.cc

@@ -100,13 +100,15 @@ void AddLimits(CLI::App& app, Config& config) {
            "that has been busy longest is closed.",
            kAnyCount);
   AddBytes(app, "--max-message-bytes", config.engine.max_message_bytes, size_t{2000} << 20,
-           "The largest request, and the most that a response's tensors may take.");
+           "The largest request, and the most that a response's tensors may take. For a chunked "
+           "call, it limits each chunk.");
   AddBytes(app, "--max-queued-bytes", config.engine.max_queued_bytes, kAnySize,
            "Input bytes that may be waiting or running. Calls past it get RESOURCE_EXHAUSTED.");
   AddBytes(app, "--max-inflight-bytes", config.engine.max_inflight_bytes, kAnySize,
            "Input and output bytes of all calls, from admission until the reply has been read.");
   AddBytes(app, "--max-output-bytes", config.engine.max_output_bytes, kAnySize,
-           "The tensors of one response. Default and most: --max-message-bytes.");
+           "The outputs of one call, chunked or not. By default only --max-message-bytes and the "
+           "pools limit them.");
   AddCount(app, "--arrival-slots", config.arrival.slots, 1,
            "Requests that are read from the network at once.");
   AddCount(app, "--arrival-slots-per-caller", config.arrival.slots_per_caller, 1,
@@ -129,7 +131,8 @@ void AddLimits(CLI::App& app, Config& config) {
            "Each device's pool memory for ranks of sync groups, which hold it while they wait. "
            "Default: three quarters of a pool.");
   AddCount(app, "--max-streams", config.rpc.max_streams, 0,
-           "Open call streams, uploads and downloads.", kAnyCount);
+           "Open call streams, uploads and downloads, and streams that have joined a chunked call.",
+           kAnyCount);
   AddCount(app, "--max-stream-calls", config.rpc.max_stream_calls, 1,
            "Calls in one message of a stream, and unanswered ones past which it is not read.");
   AddBytes(app, "--max-stream-message-bytes", config.rpc.max_stream_message_bytes, size_t{64} << 20,

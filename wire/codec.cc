@@ -53,6 +53,8 @@ class Splitter {
         if (payloads_.repeated.size() == kNumOperands ||
             !View(*field, payloads_.repeated.emplace_back()))
           return false;
+      } else if (known != nullptr && known->name() == "data") {
+        if (!View(*field, payloads_.data)) return false;
       } else if (!(tensor ? SplitTensor(*field, rest) : Keep(*field, rest))) {
         return false;
       }
@@ -237,6 +239,7 @@ absl::StatusOr<Payloads> Parse(const grpc::ByteBuffer& buffer, google::protobuf:
     std::string rest;
     if (!Splitter(buffer, payloads).Run(*message.GetDescriptor(), rest)) {
       payloads.by_field.clear();
+      payloads.data.clear();
       payloads.repeated.clear();
       rest.clear();
       for (const grpc::Slice& slice : payloads.slices) rest.append(slice.begin(), slice.end());

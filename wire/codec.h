@@ -21,6 +21,10 @@ namespace normd::wire {
 struct Payloads {
   std::vector<grpc::Slice> slices;
   std::map<int, std::vector<std::string_view>> by_field;  // By the tensor's number.
+  // For data that came in many messages. Moving a list leaves its slices where they are.
+  std::vector<std::vector<grpc::Slice>> buffers;
+  // The message's own `data`, as a chunk has.
+  std::vector<std::string_view> data;
   // The entries of a repeated bytes field, as the Open Inference Protocol has.
   std::vector<std::vector<std::string_view>> repeated;
 };
@@ -30,7 +34,19 @@ struct Payloads {
 // memory than it does.
 absl::StatusOr<Payloads> Parse(const grpc::ByteBuffer& buffer, google::protobuf::Message& message);
 
-// Likewise, but the data is copied into the message.
+// Likewise for a message that may be a chunk, whose `data` is then always in the result.
+template <typename Message>
+absl::StatusOr<Payloads> ParseChunk(const grpc::ByteBuffer& buffer, Message& message) {
+  absl::StatusOr<Payloads> payloads = Parse(buffer, message);
+  if (payloads.ok() && !message.data().empty()) {
+    // A slice this long keeps its bytes outside itself, so they stay put when it moves.
+    const grpc::Slice& copy = payloads->slices.emplace_back(message.data() + std::string(64, 0));
+    payloads->data = {{reinterpret_cast<const char*>(copy.begin()), message.data().size()}};
+  }
+  return payloads;
+}
+
+// As Parse, but the data is copied into the message.
 absl::Status ParseWhole(const grpc::ByteBuffer& buffer, google::protobuf::Message& message);
 
 // Whether parsing would take well under a millisecond. That depends on the number of fields far
@@ -49,7 +65,7 @@ struct LooseTensor {
 
 grpc::ByteBuffer Serialize(const google::protobuf::Message& message,
                            const std::vector<LooseTensor>& tensors);
-// With `entries` as a repeated bytes field that the message leaves empty.
+// With each of `entries` as an occurrence of a field that the message leaves empty.
 grpc::ByteBuffer Serialize(const google::protobuf::Message& message, int field,
                            const std::vector<grpc::Slice>& entries);
 

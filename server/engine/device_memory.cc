@@ -61,8 +61,8 @@ absl::Status DeviceMemory::Measure(Job& job) const {
   job.work = std::max<size_t>(job.problem().bytes(), elements * sizeof(float)) + kCallOverhead;
   job.batch_bytes = sizes.total() + Pool::Padded(job.table_bytes());
   job.batch_work = elements * 2;
-  job.small =
-      job.phases() == 1 && std::max(job.batch_bytes, elements) <= options_.max_batch_bytes / 8;
+  job.small = job.phases() == 1 && !job.chunked() &&
+              std::max(job.batch_bytes, elements) <= options_.max_batch_bytes / 8;
   if (job.small) return absl::OkStatus();
   const auto check = [&](const Budget& budget, size_t bytes, const char* flag) {
     // Reserve gives even an empty region a place.

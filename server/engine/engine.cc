@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "normd/kernels/status.h"
+#include "server/engine/intake.h"
 
 namespace normd::engine {
 namespace {
@@ -21,8 +22,6 @@ void FillDefaults(const std::vector<std::unique_ptr<device::Device>>& devices, O
   if (options.max_parked_bytes == 0) options.max_parked_bytes = pool / 4 * 3;
   if (options.store.max_resident_bytes == 0) options.store.max_resident_bytes = memory / 4;
   if (options.store.max_region_bytes == 0) options.store.max_region_bytes = memory / 4;
-  if (options.max_output_bytes == 0 || options.max_output_bytes > options.max_message_bytes)
-    options.max_output_bytes = options.max_message_bytes;
 }
 
 absl::Status Cancelled() { return absl::CancelledError("the call was cancelled"); }
@@ -64,7 +63,9 @@ Engine::~Engine() {
   for (const auto& executor : executors_) executor->scheduler().Stop();
   Close(absl::UnavailableError("the server is stopping"));
   planner_.Stop();
-  if (storage_) Tick();
+  if (!storage_) return;
+  storage_->Stop();
+  Tick();
 }
 
 std::vector<const device::Device*> Engine::devices() const {
@@ -162,6 +163,9 @@ absl::Status Engine::TakeLimits(Job& job, size_t request_bytes) {
   NORMD_ASSIGN_OR_RETURN(const size_t reply_bytes, CheckSizes(job));
   NORMD_RETURN_IF_ERROR(job.executor->memory().Measure(job));
   const std::string& identity = job.caller.identity;
+  for (const Operand operand : InputOperands()) {
+    if (job.ArrivesInChunks(operand)) request_bytes += job.request().spec.inputs[operand]->Bytes();
+  }
   // Large calls leave a little of each budget, so that small ones still get in.
   const auto take = [&](Budget& budget, size_t amount) {
     return budget.Take(identity, amount, job.small ? 0 : budget.limit() / 16);
@@ -185,11 +189,13 @@ absl::StatusOr<size_t> Engine::CheckSizes(const Job& job) const {
     bytes += spec.Bytes() / SizeOf(spec.dtype) *
              std::max(job.request().encoded_element_bytes, SizeOf(spec.dtype));
   }
-  if (bytes > options_.max_output_bytes) {
-    const bool own = options_.max_output_bytes < options_.max_message_bytes;
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "the outputs would take ", bytes, " bytes; ",
-        own ? "--max-output-bytes" : "--max-message-bytes", " is ", options_.max_output_bytes));
+  const bool own = options_.max_output_bytes > 0 &&
+                   (job.chunked() || options_.max_output_bytes < options_.max_message_bytes);
+  const size_t limit = own ? options_.max_output_bytes : options_.max_message_bytes;
+  if (bytes > limit && (own || !job.chunked())) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the outputs would take ", bytes, " bytes; ",
+                     own ? "--max-output-bytes" : "--max-message-bytes", " is ", limit));
   }
   if (static_cast<size_t>(problem.elements()) >
       std::max<size_t>(options_.max_message_bytes, problem.spec(kX).Bytes())) {
@@ -258,6 +264,20 @@ void Engine::Finish(const JobPtr& job, absl::StatusOr<Reply> result) {
   for (const JobPtr& next : update_locks_.Leave(*job)) Start(next);
   job->executor->load -= job->work;
   job->End(std::move(result));
+}
+
+bool Engine::AwaitChunks(const JobPtr& job) {
+  const auto on_room = job->TakeOnRoom();
+  if (!on_room) return false;
+  const Time began = options_.clock();
+  job->timing.queue += began - job->waiting_since;
+  on_room(std::make_shared<Intake>(job, *storage_, [this, job, began](const absl::Status& status) {
+    if (!status.ok()) return Finish(job, status);
+    job->waiting_since = options_.clock();
+    job->timing.intake = job->waiting_since - began;
+    job->executor->scheduler().Resume(job);
+  }));
+  return true;
 }
 
 void Engine::Park(const JobPtr& job) { Settle(groups_.Park(job)); }

@@ -68,6 +68,7 @@ class Engine : private Executor::Sink {
   void Settle(const SyncGroups::Outcome& outcome);
 
   void Finish(const JobPtr& job, absl::StatusOr<Reply> result) override;
+  bool AwaitChunks(const JobPtr& job) override;
   void Park(const JobPtr& job) override;
   void Fault(const absl::Status& cause) override;
   absl::Status Veto(const Job& job) const override;

@@ -52,10 +52,10 @@ std::vector<JobPtr> Executor::Prepare(const std::vector<TaskPtr>& tasks) {
     JobPtr job = std::static_pointer_cast<Job>(task);
     absl::Status status = sink_.Veto(*job);
     if (status.ok()) status = job->attachments.Allocate(residents_);
-    if (status.ok()) {
-      jobs.push_back(std::move(job));
-    } else {
+    if (!status.ok()) {
       sink_.Finish(job, status);
+    } else if (!sink_.AwaitChunks(job)) {
+      jobs.push_back(std::move(job));
     }
   }
   return jobs;

@@ -18,6 +18,8 @@ class Executor : private Scheduler::Runner {
    public:
     virtual ~Sink() = default;
     virtual void Finish(const JobPtr& job, absl::StatusOr<Reply> result) = 0;
+    // The job has its memory. Returns false unless it must now wait for its inputs.
+    virtual bool AwaitChunks(const JobPtr& job) = 0;
     // The job has run a phase that is not its last.
     virtual void Park(const JobPtr& job) = 0;
     virtual void Fault(const absl::Status& cause) = 0;
@@ -54,7 +56,7 @@ class Executor : private Scheduler::Runner {
   void Drop(const TaskPtr& task, const absl::Status& veto) override;
   void Run(int lane, const std::vector<TaskPtr>& tasks) override;
 
-  // Ends the jobs that cannot run, and gives the others.
+  // Ends the jobs that cannot run, and gives those that can run now.
   std::vector<JobPtr> Prepare(const std::vector<TaskPtr>& tasks);
   void ReportDeviceTime(const std::vector<JobPtr>& jobs, Duration time) const;
   void Deliver(const JobPtr& job);

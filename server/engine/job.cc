@@ -28,6 +28,7 @@ absl::Status Job::SetPlan(PlanPtr plan) {
 
 void Job::End(absl::StatusOr<Reply> result) {
   request_.lease.reset();
+  request_.on_room = nullptr;
   attachments = {};
   memory = {};
   queued = {};
@@ -36,10 +37,19 @@ void Job::End(absl::StatusOr<Reply> result) {
   std::exchange(done_, {})(std::move(result));
 }
 
+bool Job::ArrivesInChunks(Operand operand) const {
+  return chunked_ && IsInput(operand) && request_.spec.inputs[operand] &&
+         attachments.Find(operand) == nullptr && Length(request_.payloads[operand]) == 0;
+}
+
+device::Mirror Job::ChunkedInput(Operand operand) const {
+  return Locate(operand, request_.spec.inputs[operand]->Bytes());
+}
+
 absl::Status Job::CheckPayloads() const {
   for (const Operand operand : InputOperands()) {
     const std::optional<TensorSpec>& input = request_.spec.inputs[operand];
-    if (!input || attachments.Find(operand) != nullptr) continue;
+    if (!input || attachments.Find(operand) != nullptr || ArrivesInChunks(operand)) continue;
     const size_t bytes = Length(request_.payloads[operand]);
     if (static_cast<int64_t>(bytes) == input->Bytes()) continue;
     NORMD_RETURN_IF_ERROR(
@@ -57,10 +67,13 @@ void Job::LayOut() {
   for (const Operand operand : AllOperands()) {
     const auto user = std::find_if(phases.begin(), phases.end(),
                                    [&](const Problem& p) { return p.has(operand); });
-    if (user != phases.end() && attachments.Find(operand) == nullptr)
+    if (user != phases.end() && attachments.Find(operand) == nullptr && !ArrivesInChunks(operand))
       add(operand, user->spec(operand).Bytes());
   }
   inline_ = sizes_;
+  for (const Operand operand : InputOperands()) {
+    if (ArrivesInChunks(operand)) add(operand, request_.spec.inputs[operand]->Bytes());
+  }
   for (const Attachment& attachment : attachments.all()) {
     if (attachment.file) add(attachment.operand, attachment.bytes);
   }
@@ -80,13 +93,7 @@ void Job::Gather() {
     const std::optional<TensorSpec>& input = request_.spec.inputs[operand];
     if (!input) continue;
     // With strides, a payload may go on past its last element.
-    char* to = place.in.host + offsets_[operand];
-    size_t room = input->Bytes();
-    for (const std::string_view piece : request_.payloads[operand]) {
-      const size_t copied = piece.copy(to, room);
-      to += copied;
-      room -= copied;
-    }
+    CopyPayload(request_.payloads[operand], place.in.host + offsets_[operand], input->Bytes());
   }
   request_.lease.reset();
   for (const Attachment& in : attachments.all()) {

@@ -72,6 +72,16 @@ class Job : public Task {
   size_t table_bytes() const { return plan_->kernels[phase_]->table_bytes; }
   size_t payload_bytes() const { return payload_bytes_; }
 
+  bool chunked() const { return chunked_; }
+  // Whether the operand is an input that arrives after the request.
+  bool ArrivesInChunks(Operand operand) const;
+  // Such an input's bytes, once the job has its memory.
+  device::Mirror ChunkedInput(Operand operand) const;
+  // Gives the request's `on_room` the first time, and an empty function after that.
+  std::function<void(std::shared_ptr<Intake>)> TakeOnRoom() {
+    return std::exchange(request_.on_room, {});
+  }
+
   // Stages this phase's inputs at `place` and adds its launch to `batch`.
   void Stage(device::Batch& batch, Route route);
   // Once the batch has run: whether this job did. Delivers outputs to shared memory.
@@ -105,13 +115,14 @@ class Job : public Task {
   device::Mirror Locate(Operand operand, size_t bytes) const;
 
   Request request_;
+  const bool chunked_ = request_.on_room != nullptr;
   Done done_;
   PlanPtr plan_;
   size_t phase_ = 0;
   // In place.in for inputs and place.out for outputs, the same in every phase.
   std::array<size_t, kNumOperands> offsets_{};
   Sizes sizes_;
-  // The start of each region, before the operands that are in shared memory.
+  // The start of each region, before the operands that come in chunks or are in shared memory.
   Sizes inline_;
   absl::Status failure_;
   size_t payload_bytes_ = 0;

@@ -23,7 +23,7 @@ struct Options {
   Duration sync_timeout = std::chrono::seconds(60);
   Duration hang_timeout = std::chrono::seconds(120);
   size_t max_inflight_bytes = size_t{8} << 30;
-  size_t max_output_bytes = 0;  // 0 is max_message_bytes.
+  size_t max_output_bytes = 0;  // 0 leaves only the limit on a message.
   size_t max_parked_bytes = 0;  // 0 is three quarters of a pool.
   int max_sync_groups = 4096;
   Duration spin = std::chrono::microseconds(500);

@@ -42,6 +42,15 @@ inline size_t Length(const Payload& payload) {
   return bytes;
 }
 
+// Copies at most `room` bytes.
+inline void CopyPayload(const Payload& payload, char* to, size_t room) {
+  for (const std::string_view piece : payload) {
+    const size_t copied = piece.copy(to, room);
+    to += copied;
+    room -= copied;
+  }
+}
+
 struct HandleRef {
   std::string handle;
   bool typed = false;  // Whether the caller also gave a type.
@@ -65,6 +74,8 @@ struct Binding {
   std::variant<HandleRef, RegionRef, Keep> place;
 };
 
+class Intake;
+
 struct Request {
   ProblemSpec spec;
   std::array<Payload, std::tuple_size_v<decltype(ProblemSpec::inputs)>> payloads;
@@ -78,6 +89,9 @@ struct Request {
   size_t leased_bytes = 0;
   std::vector<Binding> bindings;
   Caller caller;
+  // This makes the request a chunked one, whose inputs without a payload arrive later. It is called
+  // at most once, when there is memory for them.
+  std::function<void(std::shared_ptr<Intake>)> on_room;
 };
 
 struct Output {
@@ -93,6 +107,7 @@ struct Timing {
   std::string_view device;  // Valid as long as the engine.
   int batch_size = 0;
   Time admitted;
+  Duration intake{};  // The time that a chunked request's inputs took to arrive.
   Duration queue{};
   Duration gather{};
   Duration run{};

@@ -45,7 +45,9 @@ absl::StatusOr<std::unique_ptr<Storage>> Storage::Create(
   return storage;
 }
 
-Storage::~Storage() {
+Storage::~Storage() { Stop(); }
+
+void Storage::Stop() {
   for (const auto& copier : copiers_) copier->thread.Stop();
 }
 
@@ -117,6 +119,13 @@ void Storage::Read(const Caller& caller, const store::Resident& from, size_t off
     return absl::OkStatus();
   };
   Post(caller, *from.device, bytes, std::move(step), std::move(done));
+}
+
+void Storage::CopyToDevice(const Caller& caller, const device::Device& device, device::Mirror bytes,
+                           Done done) {
+  Post(
+      caller, device, bytes.bytes,
+      [this, bytes](CopyThread& copier) { return Run(copier, {.in = {bytes}}); }, std::move(done));
 }
 
 void Storage::Register(const Caller& caller, store::RegionSpec spec,

@@ -40,6 +40,9 @@ class Storage {
              Done done);
   void Read(const Caller& caller, const store::Resident& from, size_t offset, size_t bytes,
             char* to, Done done);
+  // `bytes` is in the device's pools, and must last until `done`.
+  void CopyToDevice(const Caller& caller, const device::Device& device, device::Mirror bytes,
+                    Done done);
 
   void Register(const Caller& caller, store::RegionSpec spec,
                 std::function<void(absl::StatusOr<store::RegionPtr>)> done);
@@ -49,6 +52,8 @@ class Storage {
   bool StuckSince(const device::Device& device, Time limit) const;
   // All later work fails with `reason`.
   void Close(const absl::Status& reason);
+  // Finishes the work that is waiting, and ends the threads.
+  void Stop();
 
  private:
   struct CopyThread;

@@ -115,13 +115,13 @@ void Call::ReportIfSlow(const Metrics::Method& method, const engine::Reply& repl
 }
 
 void Call::End(const absl::Status& status) {
-  Report(method_, kind_, status);
+  if (counted_) Report(method(), kind_, status);
   if (!status.ok()) context().AddTrailingMetadata(kRequestId, RequestId());
   Finish(status);
 }
 
 void Call::EndWith(const grpc::ByteBuffer& message, std::shared_ptr<const void> lease) {
-  Report(method_, kind_, absl::OkStatus());
+  Report(method(), kind_, absl::OkStatus());
   usage_->CountSent(message.Length());
   lease_ = std::move(lease);
   StartWriteAndFinish(message);
@@ -150,7 +150,7 @@ void Call::OnAbort(const absl::Status& cause) {
   if (!MayLog(log::Level::warn)) return;
   log::Warn("call aborted", {{"request_id", RequestId()},
                              {"trace_id", trace_id_},
-                             {"method", method_.name()},
+                             {"method", method().name()},
                              {"peer", peer()},
                              {"identity", identity()},
                              {"error", std::string(cause.message())}});

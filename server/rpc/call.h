@@ -21,7 +21,7 @@ class Call : public Reactor {
   };
 
   explicit Call(const Setting& setting)
-      : backend_(setting.backend), method_(setting.method), request_type_(setting.request_type) {}
+      : backend_(setting.backend), method_(&setting.method), request_type_(setting.request_type) {}
 
   // Counts and logs the end of this call, or of one that it carries.
   void Report(Metrics::Method& method, std::optional<Kind> kind, const absl::Status& status,
@@ -32,7 +32,7 @@ class Call : public Reactor {
 
   Backend& backend() const { return backend_; }
   const std::string& identity() const { return caller_.identity; }
-  Metrics::Method& method() const { return method_; }
+  Metrics::Method& method() const { return *method_; }
   Time started() const { return started_; }
   Time deadline() const { return deadline_; }
 
@@ -45,6 +45,11 @@ class Call : public Reactor {
   void EndWith(const grpc::ByteBuffer& message, std::shared_ptr<const void> lease = nullptr);
   // One at a time, each followed by OnWritten.
   void Write(const grpc::ByteBuffer& message, std::shared_ptr<const void> lease = nullptr);
+
+  // Has the metrics and the log show this call under another method.
+  void CountAs(Metrics::Method& method) { method_ = &method; }
+  // For a stream that only helps another call, whose end is the one that counts.
+  void LeaveUncounted() { counted_ = false; }
 
   // For calls that stay open.
   absl::Status TakeStream();
@@ -70,7 +75,8 @@ class Call : public Reactor {
   void OnDone() final;
 
   Backend& backend_;
-  Metrics::Method& method_;
+  std::atomic<Metrics::Method*> method_;
+  bool counted_ = true;
   const google::protobuf::Descriptor& request_type_;
   const Time started_ = Now();
   const uint64_t serial_ = ++backend_.calls;

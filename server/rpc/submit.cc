@@ -20,15 +20,19 @@ engine::Engine::Ticket Submit(const std::shared_ptr<const Call>& call, Metrics::
     const Time ran = Now();
     auto encoded = Contained([&]() -> absl::StatusOr<Encoded> {
       if (!reply.ok()) return reply.status();
-      return Encoded{encode(*reply, reply->timing.admitted - arrived), std::move(reply->lease)};
+      return Encoded{encode(*reply, reply->timing.admitted - arrived), std::move(reply->lease),
+                     std::move(reply->outputs)};
     });
     const Time ended = Now();
     Metrics& metrics = call->backend().metrics;
     if (encoded.ok()) {
       const engine::Timing& timing = reply->timing;
-      const Metrics::Stages stages = {arrived - started, timing.admitted - arrived,
-                                      timing.queue,      timing.gather,
-                                      timing.run,        ended - ran};
+      const Metrics::Stages stages = {arrived - started + timing.intake,
+                                      timing.admitted - arrived,
+                                      timing.queue,
+                                      timing.gather,
+                                      timing.run,
+                                      ended - ran};
       const Problem& problem = reply->plan->phases.back();
       metrics.ObserveStages(stages);
       method.Observe(problem.kind(), problem.spec(kX).Bytes(), ended - started);

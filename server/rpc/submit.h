@@ -15,6 +15,8 @@ struct Encoded {
   grpc::ByteBuffer message;
   // Hold it until the caller has taken the message.
   std::shared_ptr<const void> lease;
+  // Their data is valid under the lease.
+  std::vector<engine::Output> outputs;
 };
 
 // Called once, on any thread, perhaps before Submit returns.
@@ -25,7 +27,7 @@ engine::Engine::Ticket Submit(const std::shared_ptr<const Call>& call, Metrics::
                               Time started, Time deadline,
                               absl::FunctionRef<absl::Status(Decoded&)> decode, Deliver deliver);
 
-// UpdateLocks a failed allocation into this call's error alone.
+// Turns a failed allocation into this call's error alone.
 template <typename Work>
 auto Contained(Work work) -> decltype(work()) {
   try {

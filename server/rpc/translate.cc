@@ -53,6 +53,8 @@ absl::StatusOr<bool> DecodeInput(const google::protobuf::Message& message, Opera
   const bool typed = tensor->dtype() != v1::DATA_TYPE_UNSPECIFIED;
   const bool held = !tensor->handle().empty();
   if (!held && !tensor->has_region()) {
+    if (request.on_room && !typed && tensor->values_size() == 0)
+      return Invalid(name, ".dtype is unset; expected the type of its chunks");
     NORMD_ASSIGN_OR_RETURN(request.spec.inputs[operand],
                            DecodeTensor(*tensor, name, payload, data.made));
     return tensor->values_size() > 0 || !typed;
@@ -124,8 +126,11 @@ absl::Status DecodeShards(Operand operand, const Shards& shards, std::list<std::
   return absl::OkStatus();
 }
 
+// How a response carries its outputs.
+enum class Carriage : uint8_t { kData, kValues, kChunks };
+
 template <typename Message>
-grpc::ByteBuffer EncodeAs(const engine::Reply& reply, bool as_values,
+grpc::ByteBuffer EncodeAs(const engine::Reply& reply, Carriage carriage,
                           engine::Duration decode_time) {
   Message message;
   v1::Timing& timing = *message.mutable_timing();
@@ -144,14 +149,14 @@ grpc::ByteBuffer EncodeAs(const engine::Reply& reply, bool as_values,
       wire::ToProto(shard, *message.mutable_moments());
     } else if constexpr (requires { message.gradient_sums(); }) {
       wire::ToProto(shard, *message.mutable_gradient_sums());
-    } else if (output.data == nullptr) {
+    } else if (output.data == nullptr || carriage == Carriage::kChunks) {
       v1::Tensor& tensor = *wire::AddTensor(message, output.operand);
       wire::Describe(spec, tensor);
       tensor.set_handle(output.handle);
       if (!output.region) continue;
       tensor.mutable_region()->set_name(output.region->name);
       tensor.mutable_region()->set_offset(output.region->offset);
-    } else if (as_values) {
+    } else if (carriage == Carriage::kValues) {
       v1::Tensor& tensor = *wire::AddTensor(message, output.operand);
       wire::Describe(spec, tensor);
       const int64_t count = spec.Bytes() / SizeOf(spec.dtype);
@@ -187,11 +192,11 @@ absl::Status DecodeAs(const Message& message, wire::Payloads payloads, Decoded& 
   }
   NORMD_ASSIGN_OR_RETURN(request.spec.norm, wire::FromProto(message.norm()));
   decoded.kind = request.spec.norm.kind;
-  bool as_values = false;
+  Carriage carriage = request.on_room ? Carriage::kChunks : Carriage::kData;
   for (const Operand operand : InputOperands()) {
     if (ShapeOf(operand) == OperandShape::kShard) continue;
     NORMD_ASSIGN_OR_RETURN(const bool listed, DecodeInput(message, operand, *data, request));
-    if (operand == kX) as_values = listed;
+    if (operand == kX && listed && !request.on_room) carriage = Carriage::kValues;
   }
   if constexpr (requires { message.moments(); }) {
     NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalMoments, message.moments(), data->made, request));
@@ -200,9 +205,9 @@ absl::Status DecodeAs(const Message& message, wire::Payloads payloads, Decoded& 
     NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalSums, message.gradient_sums(), data->made, request));
   }
   request.leased_bytes = data->bytes();
-  if (as_values) request.encoded_element_bytes = sizeof(double);
-  decoded.encode = [as_values](const engine::Reply& reply, Duration decode_time) {
-    return EncodeAs<Response>(reply, as_values, decode_time);
+  if (carriage == Carriage::kValues) request.encoded_element_bytes = sizeof(double);
+  decoded.encode = [carriage](const engine::Reply& reply, Duration decode_time) {
+    return EncodeAs<Response>(reply, carriage, decode_time);
   };
   return absl::OkStatus();
 }
@@ -233,6 +238,26 @@ absl::Status Decode(const v1::StreamCall& call, Decoded& decoded) {
   if (call.has_forward()) return DecodeAs<v1::ForwardResponse>(call.forward(), {}, decoded);
   if (call.has_backward()) return DecodeAs<v1::BackwardResponse>(call.backward(), {}, decoded);
   return Invalid("the call has no request; expected forward or backward");
+}
+
+std::optional<Pass> PassOf(const v1::ChunkedCallRequest& message) {
+  if (message.has_forward()) return Pass::kForward;
+  if (message.has_backward()) return Pass::kBackward;
+  if (message.has_compute_moments()) return Pass::kMoments;
+  if (message.has_compute_gradient_sums()) return Pass::kGradientSums;
+  return std::nullopt;
+}
+
+absl::Status Decode(const v1::ChunkedCallRequest& message, Decoded& decoded) {
+  const std::optional<Pass> pass = PassOf(message);
+  if (!pass) return Invalid("the first message has no request; expected one, or join");
+  decoded.request.spec.pass = *pass;
+  if (*pass == Pass::kForward) return DecodeAs<v1::ForwardResponse>(message.forward(), {}, decoded);
+  if (*pass == Pass::kBackward)
+    return DecodeAs<v1::BackwardResponse>(message.backward(), {}, decoded);
+  if (*pass == Pass::kMoments)
+    return DecodeAs<v1::ComputeMomentsResponse>(message.compute_moments(), {}, decoded);
+  return DecodeAs<v1::ComputeGradientSumsResponse>(message.compute_gradient_sums(), {}, decoded);
 }
 
 size_t RequestData::bytes() const {

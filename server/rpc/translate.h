@@ -37,6 +37,10 @@ struct Decoded {
 absl::Status Decode(Pass pass, const grpc::ByteBuffer& message, Decoded& decoded);
 // The request holds copies of the call's tensors, and nothing of the message that carried it.
 absl::Status Decode(const v1::StreamCall& call, Decoded& decoded);
+// Nothing if the message holds no request.
+std::optional<Pass> PassOf(const v1::ChunkedCallRequest& message);
+// Set the request's `on_room` first. The response then only describes its outputs.
+absl::Status Decode(const v1::ChunkedCallRequest& message, Decoded& decoded);
 
 // `payload` is the tensor's data. If it has values instead, they are packed into `made`.
 absl::StatusOr<TensorSpec> DecodeTensor(const v1::Tensor& tensor, const char* name,

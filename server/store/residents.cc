@@ -1,9 +1,7 @@
 #include "server/store/residents.h"
 
-#include <random>
-
-#include "absl/strings/str_format.h"
 #include "normd/kernels/status.h"
+#include "server/base/random_id.h"
 
 namespace normd::store {
 
@@ -16,12 +14,6 @@ struct Residents::Entry {
 };
 
 namespace {
-
-// 128 bits of the system's randomness, so none is guessed or comes again after a restart.
-std::string NewHandle() {
-  thread_local std::random_device random;
-  return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
-}
 
 // The handle itself stays out of the message, and so out of the log.
 absl::Status Unknown(absl::string_view field) {
@@ -79,7 +71,7 @@ absl::StatusOr<Residents::Draft> Residents::Begin(const std::string& identity,
 }
 
 std::string Residents::Publish(const std::string& identity, Draft draft) {
-  std::string handle = NewHandle();
+  std::string handle = RandomId();
   auto entry = std::make_shared<Entry>(Entry{std::move(draft.tensor), identity, draft.ttl,
                                              clock_() + draft.ttl, std::move(draft.slot)});
   const MutexLock lock(mutex_);

@@ -14,7 +14,9 @@ void DescribeLimits(const Backend& backend, v1::Limits& limits) {
   limits.set_max_batch_bytes(engine.max_batch_bytes);
   limits.set_sync_timeout_seconds(Seconds(engine.sync_timeout));
   limits.set_max_inflight_bytes(engine.max_inflight_bytes);
-  limits.set_max_output_bytes(engine.max_output_bytes);
+  limits.set_max_output_bytes(engine.max_output_bytes == 0
+                                  ? engine.max_message_bytes
+                                  : std::min(engine.max_output_bytes, engine.max_message_bytes));
   limits.set_max_parked_bytes(engine.max_parked_bytes);
   limits.set_max_sync_groups(engine.max_sync_groups);
   const ArrivalGate::Options& arrival = backend.gate.options();
@@ -53,8 +55,9 @@ v1::GetServerInfoResponse Describe(const Backend& backend) {
     gpu |= device->device_pool != nullptr;
   }
   DescribeLimits(backend, *info.mutable_limits());
-  for (const char* feature : {"forward", "backward", "float64", "int8", "strides",
-                              "sync_batch_norm", "call_stream", "handles", "open_inference"})
+  for (const char* feature :
+       {"forward", "backward", "float64", "int8", "strides", "sync_batch_norm", "call_stream",
+        "handles", "open_inference", "chunked_call"})
     info.add_features(feature);
   const store::Options& store = backend.engine.options().store;
   if (!store.shared_memory_prefix.empty()) info.add_features("shared_memory");
@@ -106,6 +109,7 @@ void AddService(Backend& backend, Router& router) {
                          call->Answer(absl::OkStatus(), info);
                        }));
   service.AddCall("CallStream", NewCallStream);
+  service.AddCall("ChunkedCall", ChunkedStreamFactory());
   service.AddCall("Upload", NewUpload);
   service.AddCall("Download", NewDownload);
   service.AddUnary("Delete", WithRequest<v1::DeleteRequest>(Delete));

@@ -70,7 +70,7 @@ class GrpcCall {
   }
 
   void Closed(bool /*ok*/) {
-    cancelled_ = context_.IsCancelled();
+    if (context_.IsCancelled()) cancelled_ = true;
     Meet();
   }
 
@@ -83,6 +83,8 @@ class GrpcCall {
 
   void Read(bool ok) {
     if (ok) poller_.Moves(reading_->Length());
+    // A read ends in the same way for a caller that has sent all and for one that has gone.
+    if (!ok && grpc_call_failed_before_recv_message(context_.c_call()) != 0) cancelled_ = true;
     Connections::Received(*reactor_);
     if (!ok || reactor_->authenticated_) reactor_->read_limit_ = 0;
     reactor_->OnReadDone(ok);
