@@ -1,4 +1,4 @@
-add_library(normd_client cpp/client.cc cpp/connection.cc cpp/messages.cc cpp/streams.cc)
+add_library(normd_client cpp/chunked.cc cpp/client.cc cpp/connection.cc cpp/messages.cc cpp/streams.cc)
 add_library(normd::client ALIAS normd_client)
 target_include_directories(normd_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/cpp/include>)
 target_compile_features(normd_client PUBLIC cxx_std_20)

@@ -46,6 +46,12 @@ void AddConnection(CLI::App& command, client::Options& options) {
       ->check(CLI::Range(0, 1000).description(""))
       ->capture_default_str()
       ->group(kGroup);
+  command
+      .add_option("--chunk-connections", options.connections,
+                  "Connections that share one large call's chunks; 0 sends it as one message")
+      ->check(CLI::Range(0, 16).description(""))
+      ->capture_default_str()
+      ->group(kGroup);
   command.add_flag("--tls", options.tls.enabled, "Use TLS; the next four imply it")->group(kGroup);
   const auto add_file = [&](const char* flag, std::string& text, const char* help) {
     const auto read = [&options, &text, flag](const std::string& path) {

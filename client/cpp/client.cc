@@ -1,7 +1,8 @@
 #include "normd/client/client.h"
 
-#include <limits>
+#include <google/protobuf/util/field_mask_util.h>
 
+#include "client/cpp/chunked.h"
 #include "client/cpp/connection.h"
 #include "normd/kernels/elements.h"
 #include "normd/kernels/status.h"
@@ -10,23 +11,76 @@
 namespace normd::client {
 namespace {
 
+using Attempt = Client::Connection::Attempt;
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
 constexpr const char* kForward = "/normd.v1.NormService/Forward";
 constexpr const char* kBackward = "/normd.v1.NormService/Backward";
 
-template <typename Response>
-absl::StatusOr<Response> Exchange(const Client::Connection& connection, const char* path,
-                                  const google::protobuf::Message& request, bool stateful = false) {
+bool IsLarge(const Client::Connection& connection,
+             const std::vector<ChunkedRequest::Input>& inputs) {
+  size_t bytes = 0;
+  for (const ChunkedRequest::Input& input : inputs) bytes += input.data.size();
+  return connection.options().connections > 0 && bytes >= kLeastChunkedBytes;
+}
+
+absl::StatusOr<grpc::ByteBuffer> SerializeWhole(const Message& request) {
   const size_t bytes = request.ByteSizeLong();
-  if (bytes > std::numeric_limits<int32_t>::max()) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the request takes ", bytes, " bytes; protobuf's limit is 2 GiB"));
-  }
+  NORMD_RETURN_IF_ERROR(CheckFitsMessage(bytes));
   const grpc::Slice slice(bytes);
   std::ignore = request.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
-  NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message,
-                         connection.Call(path, {&slice, 1}, stateful || IsStateful(request)));
+  return grpc::ByteBuffer(&slice, 1);
+}
+
+template <typename Response>
+absl::StatusOr<Response> Exchange(const Client::Connection& connection, const char* path,
+                                  const Message& request, bool stateful = false) {
+  NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer bytes, SerializeWhole(request));
+  NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message, connection.Call(path, bytes, stateful));
   Response response;
   NORMD_RETURN_IF_ERROR(wire::ParseWhole(message, response));
+  return response;
+}
+
+void CopyWithoutData(const Message& request, Message& head) {
+  google::protobuf::FieldMask mask;
+  std::vector<const FieldDescriptor*> fields;
+  request.GetReflection()->ListFields(request, &fields);
+  for (const FieldDescriptor* field : fields) {
+    if (field->message_type() != v1::Tensor::descriptor()) {
+      mask.add_paths(std::string(field->name()));
+      continue;
+    }
+    for (int i = 0; i < v1::Tensor::descriptor()->field_count(); ++i) {
+      const FieldDescriptor& part = *v1::Tensor::descriptor()->field(i);
+      if (part.number() != v1::Tensor::kDataFieldNumber)
+        mask.add_paths(absl::StrCat(field->name(), ".", part.name()));
+    }
+  }
+  google::protobuf::util::FieldMaskUtil::MergeMessageTo(request, mask, {}, &head);
+}
+
+template <typename Response, typename Request>
+absl::StatusOr<Response> ExchangeTensors(const Client::Connection& connection, const char* path,
+                                         const Request& request) {
+  std::vector<ChunkedRequest::Input> inputs;
+  for (const Operand operand : InputOperands()) {
+    if (const v1::Tensor* tensor = wire::FindTensor(request, operand))
+      inputs.push_back({Name(operand), tensor->data()});
+  }
+  if (!IsLarge(connection, inputs))
+    return Exchange<Response>(connection, path, request, IsStateful(request));
+  Request head;
+  CopyWithoutData(request, head);
+  Response response;
+  NORMD_RETURN_IF_ERROR(connection.Retry(IsStateful(request), [&](const Attempt& attempt) {
+    absl::Status status = CallInChunks(connection, attempt, {head, inputs}, response, nullptr);
+    if (!absl::IsUnimplemented(status)) return status;
+    NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer bytes, SerializeWhole(request));
+    NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message, connection.Unary(attempt, path, bytes));
+    return wire::ParseWhole(message, response);
+  }));
   return response;
 }
 
@@ -36,22 +90,22 @@ Client::Client(const std::string& address, const Options& options)
     : connection_(std::make_shared<const Connection>(address, options)) {}
 
 absl::StatusOr<v1::ForwardResponse> Client::Forward(const v1::ForwardRequest& request) const {
-  return Exchange<v1::ForwardResponse>(*connection_, kForward, request);
+  return ExchangeTensors<v1::ForwardResponse>(*connection_, kForward, request);
 }
 
 absl::StatusOr<v1::BackwardResponse> Client::Backward(const v1::BackwardRequest& request) const {
-  return Exchange<v1::BackwardResponse>(*connection_, kBackward, request);
+  return ExchangeTensors<v1::BackwardResponse>(*connection_, kBackward, request);
 }
 
 absl::StatusOr<v1::ComputeMomentsResponse> Client::ComputeMoments(
     const v1::ComputeMomentsRequest& request) const {
-  return Exchange<v1::ComputeMomentsResponse>(*connection_, "/normd.v1.NormService/ComputeMoments",
-                                              request);
+  return ExchangeTensors<v1::ComputeMomentsResponse>(
+      *connection_, "/normd.v1.NormService/ComputeMoments", request);
 }
 
 absl::StatusOr<v1::ComputeGradientSumsResponse> Client::ComputeGradientSums(
     const v1::ComputeGradientSumsRequest& request) const {
-  return Exchange<v1::ComputeGradientSumsResponse>(
+  return ExchangeTensors<v1::ComputeGradientSumsResponse>(
       *connection_, "/normd.v1.NormService/ComputeGradientSums", request);
 }
 
@@ -61,19 +115,37 @@ absl::StatusOr<v1::GetServerInfoResponse> Client::GetServerInfo() const {
 }
 
 absl::StatusOr<Reply> Client::Call(const Request& request) const {
+  return Call(request, Chunking::kBySize);
+}
+
+absl::StatusOr<Reply> Client::Call(const Request& request, Chunking chunking) const {
   const Request::Encoding& encoding = *request.encoding_;
-  NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message,
-                         connection_->Call(encoding.backward() ? kBackward : kForward,
-                                           encoding.Buffer(), encoding.stateful));
+  ChunkedRequest parts{*encoding.head};
+  for (const auto& [name, slice] : encoding.data)
+    parts.inputs.push_back(
+        {name, {reinterpret_cast<const char*>(slice.begin()), slice.size()}, &slice});
+  const bool chunked = chunking == Chunking::kAlways ||
+                       (chunking == Chunking::kBySize && IsLarge(*connection_, parts.inputs));
   auto parsed = std::make_shared<Reply::Parsed>();
-  const auto parse = [&](auto response) -> absl::Status {
-    NORMD_ASSIGN_OR_RETURN(parsed->payloads, wire::Parse(message, *response));
+  const auto call = [&](auto response) {
+    NORMD_RETURN_IF_ERROR(connection_->Retry(encoding.stateful, [&](const Attempt& attempt) {
+      if (chunked) {
+        absl::Status status =
+            CallInChunks(*connection_, attempt, parts, *response, &parsed->payloads);
+        if (!absl::IsUnimplemented(status)) return status;
+      }
+      NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message,
+                             connection_->Unary(attempt, encoding.backward() ? kBackward : kForward,
+                                                encoding.Buffer()));
+      NORMD_ASSIGN_OR_RETURN(parsed->payloads, wire::Parse(message, *response));
+      return absl::OkStatus();
+    }));
     parsed->timing = response->mutable_timing();
     parsed->message = std::move(response);
     return absl::OkStatus();
   };
-  NORMD_RETURN_IF_ERROR(encoding.backward() ? parse(std::make_unique<v1::BackwardResponse>())
-                                            : parse(std::make_unique<v1::ForwardResponse>()));
+  NORMD_RETURN_IF_ERROR(encoding.backward() ? call(std::make_unique<v1::BackwardResponse>())
+                                            : call(std::make_unique<v1::ForwardResponse>()));
   Reply reply;
   reply.parsed_ = std::move(parsed);
   return reply;

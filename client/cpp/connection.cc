@@ -45,11 +45,9 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address, const Tls
                                    arguments);
 }
 
-absl::Status FromGrpc(const grpc::Status& status, const std::string& address) {
-  const auto code = static_cast<absl::StatusCode>(status.error_code());
-  const bool unreachable = code == absl::StatusCode::kUnavailable;
-  return {code,
-          absl::StrCat(unreachable ? address + " is unavailable: " : "", status.error_message())};
+absl::Status Blame(const std::string& address, const absl::Status& status) {
+  if (!absl::IsUnavailable(status)) return status;
+  return absl::UnavailableError(absl::StrCat(address, " is unavailable: ", status.message()));
 }
 
 // Drives the channel as it waits. With no call under way, gRPC would look at a
@@ -61,6 +59,13 @@ void Pause(grpc::Channel& channel, std::chrono::system_clock::time_point until) 
 
 }  // namespace
 
+absl::Status CheckFitsMessage(size_t bytes) {
+  if (bytes <= std::numeric_limits<int32_t>::max()) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the request takes ", bytes,
+      " bytes; one message holds under 2 GiB, and chunks are off or the server lacks them"));
+}
+
 Client::Connection::Connection(const std::string& address, const Options& options)
     : options_(options) {
   // gRPC would abort the process at either of these.
@@ -68,16 +73,20 @@ Client::Connection::Connection(const std::string& address, const Options& option
     unusable_ = Invalid("the token has a space or a byte that is not ASCII");
   if (options.tls.certificate.empty() != options.tls.key.empty())
     unusable_ = Invalid("TLS has a certificate or a key alone; expected both or neither");
+  if (options.connections < 0 || options.connections > 16)
+    unusable_ = Invalid("connections is ", options.connections, "; expected 0 to 16");
   const Tls tls = unusable_.ok() ? options.tls : Tls();
   // gRPC's own ipv4: and ipv6: lists have commas too.
   const std::vector<std::string> addresses =
       absl::StrSplit(address, address.starts_with("ipv") ? '\n' : ',');
   for (const std::string& one : addresses) {
-    const bool spread = one.starts_with("dns:");
-    servers_.push_back({one, MakeChannel(unusable_.ok() ? one : "unix:", tls, spread)});
-    if (home_.channel == nullptr)
-      home_ = spread ? Server{one, MakeChannel(one, tls, false)} : servers_[0];
+    Server& server = servers_.emplace_back();
+    server.address = one;
+    server.spread = one.starts_with("dns:");
+    server.channel = MakeChannel(unusable_.ok() ? one : "unix:", tls, server.spread);
   }
+  home_.address = addresses[0];
+  home_.channel = servers_[0].spread ? MakeChannel(home_.address, tls, false) : servers_[0].channel;
   turn_ = std::random_device()();
 }
 
@@ -92,49 +101,74 @@ void Client::Connection::Prepare(grpc::ClientContext& context, Deadline deadline
   if (!options_.token.empty()) context.AddMetadata("authorization", "Bearer " + options_.token);
 }
 
+absl::StatusOr<grpc::ByteBuffer> Client::Connection::Unary(const Attempt& attempt, const char* path,
+                                                           const grpc::ByteBuffer& request) const {
+  NORMD_RETURN_IF_ERROR(CheckFitsMessage(request.Length()));
+  grpc::ClientContext context;
+  Prepare(context, attempt.deadline);
+  grpc::ByteBuffer response;
+  NORMD_RETURN_IF_ERROR(FromGrpc(grpc::internal::BlockingUnaryCall(
+      attempt.server.channel.get(), RpcMethod(path, RpcMethod::NORMAL_RPC), &context, request,
+      &response)));
+  return response;
+}
+
 absl::StatusOr<grpc::ByteBuffer> Client::Connection::Call(const char* path,
                                                           const grpc::ByteBuffer& request,
                                                           bool stateful) const {
+  grpc::ByteBuffer response;
+  NORMD_RETURN_IF_ERROR(Retry(stateful, [&](const Attempt& attempt) {
+    NORMD_ASSIGN_OR_RETURN(response, Unary(attempt, path, request));
+    return absl::OkStatus();
+  }));
+  return response;
+}
+
+absl::Status Client::Connection::Retry(bool stateful,
+                                       absl::FunctionRef<absl::Status(const Attempt&)> call) const {
   NORMD_RETURN_IF_ERROR(unusable_);
-  if (request.Length() > std::numeric_limits<int32_t>::max()) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the request takes ", request.Length(), " bytes; protobuf's limit is 2 GiB"));
-  }
   const Deadline deadline = NewDeadline();
   const size_t first = turn_++;
   for (size_t attempt = 1;; ++attempt) {
     const Server& server = stateful ? home_ : servers_[(first + attempt) % servers_.size()];
-    grpc::ClientContext context;
-    Prepare(context, deadline);
-    grpc::ByteBuffer response;
-    const grpc::Status status = grpc::internal::BlockingUnaryCall(
-        server.channel.get(), RpcMethod(path, RpcMethod::NORMAL_RPC), &context, request, &response);
-    if (status.ok()) return response;
-    // Nothing here cancels. gRPC says so of a call that meets a server as it stops.
-    const bool away = status.error_code() == grpc::StatusCode::UNAVAILABLE ||
-                      status.error_code() == grpc::StatusCode::CANCELLED;
-    if (stateful || !away) return FromGrpc(status, server.address);
+    absl::Status status = Blame(server.address, call({server, deadline}));
+    // gRPC says CANCELLED of a call that meets a server as it stops, and the server says so of a
+    // chunked call that has lost a connection.
+    if (stateful || !(absl::IsUnavailable(status) || absl::IsCancelled(status))) return status;
     if (attempt % servers_.size() != 0) continue;
     const auto round = static_cast<int>(attempt / servers_.size());
     // Up to half as long again, so that callers do not all come back at once.
     const int pause = 25 << std::min(round, 6);
     const Deadline until = std::chrono::system_clock::now() +
                            milliseconds(pause + std::random_device()() % (pause / 2));
-    if (round > options_.retries || until >= deadline) return FromGrpc(status, server.address);
+    if (round > options_.retries || until >= deadline) return status;
     Pause(*server.channel, until);
   }
 }
 
 std::unique_ptr<Client::Connection::RawStream> Client::Connection::Open(
-    const char* path, grpc::ClientContext& context, bool timed) const {
-  Prepare(context, timed ? NewDeadline() : Deadline::max());
+    const Attempt& attempt, int connection, const char* path, grpc::ClientContext& context) const {
+  const Server& server = attempt.server;
+  if (connection > 0) {
+    std::call_once(server.made_more, [&] {
+      for (int i = 1; i < options_.connections; ++i)
+        server.more.push_back(MakeChannel(server.address, options_.tls, server.spread));
+    });
+  }
+  Prepare(context, attempt.deadline);
   return std::unique_ptr<RawStream>(
       grpc::internal::ClientReaderWriterFactory<grpc::ByteBuffer, grpc::ByteBuffer>::Create(
-          home_.channel.get(), RpcMethod(path, RpcMethod::BIDI_STREAMING), &context));
+          (connection > 0 ? server.more[connection - 1] : server.channel).get(),
+          RpcMethod(path, RpcMethod::BIDI_STREAMING), &context));
+}
+
+std::unique_ptr<Client::Connection::RawStream> Client::Connection::Open(
+    const char* path, grpc::ClientContext& context, bool timed) const {
+  return Open({home_, timed ? NewDeadline() : Deadline::max()}, 0, path, context);
 }
 
 absl::Status Client::Connection::Finish(RawStream& stream) const {
-  const absl::Status status = FromGrpc(stream.Finish(), home_.address);
+  const absl::Status status = Blame(home_.address, FromGrpc(stream.Finish()));
   return unusable_.ok() ? status : unusable_;
 }
 

@@ -7,7 +7,10 @@
 #include <grpcpp/support/sync_stream.h>
 
 #include <atomic>
+#include <deque>
+#include <mutex>
 
+#include "absl/functional/function_ref.h"
 #include "normd/client/client.h"
 #include "wire/codec.h"
 
@@ -17,6 +20,9 @@ struct Request::Encoding {
   const google::protobuf::Descriptor* type;
   bool stateful;
   std::vector<grpc::Slice> slices;
+  // The same call in the parts that chunks need: the message without data, and the data by name.
+  std::shared_ptr<const google::protobuf::Message> head;
+  std::map<std::string, grpc::Slice> data;
 
   bool backward() const { return type == v1::BackwardRequest::descriptor(); }
   grpc::ByteBuffer Buffer() const { return {slices.data(), slices.size()}; }
@@ -31,35 +37,64 @@ struct Reply::Parsed {
 // Whether only the server that holds some state can answer the request.
 bool IsStateful(const google::protobuf::Message& request);
 
+absl::Status CheckFitsMessage(size_t bytes);
+
 // The channels, and which of them a call takes.
 class Client::Connection {
  public:
   using RawStream = grpc::ClientReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 
+  using Deadline = std::chrono::system_clock::time_point;
+
+  struct Server {
+    std::string address;
+    bool spread = false;
+    std::shared_ptr<grpc::Channel> channel;
+    // These are for the other streams of chunked calls.
+    mutable std::once_flag made_more;
+    mutable std::vector<std::shared_ptr<grpc::Channel>> more;
+  };
+
+  // One try at a call.
+  struct Attempt {
+    const Server& server;
+    Deadline deadline;
+  };
+
   Connection(const std::string& address, const Options& options);
 
+  const Options& options() const { return options_; }
+
+  // Tries the servers in turn, for as long as the failure is one that another try might not meet.
+  absl::Status Retry(bool stateful, absl::FunctionRef<absl::Status(const Attempt&)> call) const;
+  absl::StatusOr<grpc::ByteBuffer> Unary(const Attempt& attempt, const char* path,
+                                         const grpc::ByteBuffer& request) const;
+  // Both of those together.
   absl::StatusOr<grpc::ByteBuffer> Call(const char* path, const grpc::ByteBuffer& request,
                                         bool stateful) const;
+
+  // On the server's connection with that number, from 0.
+  std::unique_ptr<RawStream> Open(const Attempt& attempt, int connection, const char* path,
+                                  grpc::ClientContext& context) const;
   // To the first server.
   std::unique_ptr<RawStream> Open(const char* path, grpc::ClientContext& context, bool timed) const;
   absl::Status Finish(RawStream& stream) const;
 
  private:
-  struct Server {
-    std::string address;
-    std::shared_ptr<grpc::Channel> channel;
-  };
-  using Deadline = std::chrono::system_clock::time_point;
-
   Deadline NewDeadline() const;
   void Prepare(grpc::ClientContext& context, Deadline deadline) const;
 
   const Options options_;
   absl::Status unusable_;
+  std::deque<Server> servers_;
+  // The first server, but at only one of its addresses.
   Server home_;
-  std::vector<Server> servers_;
   mutable std::atomic<size_t> turn_ = 0;
 };
+
+inline absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
 
 }  // namespace normd::client
 

@@ -23,9 +23,11 @@ std::shared_ptr<const Request::Encoding> Encode(Message message) {
     v1::Tensor& tensor = *wire::AddTensor(message, operand);
     const auto data = std::make_shared<const std::string>(std::move(*tensor.mutable_data()));
     tensor.clear_data();
-    tensors.push_back({wire::FindField(message, operand)->number(), {}, wire::Lend(*data, data)});
+    const grpc::Slice& slice = encoding->data[Name(operand)] = wire::Lend(*data, data);
+    tensors.push_back({wire::FindField(message, operand)->number(), {}, slice});
   }
   Append(wire::Serialize(message, tensors), encoding->slices);
+  encoding->head = std::make_shared<const Message>(std::move(message));
   return encoding;
 }
 
@@ -53,9 +55,8 @@ absl::Status Request::Lend(std::string_view tensor, std::string_view data,
   if (field == nullptr || field->message_type() != v1::Tensor::descriptor())
     return Invalid(encoding_->type->name(), " has no tensor named ", std::string(tensor));
   auto longer = std::make_shared<Encoding>(*encoding_);
-  Append(wire::Serialize(v1::ForwardRequest(),
-                         {{field->number(), {}, wire::Lend(data, std::move(owner))}}),
-         longer->slices);
+  const grpc::Slice& slice = longer->data[std::string(tensor)] = wire::Lend(data, std::move(owner));
+  Append(wire::Serialize(v1::ForwardRequest(), {{field->number(), {}, slice}}), longer->slices);
   encoding_ = std::move(longer);
   return absl::OkStatus();
 }

@@ -73,7 +73,7 @@ class Caller {
   // Makes the connection, and finds a workload that cannot work.
   absl::Status Try(bool everything) {
     for (const auto& sender : senders_) {
-      const Outcome outcome = sender->Judge(client_.Call(sender->request()));
+      const Outcome outcome = sender->Judge(sender->Call());
       if (outcome.wrong) return absl::DataLossError("--verify: a reply is wrong");
       if (outcome.status.code() != sender->prepared().item->expected)
         NORMD_RETURN_IF_ERROR(outcome.status);
@@ -92,7 +92,7 @@ class Caller {
     }
     while (const std::optional<Time> start = schedule.Next()) {
       const size_t item = pick_(random_);
-      const auto reply = client_.Call(senders_[item]->request());
+      const auto reply = senders_[item]->Call();
       const Time answered = Clock::now();
       Count({item, *start}, answered, senders_[item]->Judge(reply));
     }

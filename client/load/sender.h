@@ -40,6 +40,10 @@ class Sender {
 
   const Prepared& prepared() const { return prepared_; }
   const client::Request& request() const { return *request_; }
+  absl::StatusOr<client::Reply> Call() const {
+    const bool chunked = prepared_.item->transport == Transport::kChunked;
+    return client_.Call(*request_, chunked ? client::Chunking::kAlways : client::Chunking::kNever);
+  }
   // The part of a call that comes after its latency: checking, and tidying up.
   Outcome Judge(const absl::StatusOr<client::Reply>& reply);
   Outcome Judge(const v1::StreamResult& result);

@@ -84,6 +84,8 @@ const char* Name(Transport transport) {
   switch (transport) {
     case Transport::kUnary:
       return "unary";
+    case Transport::kChunked:
+      return "chunked";
     case Transport::kStream:
       return "stream";
     case Transport::kSharedMemory:

@@ -13,10 +13,10 @@
 
 namespace normd::load {
 
-enum class Transport : uint8_t { kUnary, kStream, kSharedMemory, kCudaIpc, kHandle };
-inline constexpr std::array kTransports = {Transport::kUnary, Transport::kStream,
-                                           Transport::kSharedMemory, Transport::kCudaIpc,
-                                           Transport::kHandle};
+enum class Transport : uint8_t { kUnary, kChunked, kStream, kSharedMemory, kCudaIpc, kHandle };
+inline constexpr std::array kTransports = {Transport::kUnary,   Transport::kChunked,
+                                           Transport::kStream,  Transport::kSharedMemory,
+                                           Transport::kCudaIpc, Transport::kHandle};
 const char* Name(Transport transport);
 
 // With all its data inline.

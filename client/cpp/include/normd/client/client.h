@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -25,6 +26,16 @@ struct Tls {
   std::string server_name;  // Default: the address's host.
 };
 
+// How far a chunked call has come with its inputs, or with its outputs.
+struct Progress {
+  bool sending = true;
+  int64_t done_bytes = 0;
+  int64_t total_bytes = 0;
+};
+
+// Whether a call's tensors travel in chunks. A server that lacks chunked calls gets one message.
+enum class Chunking : uint8_t { kBySize, kNever, kAlways };
+
 struct Options {
   // For each call, with its retries; zero means none.
   std::chrono::milliseconds timeout = std::chrono::minutes(2);
@@ -32,6 +43,11 @@ struct Options {
   int retries = 5;
   Tls tls;
   std::string token;
+  // A call with 8 MiB of inputs or more travels in chunks, over this many connections to one
+  // server. The most is 16. With 0, every call is one message.
+  int connections = 4;
+  // Called after each chunk, on any thread, but for one call never on two at once.
+  std::function<void(const Progress&)> on_progress;
 };
 
 struct StreamCall {
@@ -65,8 +81,8 @@ class Stream {
   std::unique_ptr<State> state_;
 };
 
-// One connection to each server. Thread-safe and cheap to copy. It connects on
-// first use, and takes responses of any size.
+// Thread-safe and cheap to copy. It connects to each server on first use, and
+// opens more connections for the first large call. It takes responses of any size.
 //
 // Calls take the servers in turn. Whatever makes or names a handle, a region or a
 // sync group goes to the first server and is not retried, and nor are streams.
@@ -86,6 +102,7 @@ class Client {
 
   // Forward or Backward, with no copy of a tensor either way.
   absl::StatusOr<Reply> Call(const Request& request) const;
+  absl::StatusOr<Reply> Call(const Request& request, Chunking chunking) const;
   // Options::timeout does not apply to it.
   Stream OpenStream() const;
 
