@@ -45,7 +45,7 @@ def client(server):
 def test_names_and_defaults_are_pytorchs(name):
     def parameters(module):
         found = inspect.signature(getattr(module, name)).parameters.values()
-        return [(p.name, p.default) for p in found if p.name != "out"]
+        return [(p.name, p.default) for p in found if p.kind != p.KEYWORD_ONLY]
 
     assert parameters(normd) == parameters(functional)
 

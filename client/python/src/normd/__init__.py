@@ -11,6 +11,8 @@ from ._shared import SharedMemory
 from ._stream import Stream
 from ._tensors import Handle, InRegion
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AsyncClient",
     "AsyncStream",

@@ -2,18 +2,27 @@
 
 import asyncio
 import contextlib
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any
 
 from ._calls import Call, Result
 from ._client import Client
 from ._connection import Tls
+from ._exchange import exchange_async
 from ._operations import RemoteOperations
 from ._shared import SharedMemory
 from ._stream import Stream
 from ._tensors import Array, Handle
 
-AsyncOperations = RemoteOperations[Coroutine[Any, Any, Array], Coroutine[Any, Any, Result]]
+
+class AsyncOperations(RemoteOperations[Coroutine[Any, Any, Array], Coroutine[Any, Any, Result]]):
+    def _run(self, call: Call, pick: Callable[[Result], object]) -> Any:
+        call.copy_inputs()
+        return self._send(call, pick)
+
+    @abstractmethod
+    async def _send(self, call: Call, pick: Callable[[Result], object]) -> Any: ...
 
 
 class AsyncStream(AsyncOperations):
@@ -25,7 +34,7 @@ class AsyncStream(AsyncOperations):
         # So that the blocking stream always has room.
         self._room = asyncio.Semaphore(stream.capacity)
 
-    async def _run(self, call: Call, pick: Callable[[Result], object]) -> Any:
+    async def _send(self, call: Call, pick: Callable[[Result], object]) -> Any:
         await self._room.acquire()
         try:
             answer = asyncio.wrap_future(self._stream._run(call, pick))
@@ -47,8 +56,11 @@ class AsyncClient(AsyncOperations):
         token: str | None = None,
         timeout: float | None = 120,
         retries: int = 5,
+        connections: int = 4,
     ) -> None:
-        self._client = Client(address, tls=tls, token=token, timeout=timeout, retries=retries)
+        self._client = Client(
+            address, tls=tls, token=token, timeout=timeout, retries=retries, connections=connections
+        )
         self._places = self._client._places
 
     async def close(self) -> None:
@@ -60,24 +72,32 @@ class AsyncClient(AsyncOperations):
     async def __aexit__(self, *_error: object) -> None:
         await self.close()
 
-    async def _run(self, call: Call, pick: Callable[[Result], object]) -> Any:
-        response = await self._client._connection.call_async(
-            call.method, call.request, call.stateful
-        )
-        return pick(call.finish(response))
+    async def _send(self, call: Call, pick: Callable[[Result], object]) -> Any:
+        return pick(await exchange_async(self._client._connection, call))
 
     async def info(self) -> Any:
         return await asyncio.to_thread(self._client.info)
 
     async def upload(
-        self, array: Array, *, ttl: float = 0, device: str = "", quant_scale: float = 0
+        self,
+        array: Array,
+        *,
+        ttl: float = 0,
+        device: str = "",
+        quant_scale: float = 0,
+        timeout: float | None = None,
     ) -> Handle:
         return await asyncio.to_thread(
-            self._client.upload, array, ttl=ttl, device=device, quant_scale=quant_scale
+            self._client.upload,
+            array,
+            ttl=ttl,
+            device=device,
+            quant_scale=quant_scale,
+            timeout=timeout,
         )
 
-    async def download(self, handle: Handle) -> Array:
-        return await asyncio.to_thread(self._client.download, handle)
+    async def download(self, handle: Handle, *, timeout: float | None = None) -> Array:
+        return await asyncio.to_thread(self._client.download, handle, timeout=timeout)
 
     @contextlib.asynccontextmanager
     async def stream(self) -> AsyncIterator[AsyncStream]:

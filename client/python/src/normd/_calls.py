@@ -7,18 +7,23 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from ._proto import enum_value, message_class
+from ._proto import enum_value, field_numbers, message_class
 from ._tensors import (
     Array,
     Handle,
     InRegion,
     Tensor,
+    as_bytes,
     as_input,
     decode,
-    encode,
+    describe_place,
+    flatten,
     in_memory_order,
+    new_data,
     to_handle,
+    to_numpy,
 )
+from ._wire import Data, with_data
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Sync:
 
 
 class Arguments(TypedDict, total=False):
-    """The optional fields of a request, and three more."""
+    """The optional fields of a request, and five more."""
 
     scale: Tensor | None
     bias: Tensor | None
@@ -76,6 +81,10 @@ class Arguments(TypedDict, total=False):
     keep: Sequence[str]
     #: Where to put outputs.
     out: Mapping[str, Array | InRegion]
+    #: Seconds for this call and its retries, in place of the client's. math.inf is no limit.
+    timeout: float | None
+    #: Names the call in the server's log: up to 128 ASCII characters, with no space.
+    request_id: str | None
 
 
 @dataclass
@@ -125,6 +134,8 @@ def _encode_shard(name: str, shard: Array) -> dict[str, Any]:
 
 
 class Call:
+    """One request. `request` describes its tensors, and `data` has views of the caller's bytes."""
+
     def __init__(
         self, method: str, norm: Norm, arguments: Mapping[str, Any], places: Places
     ) -> None:
@@ -133,20 +144,21 @@ class Call:
         given = {name: value for name, value in arguments.items() if value is not None}
         self._out: Mapping[str, Array | InRegion] = given.pop("out", {})
         keep, quant_scale = given.pop("keep", ()), given.pop("quant_scale", 0)
-        request_class = message_class(f"{method}Request")
-        if unknown := given.keys() - request_class.DESCRIPTOR.fields_by_name.keys():
+        self.timeout: float | None = given.pop("timeout", None)
+        self.request_id: str | None = given.pop("request_id", None)
+        if unknown := given.keys() - field_numbers(f"{method}Request").keys():
             raise TypeError(f"{method} takes no {', '.join(sorted(unknown))}")
+        self.stateful = "sync" in given
+        self.data: dict[str, Data] = {}
+        self._inputs: list[Array] = []
         fields = {name: self._encode(name, value) for name, value in given.items()}
-        self.stateful = "sync" in fields or any(
-            isinstance(f, dict) and f.keys() & {"handle", "region"} for f in fields.values()
-        )
         fields["x"]["quant_scale"] = quant_scale
         fields["norm"] = {
             name: enum_value(_ENUMS[name], value) if name in _ENUMS else value
             for name, value in vars(norm).items()
             if value is not None
         }
-        self.request = request_class(**fields)
+        self.request = message_class(f"{method}Request")(**fields)
         for name in keep:
             self._place(name).keep.SetInParent()
         for name, target in self._out.items():
@@ -162,8 +174,15 @@ class Call:
         if name in _SHARDS:
             return [_encode_shard(name, shard) for shard in value]
         value = as_input(value, name)
-        located = self._places.locate(value) if isinstance(value, np.ndarray) else None
-        return encode(located or value, name)
+        if isinstance(value, np.ndarray):
+            value = self._places.locate(value) or value
+        if isinstance(value, Handle | InRegion):
+            self.stateful = True
+            return describe_place(value, name)
+        array = value if isinstance(value, np.ndarray) else to_numpy(value, name)
+        self._inputs.append(array)
+        description, self.data[name] = flatten(array, name)
+        return description
 
     def _place(self, name: str) -> Any:
         self.stateful = True
@@ -202,7 +221,31 @@ class Call:
         region = self._place(name).region
         region.name, region.offset = place.region, place.offset
 
-    def finish(self, response: Any) -> Result:
+    def copy_inputs(self) -> None:
+        """For a call that is sent later, when the caller may have changed its arrays."""
+        self.data = {name: bytes(data) for name, data in self.data.items()}
+
+    def pieces(self) -> list[Data]:
+        """Joined, these are the request as one message."""
+        return with_data(self.request, self.data)
+
+    def memory_for(self, name: str, description: Any) -> memoryview:
+        """Where an output's chunks go. That is the caller's `out`, if it is laid out to suit."""
+        memory, target = new_data(description), self._out.get(name)
+        like = decode(description, memory)
+        if (
+            isinstance(target, np.ndarray)
+            and (target.dtype, target.shape, target.strides)
+            == (like.dtype, like.shape, like.strides)
+            and target.nbytes == len(memory)
+            # A call that fails half way must not have changed its inputs.
+            and not any(np.may_share_memory(target, array) for array in self._inputs)
+        ):
+            return as_bytes(in_memory_order(np.asarray(target)))
+        return memory
+
+    def finish(self, response: Any, data: Mapping[str, Data]) -> Result:
+        """`data` has the bytes of the outputs that do not hold their own."""
         result = Result({}, {}, response.timing)
         for field, value in response.ListFields():
             name, target = field.name, self._out.get(field.name)
@@ -216,9 +259,12 @@ class Call:
             elif value.handle:
                 result.handles[name] = to_handle(value, self._places.delete)
             elif target is None:
-                result.arrays[name] = decode(value, bytearray(value.data))
+                own = data.get(name, value.data)
+                if not isinstance(own, memoryview) or own.readonly:
+                    own = memoryview(bytearray(own))
+                result.arrays[name] = decode(value, own)
             elif isinstance(target, np.ndarray):
                 if not value.HasField("region"):
-                    target[...] = decode(value, bytearray(value.data))
+                    target[...] = decode(value, data.get(name, value.data))
                 result.arrays[name] = target
         return result

@@ -9,12 +9,24 @@ import grpc
 
 from ._calls import Call, Places, Result
 from ._connection import Connection, Tls
-from ._errors import from_grpc
+from ._errors import from_grpc, make_error
+from ._exchange import exchange, retry
 from ._operations import RemoteOperations
 from ._proto import message_class
 from ._shared import SharedMemory
 from ._stream import Stream
-from ._tensors import Array, Handle, InRegion, decode, flatten, to_handle, to_numpy
+from ._tensors import (
+    Array,
+    Handle,
+    InRegion,
+    copy_bytes,
+    decode,
+    flatten,
+    new_data,
+    to_handle,
+    to_numpy,
+)
+from ._wire import parse, with_data
 
 _CHUNK_BYTES = 2 << 20
 
@@ -29,6 +41,9 @@ class Client(RemoteOperations[Array, Result]):
     addresses. NORMD_SERVER and NORMD_TOKEN give the defaults. Calls take the servers in turn,
     and go round them up to `retries` more times while all are unavailable. Whatever makes or
     names a handle, a region or a sync group goes to the first server and is not retried.
+
+    A call with 8 MiB of inputs or more travels in chunks, over `connections` connections to one
+    server. With 0, every call is one message.
     """
 
     def __init__(
@@ -39,6 +54,7 @@ class Client(RemoteOperations[Array, Result]):
         token: str | None = None,
         timeout: float | None = 120,
         retries: int = 5,
+        connections: int = 4,
     ) -> None:
         if address is None:
             address = os.environ.get("NORMD_SERVER", "127.0.0.1:50051")
@@ -49,12 +65,13 @@ class Client(RemoteOperations[Array, Result]):
                 )
         addresses = address.split(",") if isinstance(address, str) else address
         token = os.environ.get("NORMD_TOKEN") if token is None else token
-        self._connection = Connection(addresses, tls, token, timeout, retries)
+        self._connection = Connection(addresses, tls, token, timeout, retries, connections)
         self._settings: dict[str, Any] = {
             "address": addresses,
             "tls": tls,
             "timeout": timeout,
             "retries": retries,
+            "connections": connections,
         }
         self._key = f"{','.join(addresses)}#{secrets.token_hex(4)}"
         BY_KEY[self._key] = self
@@ -83,16 +100,21 @@ class Client(RemoteOperations[Array, Result]):
         return functools.partial(Client, **self._settings), ()
 
     def _run(self, call: Call, pick: Callable[[Result], object]) -> Any:
-        return pick(call.finish(self._connection.call(call.method, call.request, call.stateful)))
+        return pick(exchange(self._connection, call))
 
     def _ask(self, method: str, **fields: object) -> Any:
-        request = message_class(f"{method}Request")(**fields)
-        return self._connection.call(method, request, stateful=method != "GetServerInfo")
+        request = message_class(f"{method}Request")(**fields).SerializeToString()
+        encoded = retry(
+            self._connection.attempts(stateful=method != "GetServerInfo"),
+            lambda attempt: attempt.start("unary_unary", method, request),
+        )
+        return message_class(f"{method}Response").FromString(encoded)
 
     def _locate(self, array: Array) -> InRegion | None:
-        return next(
-            filter(None, (region.locate(array) for region in list(self._shared.values()))), None
-        )
+        for region in list(self._shared.values()):
+            if place := region.locate(array):
+                return place
+        return None
 
     def info(self) -> Any:
         """The API's GetServerInfoResponse."""
@@ -102,7 +124,13 @@ class Client(RemoteOperations[Array, Result]):
         return Stream(self._connection, self._places, self.info().limits)
 
     def upload(
-        self, array: Array, *, ttl: float = 0, device: str = "", quant_scale: float = 0
+        self,
+        array: Array,
+        *,
+        ttl: float = 0,
+        device: str = "",
+        quant_scale: float = 0,
+        timeout: float | None = None,
     ) -> Handle:
         """Keeps an array of any size on the server, until it goes unused for `ttl` seconds."""
         description, data = flatten(to_numpy(array, "the array"), "the array")
@@ -112,31 +140,36 @@ class Client(RemoteOperations[Array, Result]):
             keep={"ttl_seconds": ttl, "device": device},
         )
 
-        def chunks() -> Iterator[Any]:
-            yield first
-            for start in range(0, data.size, _CHUNK_BYTES):
-                yield request(tensor={"data": data[start : start + _CHUNK_BYTES].tobytes()})
+        def chunks() -> Iterator[bytes]:
+            yield first.SerializeToString()
+            for start in range(0, len(data), _CHUNK_BYTES):
+                yield b"".join(with_data(request(), {"tensor": data[start : start + _CHUNK_BYTES]}))
 
         try:
-            response = self._connection.open(
-                "stream_unary", "Upload", chunks(), self._connection.timeout
+            encoded = self._connection.only_attempt(timeout).start(
+                "stream_unary", "Upload", chunks()
             )
         except grpc.RpcError as error:
             raise from_grpc(error) from None
-        return to_handle(response.tensor, self._places.delete)
+        return to_handle(parse("UploadResponse", encoded)[0].tensor, self._places.delete)
 
-    def download(self, handle: Handle) -> Array:
-        request = message_class("DownloadRequest")(handle=handle.id)
-        description, data = None, bytearray()
+    def download(self, handle: Handle, *, timeout: float | None = None) -> Array:
+        request = message_class("DownloadRequest")(handle=handle.id).SerializeToString()
+        attempt = self._connection.only_attempt(timeout)
+        description, memory, received = None, memoryview(b""), 0
         try:
-            for chunk in self._connection.open(
-                "unary_stream", "Download", request, self._connection.timeout
-            ):
-                description = description or chunk.tensor
-                data += chunk.tensor.data
+            for encoded in attempt.start("unary_stream", "Download", request):
+                chunk, data = parse("DownloadResponse", encoded)
+                if description is None:
+                    description, memory = chunk.tensor, new_data(chunk.tensor)
+                payload = data.get("tensor") or chunk.tensor.data
+                copy_bytes(memory, received, payload)
+                received += len(payload)
         except grpc.RpcError as error:
             raise from_grpc(error) from None
-        return decode(description, data)
+        if description is None or received != len(memory):
+            raise make_error("DATA_LOSS", "the download ended early")
+        return decode(description, memory)
 
     def shared_memory(self, size: int, prefix: str = "/dev/shm/normd-") -> SharedMemory:
         """`size` bytes to make arrays in. `prefix` is the server's --allow-shared-memory."""

@@ -1,25 +1,26 @@
 """The channels, and which of them a call takes."""
 
-import asyncio
-import contextlib
 import itertools
+import math
 import os
 import random
 import re
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
-
-from ._errors import Error, from_grpc
-from ._proto import message_class
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.http2.max_frame_size", 4 << 20),
+    # A window that grows by itself lets gRPC hold hundreds of MiB of a reply that Python has yet
+    # to read.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
     ("grpc.use_local_subchannel_pool", 1),
     # By default a server that was away could stay unused for two minutes.
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -39,21 +40,82 @@ class Tls:
     server_name: str | None = None
 
 
-def _open_channel(address: str, tls: Tls | None, spread: bool) -> grpc.Channel:
-    options: list[tuple[str, object]] = [
-        *_OPTIONS,
-        ("grpc.lb_policy_name", "round_robin" if spread else "pick_first"),
-        # A proxy would take a loopback address to mean its own machine.
-        ("grpc.enable_http_proxy", int(not _LOOPBACK.fullmatch(address))),
-    ]
-    if tls is None:
-        return grpc.insecure_channel(address, options)
+def _credentials(tls: Tls) -> grpc.ChannelCredentials:
     if (tls.cert is None) != (tls.key is None):
         raise ValueError("tls has a cert or a key alone; expected both or neither")
-    if tls.server_name:
-        options.append(("grpc.ssl_target_name_override", tls.server_name))
     pems = [Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert)]
-    return grpc.secure_channel(address, grpc.ssl_channel_credentials(*pems), options)
+    return grpc.ssl_channel_credentials(*pems)
+
+
+def _is_plain(text: str) -> bool:
+    return all("!" <= character <= "~" for character in text)
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout is {timeout}; expected more than 0 seconds")
+
+
+class Server:
+    """The connections to one address. Each is made when it is first used."""
+
+    def __init__(self, address: str, tls: Tls | None, spread: bool) -> None:
+        self._address = address
+        self._credentials = None if tls is None else _credentials(tls)
+        self._options: list[tuple[str, object]] = [
+            *_OPTIONS,
+            ("grpc.lb_policy_name", "round_robin" if spread else "pick_first"),
+            # A proxy would take a loopback address to mean its own machine.
+            ("grpc.enable_http_proxy", int(not _LOOPBACK.fullmatch(address))),
+        ]
+        if tls is not None and tls.server_name:
+            self._options.append(("grpc.ssl_target_name_override", tls.server_name))
+        self._lock = threading.Lock()
+        self._closed = False
+        self._channels: dict[int, grpc.Channel] = {}
+        self._stubs: dict[tuple[str, str, int], Any] = {}
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for channel in self._channels.values():
+                channel.close()
+
+    def stub(self, shape: str, method: str, connection: int) -> Any:
+        """It takes and gives messages as bytes. `shape` is such as "unary_unary"."""
+        key = (shape, method, connection)
+        if key not in self._stubs:
+            channel = self._channel(connection)
+            self._stubs[key] = getattr(channel, shape)(f"/normd.v1.NormService/{method}")
+        return self._stubs[key]
+
+    def _channel(self, connection: int) -> grpc.Channel:
+        with self._lock:
+            if self._closed:
+                raise ValueError("the client is closed")
+            if connection not in self._channels:
+                self._channels[connection] = (
+                    grpc.insecure_channel(self._address, self._options)
+                    if self._credentials is None
+                    else grpc.secure_channel(self._address, self._credentials, self._options)
+                )
+            return self._channels[connection]
+
+
+class Attempt(NamedTuple):
+    """One try at a call, which is to begin after `pause` seconds."""
+
+    server: Server
+    pause: float
+    deadline: float
+    metadata: tuple[tuple[str, str], ...]
+
+    def start(
+        self, shape: str, method: str, request: Any, connection: int = 0, future: bool = False
+    ) -> Any:
+        stub = self.server.stub(shape, method, connection)
+        left = None if self.deadline == math.inf else self.deadline - time.monotonic()
+        return (stub.future if future else stub)(request, left, self.metadata or None)
 
 
 class Connection:
@@ -64,95 +126,49 @@ class Connection:
         token: str | None,
         timeout: float | None,
         retries: int,
+        connections: int,
     ) -> None:
         if not addresses:
             raise ValueError("the list of addresses is empty")
         # gRPC's own complaint would quote the token.
-        if token and not all("!" <= character <= "~" for character in token):
+        if token and not _is_plain(token):
             raise ValueError("the token has a space or a character that is not ASCII")
-        self.timeout = timeout
+        if not 0 <= connections <= 16:
+            raise ValueError(f"connections is {connections}; expected 0 to 16")
+        self.timeout = math.inf if timeout is None else timeout
+        self.connections = connections
         self._retries = retries
-        self._metadata = [("authorization", f"Bearer {token}")] if token else []
-        self._channels = [_open_channel(one, tls, one.startswith("dns:")) for one in addresses]
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._servers = [Server(one, tls, one.startswith("dns:")) for one in addresses]
         spread = addresses[0].startswith("dns:")
-        self._home = _open_channel(addresses[0], tls, False) if spread else self._channels[0]
+        self._home = Server(addresses[0], tls, False) if spread else self._servers[0]
         self._turns = itertools.count(random.randrange(len(addresses)))
 
     def close(self) -> None:
-        for channel in {self._home, *self._channels}:
-            channel.close()
+        for server in {self._home, *self._servers}:
+            server.close()
 
-    def _stub(self, channel: grpc.Channel, shape: str, method: str) -> Any:
-        return getattr(channel, shape)(
-            f"/normd.v1.NormService/{method}",
-            message_class(f"{method}Request").SerializeToString,
-            message_class(f"{method}Response").FromString,
-        )
+    def only_attempt(self, timeout: float | None = None) -> Attempt:
+        """For a call that goes to the first server and is not retried."""
+        return next(self.attempts(True, timeout))
 
-    def open(self, shape: str, method: str, request: Any, timeout: float | None) -> Any:
-        """A streaming call, to the first server."""
-        return self._stub(self._home, shape, method)(request, timeout, self._metadata)
-
-    def _attempts(self, method: str, stateful: bool) -> Iterator[tuple[Any, float, float | None]]:
-        """Each is a stub, a pause to take first, and a time limit."""
-        start, first = time.monotonic(), next(self._turns)
-        channels = [self._home] if stateful else self._channels
-        for attempt in range(1 if stateful else len(channels) * (self._retries + 1)):
-            rounds, place = divmod(attempt, len(channels))
+    def attempts(
+        self, stateful: bool, timeout: float | None = None, request_id: str | None = None
+    ) -> Iterator[Attempt]:
+        check_timeout(timeout)
+        metadata: tuple[tuple[str, str], ...] = self._metadata
+        if request_id is not None:
+            if not (0 < len(request_id) <= 128 and _is_plain(request_id)):
+                raise ValueError("request_id must be 1 to 128 ASCII characters, with no space")
+            metadata += (("x-request-id", request_id),)
+        deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
+        first = next(self._turns)
+        servers = [self._home] if stateful else self._servers
+        for attempt in range(1 if stateful else len(servers) * (self._retries + 1)):
+            rounds, place = divmod(attempt, len(servers))
             pause = (
                 0.025 * 2 ** min(rounds, 6) * random.uniform(1, 1.5) if rounds and not place else 0
             )
-            left = (
-                None if self.timeout is None else self.timeout - (time.monotonic() - start) - pause
-            )
-            if attempt > 0 and left is not None and left <= 0:
+            if attempt > 0 and time.monotonic() + pause >= deadline:
                 return
-            yield (
-                self._stub(channels[(first + attempt) % len(channels)], "unary_unary", method),
-                pause,
-                left,
-            )
-
-    @staticmethod
-    @contextlib.contextmanager
-    def _noting(failures: list[Error]) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            failures.append(from_grpc(error))
-            # gRPC says CANCELLED of a call that meets a server as it stops.
-            if failures[-1].code not in ("UNAVAILABLE", "CANCELLED"):
-                raise failures[-1] from None
-
-    def call(self, method: str, request: Any, stateful: bool) -> Any:
-        failures: list[Error] = []
-        for stub, pause, timeout in self._attempts(method, stateful):
-            if pause:
-                time.sleep(pause)
-            with self._noting(failures):
-                return stub(request, timeout, self._metadata)
-        raise failures[-1]
-
-    async def call_async(self, method: str, request: Any, stateful: bool) -> Any:
-        failures: list[Error] = []
-        for stub, pause, timeout in self._attempts(method, stateful):
-            await asyncio.sleep(pause)
-            with self._noting(failures):
-                return await _awaited(stub.future(request, timeout, self._metadata))
-        raise failures[-1]
-
-
-async def _awaited(call: grpc.Future) -> Any:
-    loop, ended = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake(_call: grpc.Future) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(ended.set)
-
-    call.add_done_callback(wake)
-    try:
-        await ended.wait()
-    except asyncio.CancelledError:
-        call.cancel()
-        raise
-    return call.result()
+            yield Attempt(servers[(first + attempt) % len(servers)], pause, deadline, metadata)

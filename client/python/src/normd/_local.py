@@ -83,6 +83,9 @@ class Local(Operations[Any, Result]):
         given = {name: value for name, value in arguments.items() if value is not None}
         if remote := [name for name in ("sync", "keep") if given.pop(name, None)]:
             raise TypeError(f"Local takes no {remote[0]}, which needs a server")
+        # These two have no effect here, so that a program runs with or without a server.
+        given.pop("timeout", None)
+        given.pop("request_id", None)
         targets = given.pop("out", {})
         wanted = ("shard",) if method in _SHARDS else tuple(given.pop("outputs", ()))
         quant_scale = given.pop("quant_scale", 0)

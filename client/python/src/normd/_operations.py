@@ -36,7 +36,10 @@ def rms_epsilon(eps: float | None, float64: bool) -> float:
 
 
 class Operations(ABC, Generic[ArrayT, ResultT]):
-    """The five norms take the arguments of torch.nn.functional's, and `out` for y."""
+    """The five norms take the arguments of torch.nn.functional's, and `out` for y.
+
+    Every call also takes `timeout` and `request_id`, which Arguments describes.
+    """
 
     @abstractmethod
     def _call(
@@ -66,9 +69,13 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
     ) -> ResultT:
         return self._result("Backward", norm, x, dy=dy, **arguments)
 
-    def moments(self, norm: Norm, x: Tensor) -> ArrayT:
+    def moments(
+        self, norm: Norm, x: Tensor, *, timeout: float | None = None, request_id: str | None = None
+    ) -> ArrayT:
         """This rank's share of a synchronized batch norm's statistics."""
-        return self._array("ComputeMoments", "moments", norm, x)
+        return self._array(
+            "ComputeMoments", "moments", norm, x, timeout=timeout, request_id=request_id
+        )
 
     def gradient_sums(
         self, norm: Norm, x: Tensor, dy: Tensor, **arguments: "Unpack[Arguments]"
@@ -83,6 +90,8 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         weight: Tensor | None,
         bias: Tensor | None,
         out: Array | None,
+        timeout: float | None,
+        request_id: str | None,
         running: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> ArrayT:
         if norm.mode == "inference" and any(tensor is None for tensor in running):
@@ -90,7 +99,7 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
                 "running_mean and running_var are needed unless the input's statistics are used"
             )
         targets: dict[str, Any] = {} if out is None else {"y": out}
-        sent = dict(zip(("running_mean", "running_variance"), running, strict=True))
+        sent = {"running_mean": running[0], "running_variance": running[1]}
         for name, tensor in sent.items():
             if norm.mode == "training" and tensor is not None and not isinstance(tensor, Handle):
                 if not hasattr(tensor, "__dlpack__"):
@@ -98,10 +107,18 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
                 if isinstance(tensor, np.ndarray) and tensor.dtype.kind in "iub":
                     raise TypeError(f"{name} is {tensor.dtype}; expected floats to update in place")
                 targets[name] = tensor
-        outputs = list({"y": None, **targets})
-        return self._array(
-            "Forward", "y", norm, x, scale=weight, bias=bias, out=targets, outputs=outputs, **sent
-        )
+        arguments = {
+            "x": x,
+            "scale": weight,
+            "bias": bias,
+            "out": targets,
+            "outputs": list({"y": None, **targets}),
+            "timeout": timeout,
+            "request_id": request_id,
+            **sent,
+        }
+        y: ArrayT = self._call("Forward", norm, arguments, lambda result: result.arrays["y"])
+        return y
 
     def _check_parameters(self, axes: range, **parameters: Tensor | None) -> None:
         """The kernels would broadcast these over the other axes too, which PyTorch refuses."""
@@ -122,12 +139,16 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         eps: float = 1e-5,
         *,
         out: Array | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
     ) -> ArrayT:
         """In training, updates the running statistics in place."""
         norm = Norm(
             "batch", epsilon=eps, momentum=momentum, mode="training" if training else "inference"
         )
-        return self._y(norm, input, weight, bias, out, (running_mean, running_var))
+        return self._y(
+            norm, input, weight, bias, out, timeout, request_id, (running_mean, running_var)
+        )
 
     def instance_norm(
         self,
@@ -141,6 +162,8 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         eps: float = 1e-5,
         *,
         out: Array | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
     ) -> ArrayT:
         """With `use_input_stats`, updates any running statistics in place."""
         norm = Norm(
@@ -149,7 +172,9 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
             momentum=momentum,
             mode="training" if use_input_stats else "inference",
         )
-        return self._y(norm, input, weight, bias, out, (running_mean, running_var))
+        return self._y(
+            norm, input, weight, bias, out, timeout, request_id, (running_mean, running_var)
+        )
 
     def group_norm(
         self,
@@ -160,8 +185,18 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         eps: float = 1e-5,
         *,
         out: Array | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
     ) -> ArrayT:
-        return self._y(Norm("group", groups=num_groups, epsilon=eps), input, weight, bias, out)
+        return self._y(
+            Norm("group", groups=num_groups, epsilon=eps),
+            input,
+            weight,
+            bias,
+            out,
+            timeout,
+            request_id,
+        )
 
     def layer_norm(
         self,
@@ -172,10 +207,14 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         eps: float = 1e-5,
         *,
         out: Array | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
     ) -> ArrayT:
         axes = last_axes(self._describe(input)[0], normalized_shape)
         self._check_parameters(axes, weight=weight, bias=bias)
-        return self._y(Norm("layer", axes=axes, epsilon=eps), input, weight, bias, out)
+        return self._y(
+            Norm("layer", axes=axes, epsilon=eps), input, weight, bias, out, timeout, request_id
+        )
 
     def rms_norm(
         self,
@@ -185,12 +224,16 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         eps: float | None = None,
         *,
         out: Array | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
     ) -> ArrayT:
         shape, dtype = self._describe(input)
         epsilon = rms_epsilon(eps, dtype == "float64")
         axes = last_axes(shape, normalized_shape)
         self._check_parameters(axes, weight=weight)
-        return self._y(Norm("rms", axes=axes, epsilon=epsilon), input, weight, None, out)
+        return self._y(
+            Norm("rms", axes=axes, epsilon=epsilon), input, weight, None, out, timeout, request_id
+        )
 
 
 def _as_tensor(value: Tensor, name: str = "x") -> Tensor:

@@ -1,4 +1,5 @@
 import itertools
+import math
 import queue
 import threading
 import time
@@ -9,17 +10,27 @@ from typing import Any
 import grpc
 
 from ._calls import Call, Places, Result
-from ._connection import Connection
+from ._connection import Connection, check_timeout
 from ._errors import Error, from_grpc, make_error
 from ._operations import RemoteOperations
-from ._proto import message_class
+from ._proto import field_numbers, message_class
 from ._tensors import Array
+from ._wire import field_header
 
 _CODES = {code.value[0]: code.name for code in grpc.StatusCode}
-# Room for a call's id, time limit and framing.
-_ENVELOPE_BYTES = 64
+_CALLS = field_numbers("CallStreamRequest")["calls"]
 # A server that is running reports a late call itself, within this time.
 _GRACE_SECONDS = 0.5
+
+
+def _encode(call: Call, number: int, timeout: float) -> bytes:
+    """The call as one entry of a CallStreamRequest."""
+    request = call.pieces()
+    seconds = 0 if timeout == math.inf else timeout
+    head = message_class("StreamCall")(id=number, timeout_seconds=seconds).SerializeToString()
+    size = sum(map(len, request))
+    head += field_header(field_numbers("StreamCall")[call.method.lower()], size)
+    return b"".join((field_header(_CALLS, len(head) + size), head, *request))
 
 
 class Stream(RemoteOperations[Future[Array], Future[Result]]):
@@ -30,26 +41,27 @@ class Stream(RemoteOperations[Future[Array], Future[Result]]):
 
     def __init__(self, connection: Connection, places: Places, limits: Any) -> None:
         self._places = places
-        self._timeout = connection.timeout or 0
+        self._timeout = connection.timeout or math.inf
         self._most_bytes = limits.max_stream_message_bytes
         self.capacity: int = limits.max_stream_calls
         self._room = threading.Semaphore(self.capacity)
         self._ids = itertools.count()
-        self._outbox: queue.SimpleQueue[tuple[dict[str, Any], int] | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
+        # Each entry ends with the time by which its answer is due.
         self._waiting: dict[int, tuple[Call, Callable[[Result], object], Future[Any], float]] = {}
         self._ended: Error | None = None
         self._overdue = False
-        responses = connection.open("stream_stream", "CallStream", self._messages(), None)
+        attempt = connection.only_attempt(math.inf)
+        responses = attempt.start("stream_stream", "CallStream", self._messages())
         self._receiver = threading.Thread(target=self._receive, args=[responses], daemon=True)
         self._receiver.start()
-        self._closed_at: float | None = None
-        if self._timeout:
-            threading.Thread(target=self._watch, args=[responses], daemon=True).start()
+        self._end_due = math.inf
+        threading.Thread(target=self._watch, args=[responses], daemon=True).start()
 
     def close(self) -> None:
         self._end(make_error("FAILED_PRECONDITION", "the stream is closed"))
-        self._closed_at = time.monotonic()
+        self._end_due = time.monotonic() + self._timeout
         self._receiver.join()
 
     def __enter__(self) -> "Stream":
@@ -66,10 +78,15 @@ class Stream(RemoteOperations[Future[Array], Future[Result]]):
     def _run(self, call: Call, pick: Callable[[Result], object]) -> Any:
         if call.method not in ("Forward", "Backward"):
             raise TypeError(f"a stream carries Forward and Backward, not {call.method}")
-        size = call.request.ByteSize() + _ENVELOPE_BYTES
-        if size > self._most_bytes:
+        if call.request_id is not None:
+            raise TypeError("a stream's calls take no request_id, because they share one RPC")
+        check_timeout(call.timeout)
+        timeout, number = call.timeout or self._timeout, next(self._ids)
+        encoded = _encode(call, number, timeout)
+        if len(encoded) > self._most_bytes:
             raise ValueError(
-                f"the call has {size} bytes; a stream takes {self._most_bytes}, so send it alone"
+                f"the call has {len(encoded)} bytes; a stream takes {self._most_bytes}, "
+                "so send it alone"
             )
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
@@ -78,48 +95,41 @@ class Stream(RemoteOperations[Future[Array], Future[Result]]):
             if self._ended:
                 self._room.release()
                 raise self._ended
-            self._waiting[number := next(self._ids)] = (call, pick, future, time.monotonic())
-            fields = {
-                "id": number,
-                call.method.lower(): call.request,
-                "timeout_seconds": self._timeout,
-            }
-            self._outbox.put((fields, size))
+            self._waiting[number] = (call, pick, future, time.monotonic() + timeout)
+            self._outbox.put(encoded)
         return future
 
-    def _messages(self) -> Iterator[Any]:
+    def _messages(self) -> Iterator[bytes]:
         """Puts all the calls that are ready into each message."""
-        request = message_class("CallStreamRequest")
-        calls: list[dict[str, Any]] = []
+        calls: list[bytes] = []
         size = 0
-        while item := self._outbox.get():
-            if calls and size + item[1] > self._most_bytes:
-                yield request(calls=calls)
+        while encoded := self._outbox.get():
+            if size + len(encoded) > self._most_bytes:
+                yield b"".join(calls)
                 calls, size = [], 0
-            calls.append(item[0])
-            size += item[1]
+            calls.append(encoded)
+            size += len(encoded)
             if self._outbox.empty():
-                yield request(calls=calls)
+                yield b"".join(calls)
                 calls, size = [], 0
         if calls:
-            yield request(calls=calls)
+            yield b"".join(calls)
 
     def _watch(self, rpc: grpc.RpcContext) -> None:
         """Ends the stream if the server lets a time limit pass without a word."""
         while self._receiver.is_alive():
             with self._lock:
-                since = next((entry[3] for entry in self._waiting.values()), self._closed_at)
-            waited = 0 if since is None else time.monotonic() - since
-            if waited > self._timeout + _GRACE_SECONDS:
+                due = min((entry[3] for entry in self._waiting.values()), default=self._end_due)
+            if time.monotonic() > due + _GRACE_SECONDS:
                 self._overdue = True
                 rpc.cancel()
             self._receiver.join(_GRACE_SECONDS / 2)
 
-    def _receive(self, responses: Iterator[Any]) -> None:
+    def _receive(self, responses: Iterator[bytes]) -> None:
         cause = make_error("UNAVAILABLE", "the stream has ended")
         try:
-            for response in responses:
-                for result in response.results:
+            for encoded in responses:
+                for result in message_class("CallStreamResponse").FromString(encoded).results:
                     self._answer(result)
         except grpc.RpcError as error:
             late = make_error(
@@ -142,6 +152,6 @@ class Stream(RemoteOperations[Future[Array], Future[Result]]):
                 raise make_error(
                     _CODES[result.code], result.message, result.retry_after_seconds or None
                 )
-            future.set_result(pick(call.finish(getattr(result, call.method.lower()))))
+            future.set_result(pick(call.finish(getattr(result, call.method.lower()), {})))
         except Exception as error:
             future.set_exception(error)

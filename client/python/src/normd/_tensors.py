@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._errors import NotFoundError
+from ._wire import Data
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -70,6 +72,8 @@ def type_number(dtype: np.dtype[Any], name: str) -> int:
 
 def as_input(value: Any, name: str) -> Any:
     """Makes lists into arrays, and integers other than int8 into floats that hold them."""
+    if type(value) is np.ndarray and value.dtype.kind == "f":
+        return value
     if np.ma.is_masked(value):
         raise ValueError(
             f"{name} has masked values, which would count in the statistics; leave them out"
@@ -101,38 +105,57 @@ def in_memory_order(array: Array) -> Array:
     return array.transpose(np.argsort([-stride for stride in array.strides], kind="stable"))
 
 
-def flatten(array: Array, name: str) -> tuple[dict[str, Any], Array]:
-    """An array's description, and its bytes. A dense one keeps its memory order."""
+def as_bytes(array: Array) -> memoryview:
+    """A view of an array that is row-major."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def flatten(array: Array, name: str) -> tuple[dict[str, Any], memoryview]:
+    """An array's description, and its bytes. A dense one keeps its memory order, with no copy."""
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
     description = {"dtype": type_number(array.dtype, name), "shape": array.shape}
+    if array.flags.c_contiguous:
+        return description, as_bytes(array)
     ordered = in_memory_order(array)
-    if array.flags.c_contiguous or not ordered.flags.c_contiguous or not element_strides(array):
-        return description, np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return description | {"strides": element_strides(array)}, ordered.reshape(-1).view(np.uint8)
+    if not ordered.flags.c_contiguous or not element_strides(array):
+        return description, as_bytes(np.ascontiguousarray(array))
+    return description | {"strides": element_strides(array)}, as_bytes(ordered)
 
 
-def encode(tensor: Tensor, name: str) -> dict[str, Any]:
+def describe_place(tensor: Handle | InRegion, name: str) -> dict[str, Any]:
     if isinstance(tensor, Handle):
         return {"handle": tensor.id}
-    if isinstance(tensor, InRegion):
-        region = {"name": tensor.region, "offset": tensor.offset}
-        return {
-            "dtype": type_number(tensor.dtype, name),
-            "shape": tensor.shape,
-            "strides": tensor.strides,
-            "region": region,
-        }
-    description, data = flatten(to_numpy(tensor, name), name)
-    return description | {"data": data.tobytes()}
+    return {
+        "dtype": type_number(tensor.dtype, name),
+        "shape": tensor.shape,
+        "strides": tensor.strides,
+        "region": {"name": tensor.region, "offset": tensor.offset},
+    }
 
 
-def decode(description: Any, data: bytearray) -> Array:
+def new_data(description: Any) -> memoryview:
+    """Memory for the data of a tensor so described."""
+    elements = math.prod(description.shape)
+    if elements and description.strides:
+        steps = zip(description.shape, description.strides, strict=True)
+        elements = 1 + sum((extent - 1) * stride for extent, stride in steps)
+    return as_bytes(np.empty(elements, DTYPES[description.dtype - 1]))
+
+
+def copy_bytes(target: memoryview, offset: int, data: Data) -> None:
+    """Unlike a memoryview's own assignment, NumPy's lets other threads run."""
+    np.frombuffer(target, np.uint8, len(data), offset)[:] = np.frombuffer(data, np.uint8)
+
+
+def decode(description: Any, data: Data) -> Array:
+    """A view of `data`, which is read-only if that is."""
     dtype = DTYPES[description.dtype - 1]
-    strides = [stride * dtype.itemsize for stride in description.strides]
+    # Slicing is the quickest way to read a repeated field.
+    shape, strides = description.shape[:], description.strides[:]
     if not data:
-        return np.empty(tuple(description.shape), dtype)
-    return np.ndarray(tuple(description.shape), dtype, data, strides=strides or None)
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, data, 0, [step * dtype.itemsize for step in strides] or None)
 
 
 def to_handle(description: Any, delete: Callable[[str], None]) -> Handle:
