@@ -118,4 +118,15 @@ void AddOtherSources(CLI::App& app) {
   }
 }
 
+// Newer releases of CLI11 pass over a variable whose value fails its flag's check.
+void CheckEnvironment(CLI::App& app) {
+  for (CLI::Option* option : app.get_options()) {
+    const char* value =
+        std::getenv(option->get_envname().c_str());  // NOLINT(concurrency-mt-unsafe)
+    if (value == nullptr || !option->empty()) continue;
+    option->add_result(value);
+    option->run_callback();
+  }
+}
+
 }  // namespace normd::flags

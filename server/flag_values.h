@@ -21,6 +21,8 @@ void AddCount(CLI::App& app, const char* name, int& count, int least, const char
 // Lets each flag that has been added come from the environment, or from the file that --config
 // names.
 void AddOtherSources(CLI::App& app);
+// Call it after parsing. It throws if a variable was not taken because its value is wrong.
+void CheckEnvironment(CLI::App& app);
 
 }  // namespace normd::flags
 

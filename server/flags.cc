@@ -245,6 +245,7 @@ std::variant<Config, int> ParseFlags(int argc, char** argv) {
   try {
     flags::AddOtherSources(app);
     app.parse(argc, argv);
+    flags::CheckEnvironment(app);
     CheckTogether(config.engine);
   } catch (const CLI::ParseError& error) {
     return app.exit(error);
