@@ -15,7 +15,7 @@ namespace normd::engine {
 class Intake : public std::enable_shared_from_this<Intake> {
  public:
   // The least that a chunk may hold unless it ends its tensor. This bounds the bookkeeping.
-  static constexpr size_t kLeastChunkBytes = 1024;
+  static constexpr size_t kLeastChunkBytes = 512;
 
   // `then` is told OK if every byte has arrived, and otherwise why the job must not run.
   Intake(JobPtr job, Storage& storage, std::function<void(const absl::Status&)> then);

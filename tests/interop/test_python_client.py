@@ -1,6 +1,7 @@
 """The normd package, against PyTorch's functions of the same names."""
 
 import asyncio
+import importlib.metadata
 import inspect
 import os
 import sys
@@ -10,7 +11,7 @@ import normd
 import numpy as np
 import pytest
 import torch
-from conftest import blocks, free_port, output_of, start_server
+from conftest import blocks, eventually, free_port, output_of, start_server
 from torch.nn import functional
 
 RANDOM = np.random.default_rng(0)
@@ -179,6 +180,42 @@ def test_asyncio(server):
         return ys
 
     close(asyncio.run(main()), [by_torch("group_norm", x, 2)] * 620)
+
+
+def test_a_call_takes_its_own_time_limit_and_id(server):
+    x, lonely = noise(2, 6, 5), normd.Sync("lonely", 0, 2)
+    with normd.Client(server.address, timeout=None) as client, client.stream() as stream:
+        with pytest.raises(normd.Error, match="DEADLINE_EXCEEDED"):
+            client.forward(normd.Norm("batch"), x, sync=lonely, timeout=0.3)
+        late = stream.forward(normd.Norm("batch"), x, sync=lonely, timeout=0.3)
+        assert late.exception(20).code == "DEADLINE_EXCEEDED"
+        with pytest.raises(normd.Error) as refusal:
+            client.group_norm(x, 4, request_id="job-7/step-2")
+        assert refusal.value.request_id == "job-7/step-2"
+        assert eventually(lambda: "job-7/step-2" in server.log())
+        for error, text, call in [
+            (ValueError, "timeout is 0", lambda: client.group_norm(x, 2, timeout=0)),
+            (ValueError, "request_id must", lambda: client.group_norm(x, 2, request_id="a b")),
+            (TypeError, "no request_id", lambda: stream.group_norm(x, 2, request_id="a")),
+        ]:
+            with pytest.raises(error, match=text):
+                call()
+    close(normd.Local().group_norm(x, 2, timeout=1, request_id="a"), by_torch("group_norm", x, 2))
+
+
+def test_a_call_that_is_sent_later_has_the_values_of_when_it_was_made(server):
+    async def main(x):
+        async with normd.AsyncClient(server.address) as client:
+            pending = client.group_norm(x, 2)
+            x[...] = 0
+            return await pending
+
+    for x in (noise(2, 6, 5), noise(2, 6, 200_000)):
+        close(asyncio.run(main(x.copy())), by_torch("group_norm", x, 2))
+
+
+def test_the_version_is_the_distributions_and_the_servers(client):
+    assert normd.__version__ == importlib.metadata.version("normd") == client.info().version
 
 
 def test_only_calls_without_state_move_to_another_server(server):
