@@ -34,18 +34,18 @@ sanitize() {
 
 # fuzz SECONDS runs the fuzzers side by side. What they find stays in $build/fuzz.
 fuzz() {
-  clang_build fuzz 'npy_fuzzer token_fuzzer wire_fuzzer write_seeds' "$memory_checks -fsanitize=fuzzer-no-link" -DNORMD_FUZZ=ON
+  clang_build fuzz 'npy_fuzzer safetensors_fuzzer token_fuzzer wire_fuzzer write_seeds' "$memory_checks -fsanitize=fuzzer-no-link" -DNORMD_FUZZ=ON
   local name failed=0
   local -A pids
   mkdir -p "$build/fuzz/corpus"
   cd "$build/fuzz/corpus" || return
   ../bin/write_seeds
   cd ..
-  for name in npy token wire; do
+  for name in npy safetensors token wire; do
     "bin/${name}_fuzzer" -max_total_time="${1:-600}" -max_len=2048 -timeout=20 "corpus/$name" 2>"$name.log" &
     pids[$name]=$!
   done
-  for name in npy token wire; do
+  for name in npy safetensors token wire; do
     if wait "${pids[$name]}"; then tail -n 2 "$name.log"; else tail -n 60 "$name.log" && failed=1; fi
   done
   return "$failed"

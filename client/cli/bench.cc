@@ -3,7 +3,7 @@
 #include <iostream>
 
 #include "client/cli/commands.h"
-#include "client/files/npy.h"
+#include "client/files/io.h"
 #include "client/load/report.h"
 #include "normd/kernels/status.h"
 
@@ -55,6 +55,9 @@ absl::Status RunBench(const Options& options) {
       const load::Runner runner,
       load::Runner::Create(items, [&] { return options.Connect(); }, settings.verify));
 
+  const load::Setup setup{options.server,
+                          options.Connect().GetServerInfo().value_or(v1::GetServerInfoResponse()),
+                          items};
   std::vector<load::Result> results;
   load::Tally all;
   absl::Status status;
@@ -66,17 +69,15 @@ absl::Status RunBench(const Options& options) {
     status = result.status();
     if (!status.ok()) break;
     all.Merge(result->total);
-    if (!options.json) std::cout << (i > 0 ? "\n" : "") << load::FormatText(*result) << std::flush;
+    if (!options.json)
+      std::cout << (i > 0 ? "" : load::FormatText(setup)) << '\n'
+                << load::FormatText(*result) << std::flush;
     results.push_back(*std::move(result));
   }
   if (results.empty()) return status;
-  if (options.json) std::cout << load::FormatJson(results);
-  if (!bench.html_path.empty()) {
-    const std::string work =
-        bench.workload.empty() ? absl::StrCat(Name(options.norm.kind), " norm") : bench.workload;
-    status.Update(WriteFile(bench.html_path,
-                            load::FormatHtml(absl::StrCat(work, " on ", options.server), results)));
-  }
+  if (options.json) std::cout << load::FormatJson(setup, results);
+  if (!bench.html_path.empty())
+    status.Update(WriteFile(bench.html_path, load::FormatHtml(setup, results)));
   status.Update(Verdict(all, settings.allow_errors));
   return status;
 }

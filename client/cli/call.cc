@@ -13,7 +13,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
-#include "client/files/npy.h"
+#include "client/cli/progress.h"
+#include "client/files/tensor_files.h"
 #include "normd/kernels/elements.h"
 #include "normd/kernels/shards.h"
 #include "normd/kernels/status.h"
@@ -24,6 +25,7 @@ namespace {
 
 struct Result {
   std::map<Operand, Array> outputs;
+  std::map<Operand, std::string> paths;  // Of the outputs that are saved.
   v1::Timing timing;
 };
 
@@ -43,7 +45,11 @@ absl::StatusOr<Result> Call(const Options& options,
                                 const) {
   Request request;
   NORMD_RETURN_IF_ERROR(BuildRequest(options, request));
-  NORMD_ASSIGN_OR_RETURN(const Response response, (options.Connect().*method)(request));
+  ProgressLine line;
+  client::Options connection = options.ClientOptions();
+  connection.on_progress = [&line](const client::Progress& progress) { line.Show(progress); };
+  NORMD_ASSIGN_OR_RETURN(Response response,
+                         (client::Client(options.server, connection).*method)(request));
   Result result{.timing = response.timing()};
   if constexpr (requires { response.moments(); })
     NORMD_RETURN_IF_ERROR(AddShard(response.moments(), result));
@@ -55,7 +61,8 @@ absl::StatusOr<Result> Call(const Options& options,
     NORMD_ASSIGN_OR_RETURN(const TensorSpec spec, wire::FromProto(*tensor, Name(operand)));
     NORMD_RETURN_IF_ERROR(spec.Validate(Name(operand)));
     NORMD_RETURN_IF_ERROR(spec.CheckPayload(Name(operand), std::ssize(tensor->data())));
-    result.outputs[operand] = {spec, tensor->data()};
+    result.outputs[operand] = {spec,
+                               std::move(*wire::AddTensor(response, operand)->mutable_data())};
   }
   return result;
 }
@@ -109,7 +116,7 @@ Summary Summarize(const Array& array, int64_t listed) {
 
 bool IsFullSize(Operand output) { return ShapeOf(output) == OperandShape::kLikeX; }
 
-void PrintJson(const Options& options, const Result& result, std::ostream& out) {
+void PrintJson(const Result& result, std::ostream& out) {
   nlohmann::ordered_json json;
   for (const auto& [operand, array] : result.outputs) {
     const Summary summary = Summarize(array, IsFullSize(operand) ? 0 : array.spec.Elements());
@@ -122,7 +129,7 @@ void PrintJson(const Options& options, const Result& result, std::ostream& out) 
              {"max", summary.most},
              {"not_finite", summary.not_finite}};
     if (!IsFullSize(operand)) entry["values"] = summary.first;
-    if (!options.paths[operand].empty()) entry["path"] = options.paths[operand];
+    if (result.paths.contains(operand)) entry["path"] = result.paths.at(operand);
   }
   const v1::Timing& timing = result.timing;
   json["timing"] = {{"device", timing.device()},
@@ -134,7 +141,7 @@ void PrintJson(const Options& options, const Result& result, std::ostream& out) 
   out << json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) << '\n';
 }
 
-void PrintText(const Options& options, const Result& result, std::ostream& out) {
+void PrintText(const Result& result, std::ostream& out) {
   constexpr int64_t kListed = 6;
   for (const auto& [operand, array] : result.outputs) {
     const Summary summary = Summarize(array, kListed);
@@ -143,13 +150,31 @@ void PrintText(const Options& options, const Result& result, std::ostream& out) 
     if (!IsFullSize(operand))
       text = absl::StrJoin(summary.first, " ") + (array.spec.Elements() > kListed ? " ..." : "");
     if (summary.not_finite > 0) absl::StrAppend(&text, "; ", summary.not_finite, " not finite");
-    if (!options.paths[operand].empty()) absl::StrAppend(&text, " -> ", options.paths[operand]);
+    if (result.paths.contains(operand)) absl::StrAppend(&text, " -> ", result.paths.at(operand));
     out << absl::StreamFormat("%-19s %s %s: %s\n", Name(operand), Name(array.spec.dtype),
                               ToString(array.spec.shape), text);
   }
   out << absl::StreamFormat("ran on %s in %.0f us, after %.0f us in the queue, in a batch of %d\n",
                             result.timing.device(), result.timing.device_seconds() * 1e6,
                             result.timing.queue_seconds() * 1e6, result.timing.batch_size());
+}
+
+absl::Status Save(const Options& options, Result& result) {
+  std::string path_of_rest;
+  for (const Operand operand : OutputOperands()) {
+    const std::string& path = options.paths[operand];
+    if (!path.empty() && !result.outputs.contains(operand))
+      return Invalid("cannot write ", path, ": this call gives no ", Name(operand));
+    if (IsMainOutput(operand) && HasSafetensorsName(path)) path_of_rest = path;
+  }
+  std::map<std::string, std::map<std::string, const Array*>> files;
+  for (const auto& [operand, array] : result.outputs) {
+    const std::string& path =
+        options.paths[operand].empty() ? path_of_rest : options.paths[operand];
+    if (!path.empty()) files[result.paths[operand] = path][Name(operand)] = &array;
+  }
+  for (const auto& [path, arrays] : files) NORMD_RETURN_IF_ERROR(WriteTensors(path, arrays));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -161,19 +186,10 @@ absl::Status RunCall(Pass pass, const Options& options) {
   if (piped(InputOperands()) > 1 || piped(OutputOperands()) > 1)
     return Invalid("several tensors have the path -; expected at most one input and one output");
   for (const Operand operand : OutputOperands())
-    NORMD_RETURN_IF_ERROR(CheckNpyName(options.paths[operand]));
-  NORMD_ASSIGN_OR_RETURN(const Result result, Call(pass, options));
-  for (const Operand operand : OutputOperands()) {
-    if (!options.paths[operand].empty() && !result.outputs.contains(operand)) {
-      return Invalid("cannot write ", options.paths[operand], ": this call gives no ",
-                     Name(operand));
-    }
-  }
-  for (const auto& [operand, array] : result.outputs) {
-    if (!options.paths[operand].empty())
-      NORMD_RETURN_IF_ERROR(WriteNpy(options.paths[operand], array));
-  }
-  (options.json ? PrintJson : PrintText)(options, result,
+    NORMD_RETURN_IF_ERROR(CheckOutputName(options.paths[operand]));
+  NORMD_ASSIGN_OR_RETURN(Result result, Call(pass, options));
+  NORMD_RETURN_IF_ERROR(Save(options, result));
+  (options.json ? PrintJson : PrintText)(result,
                                          piped(OutputOperands()) > 0 ? std::cerr : std::cout);
   return absl::OkStatus();
 }

@@ -34,7 +34,7 @@ struct Options {
 
   Descriptor norm;
   bool has_kind = false;
-  // By Operand: the .npy files to read, and to write.
+  // By Operand: the files to read, and to write.
   std::array<std::string, kNumOperands> paths;
   // In place of a file for x: the shape of a random one.
   std::vector<int64_t> sample;
@@ -50,6 +50,11 @@ struct Options {
   client::Options ClientOptions() const;
   client::Client Connect() const { return client::Client(server, ClientOptions()); }
 };
+
+// Whether -o names this output.
+inline bool IsMainOutput(Operand operand) {
+  return operand == kY || operand == kDx || operand == kShardOut;
+}
 
 // Fills any of the four tensor requests from the options.
 template <typename Request>

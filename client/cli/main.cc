@@ -6,7 +6,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "client/cli/commands.h"
-#include "client/files/npy.h"
+#include "client/files/io.h"
 #include "wire/transport.h"
 
 namespace normd::cli {
@@ -120,7 +120,7 @@ void AddDescriptor(CLI::App& command, Descriptor& norm) {
                         "Applied last");
   AddNumber(command, "--alpha", norm.activation_alpha, "Leaky ReLU's slope. Default: 0.01");
   AddChoice<DType>(command, "--output-dtype", norm.output_dtype, ByName(kDTypes),
-                   "Default: that of x. bfloat16 is saved as float32");
+                   "Default: that of x. A .npy file holds bfloat16 as float32");
   AddNumber(command, "--output-quant-scale", norm.output_quant_scale,
             "The size of one step of an int8 y");
 }
@@ -129,7 +129,9 @@ void AddDescriptor(CLI::App& command, Descriptor& norm) {
 CLI::Option_group& AddTensors(CLI::App& command, Options& options,
                               std::initializer_list<Operand> operands) {
   CLI::Option_group& source = *command.add_option_group("input");
-  source.add_option("x,--x", options.paths[kX], "The .npy file to normalize");
+  source.add_option(
+      "x,--x", options.paths[kX],
+      "The .npy or .safetensors file to normalize. The latter may also hold the other inputs");
   source.add_option("--sample", options.sample, "Or the shape of a random x, such as 2x8x4x4")
       ->delimiter('x')
       ->allow_extra_args(false);
@@ -144,12 +146,12 @@ CLI::Option_group& AddTensors(CLI::App& command, Options& options,
   for (const Operand operand : operands) {
     const std::string name = absl::StrReplaceAll(Name(operand), {{"_", "-"}});
     std::string flag = absl::StrCat(IsInput(operand) ? "--" : "--out-", name);
-    if (operand == kY || operand == kDx || operand == kShardOut) flag = "-o,--out";
-    command
-        .add_option(flag, options.paths[operand],
-                    absl::StrCat(IsInput(operand) ? "Read " : "Write ", Name(operand)))
-        ->type_name("NPY")
-        ->required(operand == kDy);
+    std::string help = absl::StrCat(IsInput(operand) ? "Read " : "Write ", Name(operand));
+    if (IsMainOutput(operand)) {
+      flag = "-o,--out";
+      help += ". A .safetensors file also takes every output that has no path of its own";
+    }
+    command.add_option(flag, options.paths[operand], help)->type_name("FILE");
   }
   return source;
 }

@@ -1,7 +1,8 @@
 #include <algorithm>
+#include <iostream>
 
 #include "client/cli/commands.h"
-#include "client/files/npy.h"
+#include "client/files/tensor_files.h"
 #include "normd/kernels/elements.h"
 #include "normd/kernels/status.h"
 #include "wire/convert.h"
@@ -9,10 +10,38 @@
 namespace normd::cli {
 namespace {
 
-absl::Status LoadTensor(const Options& options, Operand operand, v1::Tensor& tensor) {
-  const std::string& path = options.paths[operand];
-  NORMD_ASSIGN_OR_RETURN(Array array,
-                         path.empty() ? Sample(options.sample, "--sample", 1) : ReadNpy(path));
+using Paths = std::array<std::string, kNumOperands>;
+
+// When the file of x has several tensors, it also gives each input that has no flag of its own.
+absl::StatusOr<Paths> InputPaths(const Options& options, const google::protobuf::Message& request,
+                                 TensorReader& reader) {
+  Paths paths = options.paths;
+  if (paths[kX].empty()) return paths;
+  NORMD_ASSIGN_OR_RETURN(const std::vector<std::string> names, reader.Names(paths[kX]));
+  if (names.size() < 2 || std::ranges::count(names, "x") == 0) return paths;
+  const auto inputs = InputOperands();
+  for (const std::string& name : names) {
+    const auto input = std::ranges::find_if(inputs, [&](Operand one) {
+      return name == Name(one) && ShapeOf(one) != OperandShape::kShard;
+    });
+    if (input == inputs.end()) {
+      return Invalid(paths[kX], ": ", QuoteName(name),
+                     " is not the name of an input, such as scale or bias. To take x alone, add :x "
+                     "to the path");
+    }
+    if (wire::FindField(request, *input) == nullptr) {
+      std::cerr << "normctl: this command does not use the file's " << name << '\n';
+    } else if (paths[*input].empty()) {
+      paths[*input] = paths[kX];
+    }
+  }
+  return paths;
+}
+
+absl::Status LoadTensor(const Options& options, Operand operand, const std::string& path,
+                        TensorReader& reader, v1::Tensor& tensor) {
+  NORMD_ASSIGN_OR_RETURN(Array array, path.empty() ? Sample(options.sample, "--sample", 1)
+                                                   : reader.Read(path, Name(operand)));
   if (array.spec.dtype == DType::kInt8 && (operand != kX || options.quant_scale == 0)) {
     array = Convert(array, DType::kFloat32);
   }
@@ -25,9 +54,10 @@ absl::Status LoadTensor(const Options& options, Operand operand, v1::Tensor& ten
 }
 
 template <typename Shards>
-absl::Status LoadShards(const std::vector<std::string>& paths, Shards& shards) {
+absl::Status LoadShards(const std::vector<std::string>& paths, TensorReader& reader,
+                        Shards& shards) {
   for (const std::string& path : paths) {
-    NORMD_ASSIGN_OR_RETURN(const Array read, ReadNpy(path));
+    NORMD_ASSIGN_OR_RETURN(const Array read, reader.Read(path, Name(kShardOut)));
     if (read.spec.shape.size() != 2 || read.spec.shape[1] != 3) {
       return Invalid(path, " has shape ", ToString(read.spec.shape),
                      "; expected [C, 3], as normctl writes it");
@@ -53,21 +83,26 @@ client::Options Options::ClientOptions() const {
 template <typename Request>
 absl::Status BuildRequest(const Options& options, Request& request) {
   *request.mutable_norm() = wire::ToProto(options.norm);
+  TensorReader reader;
+  NORMD_ASSIGN_OR_RETURN(const Paths paths, InputPaths(options, request, reader));
+  if (wire::FindField(request, kDy) != nullptr && paths[kDy].empty())
+    return Invalid("--dy is required, unless the file of x also holds dy");
   for (const Operand operand : InputOperands()) {
-    if (operand != kX && options.paths[operand].empty()) continue;
-    NORMD_RETURN_IF_ERROR(LoadTensor(options, operand, *wire::AddTensor(request, operand)));
+    if (operand != kX && paths[operand].empty()) continue;
+    NORMD_RETURN_IF_ERROR(
+        LoadTensor(options, operand, paths[operand], reader, *wire::AddTensor(request, operand)));
   }
   if constexpr (requires { request.moments(); }) {
-    NORMD_RETURN_IF_ERROR(LoadShards(options.moments, *request.mutable_moments()));
+    NORMD_RETURN_IF_ERROR(LoadShards(options.moments, reader, *request.mutable_moments()));
   }
   if constexpr (requires { request.gradient_sums(); }) {
-    NORMD_RETURN_IF_ERROR(LoadShards(options.gradient_sums, *request.mutable_gradient_sums()));
+    NORMD_RETURN_IF_ERROR(
+        LoadShards(options.gradient_sums, reader, *request.mutable_gradient_sums()));
     // A gradient that is to be saved is asked for even without its input.
     request.add_outputs(v1::OUTPUT_DX);
     for (const auto& [in, out] :
          {std::pair{kScale, kDscale}, {kBias, kDbias}, {kResidual, kDresidual}}) {
-      if (!options.paths[in].empty() || !options.paths[out].empty())
-        request.add_outputs(wire::ToProto(out));
+      if (!paths[in].empty() || !paths[out].empty()) request.add_outputs(wire::ToProto(out));
     }
   }
   if constexpr (requires { request.sync(); }) {

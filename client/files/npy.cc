@@ -1,14 +1,7 @@
 #include "client/files/npy.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
-#include <filesystem>
-#include <fstream>
-#include <iostream>
-#include <random>
-#include <sstream>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
@@ -16,7 +9,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "normd/kernels/elements.h"
 #include "normd/kernels/status.h"
 
 namespace normd::cli {
@@ -76,29 +68,6 @@ absl::StatusOr<Header> ParseHeader(absl::string_view text) {
   return header;
 }
 
-double IntegerAt(const char* bytes, const Header& header) {
-  uint64_t bits = 0;
-  std::memcpy(&bits, bytes, header.size);
-  const int unused = 64 - 8 * header.size;
-  return header.family == 'i' ? static_cast<double>(static_cast<int64_t>(bits << unused) >> unused)
-                              : static_cast<double>(bits);
-}
-
-DType TypeFor(const Header& header) {
-  if (header.family == 'i' && header.size == 1) return DType::kInt8;
-  if (header.family != 'f') return header.size <= 2 ? DType::kFloat32 : DType::kFloat64;
-  if (header.size == 2) return DType::kFloat16;
-  return header.size == 4 ? DType::kFloat32 : DType::kFloat64;
-}
-
-absl::Status Blame(const std::string& path, const absl::Status& status) {
-  return {status.code(), absl::StrCat(path, ": ", status.message())};
-}
-
-absl::Status SystemError(const std::string& path) {
-  return Blame(path, Invalid(std::generic_category().message(errno)));
-}
-
 }  // namespace
 
 absl::StatusOr<Array> ParseNpy(std::string_view file) {
@@ -114,40 +83,18 @@ absl::StatusOr<Array> ParseNpy(std::string_view file) {
   if (length > file.size() - start) return Invalid("it ends inside its header");
   NORMD_ASSIGN_OR_RETURN(const Header header, ParseHeader({file.data() + start, length}));
 
-  NORMD_RETURN_IF_ERROR((TensorSpec{.shape = header.shape}.Validate("the array")));
-  Array array{{TypeFor(header), header.shape}, std::string(file.substr(start + length))};
-  const int64_t elements = array.spec.Elements();
-  if (std::ssize(array.data) != elements * header.size) {
-    return Invalid("it has ", array.data.size(), " bytes of data; shape ", ToString(header.shape),
-                   " needs ", elements * header.size);
-  }
-  for (int64_t i = 0; header.big_endian && i < elements; ++i) {
-    std::reverse(array.data.begin() + i * header.size, array.data.begin() + (i + 1) * header.size);
-  }
-  if (header.family != 'f' && array.spec.dtype != DType::kInt8) {
-    const std::string integers = std::exchange(array.data, std::string(array.spec.Bytes(), 0));
-    for (int64_t i = 0; i < elements; ++i) {
-      StoreElement(array.data.data(), array.spec.dtype, i,
-                   IntegerAt(&integers[i * header.size], header));
-    }
-  }
+  std::string data(file.substr(start + length));
+  for (auto at = data.begin(); header.big_endian && data.end() - at >= header.size;
+       at += header.size)
+    std::reverse(at, at + header.size);
+  NORMD_ASSIGN_OR_RETURN(Array array,
+                         FromStored({header.family, header.size}, header.shape, std::move(data)));
   if (header.fortran) {
     const Dims reversed =
         TensorSpec{.shape = {header.shape.rbegin(), header.shape.rend()}}.EffectiveStrides();
     array.spec.strides.assign(reversed.rbegin(), reversed.rend());
   }
   return array;
-}
-
-Array Convert(const Array& array, DType dtype) {
-  Array converted{{dtype, array.spec.shape}};
-  converted.data.resize(converted.spec.Bytes());
-  const int64_t elements = array.spec.Elements();
-  for (int64_t i = 0; i < elements; ++i) {
-    StoreElement(converted.data.data(), dtype, i,
-                 LoadElement(array.data.data(), array.spec.dtype, array.spec.Offset(i)));
-  }
-  return converted;
 }
 
 std::string FormatNpy(const Array& array) {
@@ -162,69 +109,6 @@ std::string FormatNpy(const Array& array) {
   file += {1, 0, static_cast<char>(header.size() & 0xff), static_cast<char>(header.size() >> 8)};
   const bool as_is = dtype == array.spec.dtype && array.spec.strides.empty();
   return as_is ? file + header + array.data : file + header + Convert(array, dtype).data;
-}
-
-absl::StatusOr<Array> Sample(const std::vector<int64_t>& shape, const char* name, unsigned seed) {
-  Array array{{DType::kFloat32, {shape.begin(), shape.end()}}};
-  NORMD_RETURN_IF_ERROR(array.spec.Validate(name));
-  if (array.spec.Bytes() >> 31 != 0)
-    return Invalid(name, " is ", ToString(array.spec.shape), "; expected under 2 GiB");
-  array.data.resize(array.spec.Bytes());
-  std::mt19937 random(seed);
-  std::normal_distribution<float> normal(3, 2);
-  const int64_t elements = array.spec.Elements();
-  for (int64_t i = 0; i < elements; ++i)
-    StoreElement(array.data.data(), DType::kFloat32, i, normal(random));
-  return array;
-}
-
-absl::StatusOr<std::string> ReadFile(const std::string& path) {
-  std::ifstream file;
-  if (path != "-") file.open(path, std::ios::binary);
-  if (!file) return SystemError(path);
-  std::ostringstream bytes;
-  bytes << (path == "-" ? std::cin.rdbuf() : file.rdbuf());
-  return std::move(bytes).str();
-}
-
-absl::StatusOr<Array> ReadNpy(const std::string& path) {
-  NORMD_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-  absl::StatusOr<Array> array = ParseNpy(bytes);
-  if (!array.ok()) return Blame(path, array.status());
-  return array;
-}
-
-absl::Status CheckNpyName(const std::string& path) {
-  const std::string ending =
-      absl::AsciiStrToLower(std::filesystem::path(path).extension().string());
-  for (const char* other : {".csv", ".h5", ".json", ".mat", ".npz", ".parquet", ".pt", ".pth",
-                            ".safetensors", ".tsv", ".txt", ".xlsx"}) {
-    if (ending == other)
-      return Blame(
-          path, Invalid("this would be a .npy file; expected a name that does not end in ", other));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status WriteNpy(const std::string& path, const Array& array) {
-  return WriteFile(path, FormatNpy(array));
-}
-
-absl::Status WriteFile(const std::string& path, const std::string& bytes) {
-  if (path == "-")
-    return (std::cout << bytes).flush() ? absl::OkStatus() : SystemError("standard output");
-  // A device or a pipe, such as /dev/null, must not be renamed over.
-  std::error_code ignored;
-  const bool in_place = std::filesystem::is_other(path, ignored);
-  const std::string partial = in_place ? path : absl::StrCat(path, ".partial-", getpid());
-  std::ofstream file(partial, std::ios::binary);
-  file << bytes;
-  file.close();
-  if (file && (in_place || std::rename(partial.c_str(), path.c_str()) == 0))
-    return absl::OkStatus();
-  absl::Status status = SystemError(path);
-  if (!in_place) std::filesystem::remove(partial, ignored);
-  return status;
 }
 
 }  // namespace normd::cli

@@ -76,18 +76,24 @@ std::string Chart(const std::vector<Result>& results) {
         R"(<polyline points="%s" fill="none" stroke="%s" stroke-width="2"/><text x="%g" y="%g" fill="%s">%s</text>)",
         points, series.colour, kRight + 12, legend -= 18, series.colour, series.name);
   }
+  for (const Result& result : results) {
+    absl::StrAppendFormat(&svg, R"(<text x="%.1f" y="%.1f" text-anchor="middle">%d %s</text>)",
+                          x(Throughput(result)), y(LogLatency(result, 0.999)) - 9,
+                          result.settings.callers,
+                          result.settings.callers == 1 ? "caller" : "callers");
+  }
   return svg + "</svg>";
 }
 
 }  // namespace
 
-std::string FormatHtml(const std::string& title, const std::vector<Result>& results) {
+std::string FormatHtml(const Setup& setup, const std::vector<Result>& results) {
   std::string page = absl::StrCat(
       R"(<!doctype html><html lang="en"><meta charset="utf-8"><title>normctl bench</title><style>)"
       "body{font:15px system-ui,sans-serif;max-width:60rem;margin:2rem auto;padding:0 1rem}"
       "svg{font-size:13px}.grid{stroke:#ddd}pre{background:#f5f5f5;padding:1rem;overflow:auto}"
-      "</style><h1>normctl bench</h1><p>",
-      Escape(title), "</p>", Chart(results));
+      "</style><h1>normctl bench</h1><pre>",
+      Escape(FormatText(setup)), "</pre>", Chart(results));
   for (const Result& result : results)
     absl::StrAppend(&page, "<pre>", Escape(FormatText(result)), "</pre>");
   return page + "</html>\n";

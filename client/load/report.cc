@@ -5,6 +5,8 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "wire/convert.h"
 
 namespace normd::load {
 namespace {
@@ -43,7 +45,51 @@ ordered_json ToJson(const Tally& tally, double seconds) {
   return json;
 }
 
+struct Work {
+  const char* method;
+  const char* kind;
+  const char* dtype;
+  std::vector<int64_t> shape;
+};
+
+// An item that is meant to be refused may have no valid kind.
+Work WorkOf(const Item& item) {
+  return std::visit(
+      [&](const auto& request) -> Work {
+        const auto norm = wire::FromProto(request.norm());
+        const auto x = wire::FromProto(request.x(), "x");
+        return {item.message.index() == 0 ? "Forward" : "Backward",
+                norm.ok() ? Name(norm->kind) : "invalid",
+                x.ok() ? Name(x->dtype) : "invalid",
+                {request.x().shape().begin(), request.x().shape().end()}};
+      },
+      item.message);
+}
+
+std::vector<std::string> DevicesOf(const Setup& setup) {
+  std::vector<std::string> devices;
+  for (const v1::DeviceInfo& device : setup.server.devices())
+    devices.push_back(absl::StrCat(device.name(), " (", device.description(), ")"));
+  return devices;
+}
+
 }  // namespace
+
+std::string FormatText(const Setup& setup) {
+  const std::string server = setup.server.version().empty()
+                                 ? "which did not give its version"
+                                 : absl::StrCat("normd ", setup.server.version(), " on ",
+                                                absl::StrJoin(DevicesOf(setup), ", "));
+  std::string text = absl::StrCat("target      ", absl::Utf8SafeCHexEscape(setup.address), ", ",
+                                  absl::Utf8SafeCHexEscape(server), "\n");
+  for (const Item& item : setup.items) {
+    const Work work = WorkOf(item);
+    absl::StrAppendFormat(&text, "work        %s: %s of %s norm on %s [%s], by %s\n",
+                          absl::Utf8SafeCHexEscape(item.name), work.method, work.kind, work.dtype,
+                          absl::StrJoin(work.shape, ", "), Name(item.transport));
+  }
+  return text;
+}
 
 std::string FormatText(const Result& result) {
   const Tally& total = result.total;
@@ -73,7 +119,7 @@ std::string FormatText(const Result& result) {
   return text;
 }
 
-std::string FormatJson(const std::vector<Result>& results) {
+std::string FormatJson(const Setup& setup, const std::vector<Result>& results) {
   ordered_json runs;
   for (const Result& result : results) {
     ordered_json run = {{"callers", result.settings.callers},
@@ -87,6 +133,19 @@ std::string FormatJson(const std::vector<Result>& results) {
     runs.push_back(run);
   }
   ordered_json json = runs.back();
+  json["server"] = {{"address", setup.address},
+                    {"version", setup.server.version()},
+                    {"devices", DevicesOf(setup)}};
+  for (const Item& item : setup.items) {
+    const Work work = WorkOf(item);
+    json["work"].push_back({{"name", item.name},
+                            {"method", work.method},
+                            {"kind", work.kind},
+                            {"dtype", work.dtype},
+                            {"shape", work.shape},
+                            {"transport", Name(item.transport)},
+                            {"weight", item.weight}});
+  }
   json["runs"] = runs;
   return json.dump(-1, ' ', false, ordered_json::error_handler_t::replace) + "\n";
 }

@@ -8,11 +8,20 @@
 
 namespace normd::load {
 
+// What a load test runs, and what it runs on.
+struct Setup {
+  std::string address;
+  // This is empty if the server did not say.
+  v1::GetServerInfoResponse server;
+  const std::vector<Item>& items;
+};
+
+std::string FormatText(const Setup& setup);
 std::string FormatText(const Result& result);
 // The last run's figures, and all of them under "runs".
-std::string FormatJson(const std::vector<Result>& results);
+std::string FormatJson(const Setup& setup, const std::vector<Result>& results);
 // One page that needs nothing else, with latency against throughput.
-std::string FormatHtml(const std::string& title, const std::vector<Result>& results);
+std::string FormatHtml(const Setup& setup, const std::vector<Result>& results);
 
 }  // namespace normd::load
 

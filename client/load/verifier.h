@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "client/files/npy.h"
+#include "client/files/array.h"
 #include "client/load/workload.h"
 #include "normd/kernels/problem.h"
 

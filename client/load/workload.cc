@@ -5,7 +5,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "client/files/npy.h"
+#include "client/files/array.h"
 #include "normd/kernels/status.h"
 #include "wire/convert.h"
 

@@ -52,7 +52,10 @@ TEST(LoadTest, AnOpenLoopChargesAStallToTheCallsThatItHeldUp) {
   EXPECT_EQ(result.total.latency.count() + result.unsent, 50);
   // Only one call met the stall itself.
   EXPECT_GT(result.total.latency.Quantile(0.8), 0.3);
-  EXPECT_THAT(load::FormatHtml("t", {result}), testing::HasSubstr("&lt;b&gt;"));
+  EXPECT_THAT(load::FormatHtml({"t", {}, items}, {result}),
+              testing::Not(testing::HasSubstr("<b>")));
+  EXPECT_THAT(load::FormatHtml({"t", {}, items}, {result}),
+              testing::HasSubstr("&lt;b&gt;: Forward of batch norm on float32 [2, 2], by unary"));
 }
 
 TEST(LoadTest, TheSeedFixesTheOrderOfAWorkload) {

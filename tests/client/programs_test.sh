@@ -36,7 +36,7 @@ expect ok 'shard +float64 \[8, 3\]: 32 ' "$ctl" moments y.npy --kind batch -o sh
 expect ok 'deviation 1,' "$ctl" forward y.npy --kind batch --moments shard.npy,shard.npy
 expect ok 'saved_mean' "$ctl" forward y.npy --kind batch --sync-group g --sync-size 1
 expect ok 'p50 [0-9]+ us, p99 [0-9]+ us' "$ctl" bench y.npy --kind instance --callers 2 --seconds 0.1
-transports=(unary stream shm handle)
+transports=(unary chunked stream shm handle)
 ! grep -q 'using cuda' "$server_log" || transports+=(cuda-ipc)
 brief=(--seconds 0.2 --warmup 0 --verify --shm-prefix "$scratch")
 cat >large.json <<'JSON'
@@ -51,7 +51,9 @@ for transport in "${transports[@]}"; do
 done
 expect ok '"runs":\[\{"callers":1,"rate":100.0.*\{"callers":2,"rate":200.0' "$ctl" bench y.npy --kind rms \
   --callers 1,2 --rate 100,200 --json --html report.html "${brief[@]}"
-expect ok '<polyline.*p99\.9' cat report.html
+expect ok 'normd [0-9.]+ on c.*rms norm on float32 \[2, 8, 16\].*<polyline.*p99\.9.*>2 callers<' cat report.html
+expect ok '"server":\{.*"version":"[0-9.]+".*"dtype":"float32","shape":\[2,8,16\]' "$ctl" bench y.npy --kind rms \
+  --json "${brief[@]}"
 echo '[{"shape": [2], "norm": {"kind": "NORM_KIND_LAYER"}, "wieght": 2}]' >bad.json
 expect fails 'bad.json, item 1: there is no key "wieght"' "$ctl" bench --workload bad.json
 expect fails '--kind is required' "$ctl" bench y.npy

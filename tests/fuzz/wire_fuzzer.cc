@@ -1,12 +1,13 @@
-// Any bytes, as a request to any tensor method, to KServe or to a call stream: through the decoder,
-// validation, both planners and the CPU's kernels, and out again. The first byte picks the method,
-// and the second how the bytes are cut into slices.
+// Any bytes, as a request to any tensor method, to KServe, to a call stream or to a chunked call:
+// through the decoder, validation, both planners and the CPU's kernels, and out again. The first
+// byte picks the method, and the second how the bytes are cut into slices.
 
 #include <cstdlib>
 #include <future>
 
 #include "kernels/cuda/plan/schedule.h"
 #include "server/engine/engine.h"
+#include "server/engine/intake.h"
 #include "server/rpc/inference/infer.h"
 
 namespace normd {
@@ -47,8 +48,23 @@ void Run(rpc::Decoded& decoded) {
 
 constexpr int kInference = 4;
 constexpr int kCallStream = 5;
+constexpr int kChunkedCall = 6;
+
+// The message's chunk is offered to every input.
+void ServeChunked(const grpc::ByteBuffer& message) {
+  v1::ChunkedCallRequest request;
+  const auto payloads = wire::ParseChunk(message, request);
+  if (!payloads.ok()) return;
+  rpc::Decoded decoded;
+  decoded.request.on_room = [&](const std::shared_ptr<engine::Intake>& intake) {
+    for (const Operand input : InputOperands())
+      intake->Write(input, request.offset(), payloads->data).IgnoreError();
+  };
+  if (rpc::Decode(request, decoded).ok()) Run(decoded);
+}
 
 void Serve(int method, const grpc::ByteBuffer& message) {
+  if (method == kChunkedCall) return ServeChunked(message);
   if (method == kCallStream) {
     v1::CallStreamRequest request;
     if (!wire::ParseWhole(message, request).ok()) return;
@@ -78,7 +94,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const size_t step = data[1] + 1;
   for (size_t at = 2; at < size; at += step)
     slices.emplace_back(data + at, std::min(step, size - at));
-  normd::Serve(data[0] % (normd::kCallStream + 1), {slices.data(), slices.size()});
+  normd::Serve(data[0] % (normd::kChunkedCall + 1), {slices.data(), slices.size()});
   normd::TheEngine().Tick();
   return 0;
 }

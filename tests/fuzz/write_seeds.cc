@@ -1,4 +1,4 @@
-// Writes valid inputs for the fuzzers into the folders npy/, token/ and wire/ of the current one.
+// Writes valid inputs for the fuzzers into a folder for each, in the current one.
 
 #include <filesystem>
 #include <fstream>
@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "client/files/npy.h"
+#include "client/files/safetensors.h"
 #include "inference.pb.h"
 #include "tests/support/messages.h"
 #include "tests/support/random_example.h"
@@ -61,6 +62,15 @@ void SaveInference(const Example& example) {
   SaveRequest(4, request);
 }
 
+// The fuzzer takes the request and the chunk from one message.
+void SaveChunked(const Example& example) {
+  v1::ChunkedCallRequest message;
+  *message.mutable_forward() = ToRequest<v1::ForwardRequest>(example);
+  message.set_tensor("x");
+  message.mutable_data()->swap(*message.mutable_forward()->mutable_x()->mutable_data());
+  SaveRequest(6, message);
+}
+
 }  // namespace
 }  // namespace normd::test
 
@@ -83,8 +93,11 @@ int main() {
     *stream.add_calls()->mutable_backward() = ToRequest<v1::BackwardRequest>(example);
     stream.mutable_calls(0)->set_timeout_seconds(seed);
     SaveRequest(5, stream);
+    SaveChunked(example);
     const HostTensor& x = example.inputs.at(kX);
-    const std::string file = cli::FormatNpy({x.spec, x.bytes});
+    const cli::Array array{x.spec, x.bytes};
+    Save("safetensors", cli::FormatSafetensors({{"x", &array}, {"dy", &array}}));
+    const std::string file = cli::FormatNpy(array);
     Save("npy",
          seed % 2 == 0 ? file : absl::StrReplaceAll(file, {{"'<f", "'>i"}, {"False", "True "}}));
   }
