@@ -30,6 +30,12 @@ def memory_budget(limits: dict[str, int]) -> int:
     )
 
 
+def peak_bytes(pid: int) -> int:
+    """Some sandboxes keep no peak, and there this is the present size."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return max(map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", status))) << 10
+
+
 @dataclass
 class Server:
     pid: int
@@ -40,9 +46,7 @@ class Server:
         return str(re.findall(r"using \S+ \((.*?)\)", self.log)[0])
 
     def peak_bytes(self) -> int:
-        """Some sandboxes keep no peak, and there this is the present size."""
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return max(map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", status))) << 10
+        return peak_bytes(self.pid)
 
     def cpu_seconds(self) -> float:
         fields = Path(f"/proc/{self.pid}/stat").read_text().rsplit(")", 1)[1].split()

@@ -2,6 +2,8 @@
 
 import argparse
 import csv
+import ctypes
+import os
 import statistics
 import subprocess
 import sys
@@ -12,15 +14,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from programs import FREE_PORTS, Report, Server, finish, load, serve, start_load
+from large_calls import compare_large_calls
+from load_rows import SHAPES, Bench, sample
+from programs import FREE_PORTS, Report, Server, serve
 
 HERE = Path(__file__).parent
-SHAPES = {"4 KiB": "1x16x64", "16 MiB": "4x64x16384", "64 MiB": "16x64x16384"}
 MIXED = ["--workload", HERE / "small.json"]
-
-
-def sample(size: str) -> list[str]:
-    return ["--sample", SHAPES[size], "--kind", "group", "--groups", "4"]
 
 
 def median_us(work: Callable[[], object]) -> float:
@@ -39,6 +38,10 @@ def pinned_copy_us() -> float:
 
 
 def own_cpu_us(size: str) -> float:
+    # With M_MMAP_MAX and M_TRIM_THRESHOLD so set, glibc gives each output memory that is already
+    # touched. Page faults would otherwise be most of the time.
+    for parameter, value in ((-4, 0), (-1, 1 << 30)):
+        ctypes.CDLL(None).mallopt(parameter, value)
     x = torch.randn([int(n) for n in SHAPES[size].split("x")])
     torch.set_num_threads(1)
     return median_us(lambda: torch.nn.functional.group_norm(x, 4))
@@ -54,49 +57,6 @@ def kernel_us(programs: Path) -> float:
     return float(next(csv.DictReader(output.splitlines()))["normd_us"])
 
 
-class Bench:
-    def __init__(self, programs: Path, seconds: float, repeats: int) -> None:
-        self.programs = programs
-        self.flags = ["--seconds", seconds, "--warmup", seconds / 4]
-        self.seconds = seconds
-        self.repeats = repeats
-        self.rows: list[str] = []
-
-    def run(self, work: str, flags: list[object], **servers: Server) -> list[Report]:
-        """Takes the servers in turn, and gives each one's median run."""
-        runs: dict[str, list[Report]] = {name: [] for name in servers}
-        for _ in range(self.repeats):
-            for name, server in servers.items():
-                runs[name].append(load(self.programs, server, *self.flags, *flags))
-        medians = []
-        for name, reports in runs.items():
-            r = sorted(reports, key=lambda r: float(r["calls_per_second"]))[self.repeats // 2]
-            medians.append(r)
-            cells = [
-                work,
-                name,
-                f"{r['calls_per_second']:,.0f}",
-                f"{r['bytes_per_second'] / 1e9:.2f}",
-                *(f"{r[key] * 1e6:,.0f}" for key in ("p50_seconds", "p99_seconds")),
-                f"{r['mean_batch_size']:.1f}",
-            ]
-            self.rows.append(f"| {' | '.join(cells)} |")
-            print(self.rows[-1], file=sys.stderr)
-        return medians
-
-    def p99_beside(self, normd: Server, transport: str) -> float:
-        seconds = self.repeats * (self.seconds * 1.25 + 0.3) + 3
-        flags = ["--callers", 2, "--transport", transport, "--seconds", seconds]
-        large = start_load(self.programs, normd, *sample("64 MiB"), *flags)
-        time.sleep(2.5)
-        work = f"4 KiB, 1 caller, beside 2 of 64 MiB by {transport}"
-        (small,) = self.run(work, [*sample("4 KiB")], normd=normd)
-        if large.poll() is not None:
-            raise RuntimeError("the large load ended too soon")
-        finish(large)
-        return float(small["p99_seconds"])
-
-
 def ratio(a: Report, b: Report) -> str:
     return f"{a['calls_per_second'] / b['calls_per_second']:.2f}×"
 
@@ -108,18 +68,20 @@ def compare(
     found = {}
     lone, lone_echo, _ = bench.run("4 KiB, 1 caller", [*sample("4 KiB")], **three)
     echo_us = lone_echo["p50_seconds"] * 1e6
-    found["4 KiB, 1 caller: p50 over the echo's"] = f"{lone['p50_seconds'] * 1e6 - echo_us:+.0f} µs"
+    found["4 KiB, 1 caller: p50 minus the echo's"] = (
+        f"{lone['p50_seconds'] * 1e6 - echo_us:+.0f} µs"
+    )
     many, *others = bench.run("4 KiB mixed, 32 callers", [*MIXED, "--callers", 32], **three)
-    found["4 KiB mixed, 32 callers: rate over the echo's and Python's"] = ", ".join(
+    found["4 KiB mixed, 32 callers: rate ÷ the echo's, and ÷ Python's"] = ", ".join(
         ratio(many, other) for other in others
     )
     flags = [*MIXED, "--transport", "stream", "--callers", 4, "--depth", 64]
     stream, off = bench.run("4 KiB mixed, 4 streams of 64", flags, normd=normd, unbatched=unbatched)
-    found["4 KiB over streams: rate over unary's, and over batching off"] = (
+    found["4 KiB on streams: rate ÷ unary's, and ÷ that with batching off"] = (
         f"{ratio(stream, many)}, {ratio(stream, off)}"
     )
     bulk, *others = bench.run("16 MiB, 4 callers", [*sample("16 MiB"), "--callers", 4], **three)
-    found["16 MiB, 4 callers: rate over the echo's and Python's"] = ", ".join(
+    found["16 MiB, 4 callers: rate ÷ the echo's, and ÷ Python's"] = ", ".join(
         ratio(bulk, other) for other in others
     )
 
@@ -131,15 +93,15 @@ def compare(
         p50[transport] = report["p50_seconds"] * 1e6
     if gpu:
         copy, kernel = pinned_copy_us(), kernel_us(bench.programs)
-        found[f"64 MiB in shared memory: p50 over pinned copies in and out ({copy:,.0f} µs)"] = (
+        found[f"64 MiB in shared memory: p50 ÷ pinned copies in and out ({copy:,.0f} µs)"] = (
             f"{p50['shm'] / copy:.2f}×"
         )
         found[
-            f"64 MiB by CUDA IPC, by handle: p50 over a small echo and the {kernel:.0f} µs kernel"
+            f"64 MiB by CUDA IPC, by handle: p50 minus a small echo and the {kernel:.0f} µs kernel"
         ] = ", ".join(
             f"{p50[transport] - kernel - echo_us:+.0f} µs" for transport in ("cuda-ipc", "handle")
         )
-    found["4 KiB beside 64 MiB calls, unary and in shared memory: p99 over p99 alone"] = ", ".join(
+    found["4 KiB beside 64 MiB calls, unary and in shared memory: p99 ÷ p99 alone"] = ", ".join(
         f"{bench.p99_beside(normd, transport) / lone['p99_seconds']:.1f}×"
         for transport in ("unary", "shm")
     )
@@ -152,6 +114,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("docs/results"))
     parser.add_argument("--seconds", type=float, default=1)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--released", type=Path, help="a folder with an older Python package")
     args = parser.parse_args()
     bench = Bench(args.bin, args.seconds, args.repeats)
     command = [
@@ -167,21 +130,26 @@ def main() -> None:
         servers = [stack.enter_context(serve(*one)) for one in commands]
         found = compare(bench, *servers)
         before, start = servers[0].cpu_seconds(), time.monotonic()
-        own = ", ".join(f"{own_cpu_us(size):,.0f} µs for {size}" for size in SHAPES)
+        own_us = {size: own_cpu_us(size) for size in ("4 KiB", "16 MiB", "64 MiB")}
         time.sleep(8 * args.seconds)
         idle = (servers[0].cpu_seconds() - before) / (time.monotonic() - start)
         found["Idle: share of a core"] = f"{idle:.2%}"
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    large = compare_large_calls(bench, args.released, own_us["64 MiB"] / 1e6)
+    own = ", ".join(f"{time:,.0f} µs for {size}" for size, time in own_us.items())
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
     lines = [
-        f"# The service on {device}\n",
+        f"# The service on {device}, with {len(os.sched_getaffinity(0))} cores\n",
         "| Comparison | Measured |\n|---|--:|",
         *(f"| {name} | {value} |" for name, value in found.items()),
+        "",
+        *large,
         "\n| Work | Server | Calls a second | GB/s of x | p50, µs | p99, µs | Mean batch |",
         "|---|---|--:|--:|--:|--:|--:|",
         *bench.rows,
         f"\nWith no server, PyTorch on one of this machine's cores takes {own}.\n",
     ]
-    (args.out / "service.md").write_text("\n".join(lines))
+    name = "service.md" if torch.cuda.is_available() else "service-cpu.md"
+    (args.out / name).write_text("\n".join(lines))
     print("\n".join(lines))
 
 
