@@ -50,8 +50,8 @@ class PendingParameters {
 
 template <Types kTypes, int kPackets, bool kPlain>
 __global__ void __launch_bounds__(DirectMostThreads(kPackets),
-                                  kPlain ? DirectResidentThreads(kPackets) /
-                                               DirectMostThreads(kPackets)
+                                  kPlain ? BlocksFor(DirectResidentThreads(kPackets),
+                                                     DirectMostThreads(kPackets))
                                          : 1) DirectForward(const __grid_constant__ RowsArgs args) {
   using Move = Mover<kTypes, kPlain>;
   constexpr int kElements = Move::kElements;
