@@ -116,6 +116,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--released", type=Path, help="a folder with an older Python package")
     args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
     bench = Bench(args.bin, args.seconds, args.repeats)
     command = [
         args.bin / "normd",

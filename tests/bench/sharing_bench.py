@@ -88,6 +88,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("docs/results"))
     parser.add_argument("--seconds", type=float, default=1)
     args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
     flags = [f"--{name}={value}" for name, value in LIMITS.items()]
     flags += ["--identity-share=0.5", "--health-listen=127.0.0.1:0"]
     with tempfile.TemporaryDirectory() as name:

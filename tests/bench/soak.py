@@ -169,6 +169,7 @@ def main() -> None:
     parser.add_argument("--callers", type=int, default=256)
     parser.add_argument("server_flags", nargs="*", help="more flags for normd, after --")
     args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
     flags = [f"--{name}={value}" for name, value in LIMITS.items()]
     with serve(args.bin / "normd", *FREE_PORTS, *flags, *args.server_flags) as server:
         found = overload(args.bin, server, args.seconds, args.callers)
