@@ -117,8 +117,10 @@ absl::Status Server::OpenEngine() {
                          config_.open_devices(config_.devices, config_.device));
   for (const auto& device : selection.devices) {
     NORMD_RETURN_IF_ERROR(device::SelfTest(*device));
-    log::Info(
-        absl::StrCat("using ", device->name, " (", device->description, "): ", selection.reason));
+    log::Write(
+        selection.gpu_is_unusable ? log::Level::warn : log::Level::info,
+        absl::StrCat("using ", device->name, " (", device->description, "): ", selection.reason),
+        {});
   }
   nvml_.emplace();
   engine::Options options = config_.engine;

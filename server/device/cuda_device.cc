@@ -139,10 +139,18 @@ absl::StatusOr<int> CountGpus() {
   int driver = 0;
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
     return absl::NotFoundError("there is no NVIDIA driver");
-  int count = 0;
-  if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
-    return absl::NotFoundError(cudaGetErrorString(error));
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    const auto version = [](int number) {
+      return absl::StrCat(number / 1000, ".", number % 1000 / 10);
+    };
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the NVIDIA driver supports CUDA ", version(driver), ", and this build uses CUDA ",
+        version(CUDART_VERSION), "; update the driver, or build with an older CUDA"));
   }
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error == cudaErrorNoDevice) return absl::NotFoundError(cudaGetErrorString(error));
+  if (error != cudaSuccess) return absl::FailedPreconditionError(cudaGetErrorString(error));
   return count;
 }
 

@@ -112,7 +112,7 @@ struct DeviceOptions {
 };
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCpu(const DeviceOptions& options);
-// Both fail, with the reason, where there is no usable GPU or no CUDA built in.
+// Both fail with the reason: kNotFound if there is no GPU, and another code if one cannot be used.
 absl::StatusOr<int> CountGpus();
 absl::StatusOr<std::unique_ptr<Device>> OpenGpu(int index, const DeviceOptions& options);
 
@@ -122,6 +122,7 @@ absl::Status SelfTest(Device& device);
 struct Selection {
   std::vector<std::unique_ptr<Device>> devices;
   std::string reason;  // Why these, for the log.
+  bool gpu_is_unusable = false;
 };
 
 // `list` is auto, or any of cpu and cuda:N with commas between. A device that

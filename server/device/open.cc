@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -7,7 +9,11 @@
 namespace normd::device {
 
 #ifndef NORMD_CUDA_ENABLED
-absl::StatusOr<int> CountGpus() { return absl::NotFoundError("this build has no CUDA"); }
+absl::StatusOr<int> CountGpus() {
+  const bool has_gpu = access("/dev/nvidiactl", F_OK) == 0;
+  return absl::Status(has_gpu ? absl::StatusCode::kFailedPrecondition : absl::StatusCode::kNotFound,
+                      "this build has no CUDA");
+}
 
 absl::StatusOr<std::unique_ptr<Device>> OpenGpu(int /*index*/, const DeviceOptions& /*options*/) {
   return CountGpus().status();
@@ -23,6 +29,7 @@ absl::StatusOr<Selection> OpenDevices(const std::string& list, const DeviceOptio
     for (int i = 0; i < gpus.value_or(0); ++i) names.push_back(absl::StrCat("cuda:", i));
     selection.reason = names.empty() ? absl::StrCat("no GPU: ", gpus.status().message())
                                      : "every GPU that was found";
+    selection.gpu_is_unusable = !gpus.ok() && !absl::IsNotFound(gpus.status());
     if (names.empty()) names = {"cpu"};
   }
   for (const std::string& name : names) {
