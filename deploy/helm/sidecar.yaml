@@ -25,6 +25,15 @@ spec:
         - --metrics-listen=0.0.0.0:9464
         - --device=cuda:0
         - --allow-shared-memory=/dev/shm/normd-
+        # These keep the server's memory under the limit below. docs/limits.md has the sum.
+        - --max-region-bytes=2GiB
+        - --max-message-bytes=34MiB
+        - --max-queued-bytes=512MiB
+        - --max-inflight-bytes=1GiB
+        - --arrival-slots=8
+        - --max-waiting-calls=256
+        - --max-streams=64
+        - --max-connections=256
       startupProbe:
         grpc: {port: 50052, service: readiness}
         periodSeconds: 2
@@ -32,7 +41,7 @@ spec:
       livenessProbe:
         grpc: {port: 50052, service: liveness}
       resources:
-        limits: {memory: 6Gi, nvidia.com/gpu: 1}
+        limits: {memory: 8Gi, nvidia.com/gpu: 1}
       securityContext: &restricted
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true

@@ -8,6 +8,7 @@ import normd
 import pytest
 import yaml
 from conftest import BUILD, ROOT, eventually, free_port, needs, output_of, running, start_server
+from programs import memory_budget
 
 CHART = ROOT / "deploy/helm/normd"
 CPU = ["-f", CHART / "values-cpu.yaml"]
@@ -178,6 +179,39 @@ def test_the_charts_arguments_start_a_server_that_its_probes_pass(certificate, v
                 "grpcurl", "-plaintext", "-d", request, health, "grpc.health.v1.Health/Check"
             )
             assert json.loads(reply) == {"status": "SERVING"}
+
+
+def containers():
+    sidecar = yaml.safe_load((ROOT / "deploy/helm/sidecar.yaml").read_text())["spec"]
+    return [
+        *(pod_of(render(*values))["spec"]["containers"][0] for values in ([], CPU)),
+        sidecar["initContainers"][0],
+    ]
+
+
+@needs("helm")
+def test_each_memory_limit_covers_what_the_flags_allow():
+    for container in containers():
+        flags = [
+            *on_loopback(container["args"]),
+            "--listen=127.0.0.1:0",
+            "--log-format=text",
+            "--drain-delay=0",
+        ]
+        with start_server(*flags) as server, normd.Client(server.address) as client:
+            info = client.info()
+        limits = {field.name.replace("_", "-"): value for field, value in info.limits.ListFields()}
+        allowed = memory_budget(limits | {"host-memory": info.devices[0].host_memory_bytes})
+        allowed += limits["max-inflight-bytes"]
+        allowed += limits["max-resident-bytes"] * ("--device=cpu" in container["args"])
+        allowed += limits["max-region-bytes"] * ("shared_memory" in info.features)
+        assert allowed <= int(container["resources"]["limits"]["memory"].removesuffix("Gi")) << 30
+
+
+@needs("helm")
+def test_the_charts_environment_reaches_the_container():
+    pod = pod_of(render("--set", "env[0].name=LD_LIBRARY_PATH,env[0].value=/driver"))
+    assert pod["spec"]["containers"][0]["env"] == [{"name": "LD_LIBRARY_PATH", "value": "/driver"}]
 
 
 @needs("helm")

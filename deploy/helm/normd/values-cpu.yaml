@@ -3,6 +3,7 @@ flags:
   host-memory: 1GiB
   max-message-bytes: 66MiB
   max-queued-bytes: 512MiB
+  max-inflight-bytes: 1GiB
   max-resident-bytes: 512MiB
   max-waiting-calls: 256
   max-streams: 64
@@ -11,6 +12,6 @@ flags:
   cpu-threads: 2
   spin: 0
 resources:
-  requests: {cpu: "2", memory: 5Gi}
-  limits: {memory: 5Gi, nvidia.com/gpu: null}
+  requests: {cpu: "2", memory: 7Gi}
+  limits: {memory: 7Gi, nvidia.com/gpu: null}
 tolerations: []

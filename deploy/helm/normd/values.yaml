@@ -10,18 +10,19 @@ replicas: 2
 # Named, so that a pod without its GPU fails and does not fall back to the CPU.
 device: cuda:0
 
-# More flags of normd, by name. These limits keep its memory under the limit below;
-# docs/limits.md has the sum.
+# More flags of normd, by name. These values keep the server's memory under
+# resources.limits.memory. If you raise one, work out the sum in docs/limits.md again.
 flags:
   max-message-bytes: 130MiB
   max-queued-bytes: 2GiB
+  max-inflight-bytes: 4GiB
   max-waiting-calls: 1024
   max-streams: 128
   grpc-memory: 9GiB
 
 resources:
-  requests: {cpu: "8", memory: 12Gi}
-  limits: {memory: 12Gi, nvidia.com/gpu: 1}
+  requests: {cpu: "8", memory: 16Gi}
+  limits: {memory: 16Gi, nvidia.com/gpu: 1}
 
 # The most of each limit that one identity may hold. It needs tokens or mutual TLS, below.
 identityShare: 1
@@ -67,6 +68,10 @@ networkPolicy:
   # NetworkPolicyPeers. Default: the pods of this namespace.
   callers: [{podSelector: {}}]
   scrapers: [{podSelector: {}}]
+
+# The container's environment, as a list of Kubernetes EnvVars. Set LD_LIBRARY_PATH here if your
+# cluster mounts the NVIDIA driver outside the system's folders and /usr/local/nvidia.
+env: []
 
 runtimeClassName: ""
 podAnnotations: {}

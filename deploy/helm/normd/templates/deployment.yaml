@@ -64,6 +64,7 @@ spec:
             {{- /* toJson keeps a large number from turning into 1e+06. */}}
             - {{ printf "--%s=%s" $name (toJson $value | trimAll "\"") | quote }}
             {{- end }}
+          env: {{ toJson .Values.env }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: health, containerPort: 50052}
