@@ -32,6 +32,13 @@ install(FILES ${PROJECT_BINARY_DIR}/normdConfig.cmake ${PROJECT_BINARY_DIR}/norm
   cmake/find_cuda.cmake DESTINATION ${config_dir} COMPONENT dev)
 
 if(PROJECT_IS_TOP_LEVEL)
+  if(NORMD_SERVICE)
+    # Only the .deb has these, because their places do not follow the prefix.
+    install(FILES deploy/systemd/normd.service DESTINATION /lib/systemd/system COMPONENT service EXCLUDE_FROM_ALL)
+    install(FILES deploy/systemd/normd.conf DESTINATION /etc/normd COMPONENT service EXCLUDE_FROM_ALL)
+    set(CPACK_INSTALL_CMAKE_PROJECTS "${PROJECT_BINARY_DIR};normd;ALL;/;${PROJECT_BINARY_DIR};normd;service;/")
+    set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${PROJECT_SOURCE_DIR}/deploy/systemd/conffiles)
+  endif()
   set(CPACK_GENERATOR DEB)
   set(CPACK_PACKAGE_CONTACT "The normd project")
   set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "gRPC service for batch, group, instance, layer and RMS normalization")

@@ -2,12 +2,13 @@
 
 import os
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from conftest import BUILD, ROOT, needs, output_of, start_server
+from conftest import BUILD, ROOT, needs, output_of, running, start_server
 
 pytestmark = needs("cpack", "dpkg-deb", "git")
 
@@ -24,9 +25,33 @@ def installed(tmp_path_factory):
     output_of("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", folder)
     (package,) = folder.glob("normd_*.deb")
     assert "libgrpc++" in output_of("dpkg-deb", "--field", package, "Depends")
+    assert output_of("dpkg-deb", "--info", package, "conffiles") == "/etc/normd/normd.conf\n"
     output_of("dpkg-deb", "--extract", package, folder / "root")
     with start_server(program=folder / "root/usr/bin/normd") as server:
         yield folder / "root/usr", server
+
+
+@needs("systemd-analyze")
+def test_the_units_commands_start_a_server_with_every_setting_of_the_file(
+    installed, certificate, tmp_path
+):
+    root = installed[0].parent
+
+    def relocate(path):
+        text = (root / path).read_text().replace("/usr/bin/norm", f"{root}/usr/bin/norm")
+        text = re.sub(r"/etc/normd(?=/t)", str(certificate), text)
+        text = re.sub(r"/(etc|run)/normd", str(tmp_path), text)
+        target = tmp_path / Path(path).name
+        target.write_text(re.sub(r"^#(?=\w)", "", re.sub(r'1:\d+"', '1:0"', text), flags=re.M))
+        return target
+
+    relocate("etc/normd/normd.conf")
+    unit = relocate("lib/systemd/system/normd.service")
+    output_of("systemd-analyze", "verify", unit)
+    commands = dict(re.findall(r"^(Exec\w+)=(.*)", unit.read_text(), re.M))
+    with running(*shlex.split(commands["ExecStart"])) as (_, log):
+        output_of(*shlex.split(commands["ExecStartPost"]), timeout=60)
+        assert '"message":"using ' in log()
 
 
 def without_the_build(**variables):
