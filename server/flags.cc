@@ -47,7 +47,7 @@ void AddListeners(CLI::App& app, Config& config) {
              "After SIGTERM, how long to go on serving while not ready, so that balancers notice.",
              0);
   AddSeconds(app, "--drain-timeout", config.drain_timeout,
-             "After that, how long accepted calls have to finish.");
+             "After --drain-delay, how long the calls that were accepted have to finish.");
 }
 
 void AddDevices(CLI::App& app, Config& config) {
@@ -70,7 +70,7 @@ void AddDevices(CLI::App& app, Config& config) {
            "The memory of one batch. A call that needs up to an eighth of it is small, and can be "
            "batched.");
   AddCount(app, "--max-batch-size", config.engine.max_batch_size, 1,
-           "Calls in one batch; 1 turns batching off.");
+           "The most calls in one batch; 1 turns batching off.");
   AddCount(app, "--small-streams", config.engine.small_streams, 0,
            "Each device's streams for batches of small calls; 0 is four, or two if the pools are "
            "small.");
@@ -110,9 +110,9 @@ void AddLimits(CLI::App& app, Config& config) {
            "The outputs of one call, chunked or not. By default only --max-message-bytes and the "
            "pools limit them.");
   AddCount(app, "--arrival-slots", config.arrival.slots, 1,
-           "Requests that are read from the network at once.");
+           "How many messages the server reads from the network at once.");
   AddCount(app, "--arrival-slots-per-caller", config.arrival.slots_per_caller, 1,
-           "The most of those for one connection.");
+           "The most arrival slots that one connection may hold.");
   AddSeconds(app, "--arrival-timeout", config.arrival.timeout,
              "How long one request may take to arrive.");
   AddSeconds(
@@ -126,7 +126,7 @@ void AddLimits(CLI::App& app, Config& config) {
   AddSeconds(app, "--reply-timeout", config.rpc.reply_timeout,
              "A reply that is not read for this long is cancelled.");
   AddCount(app, "--max-sync-groups", config.engine.max_sync_groups, 1,
-           "Sync groups whose ranks are meeting.", kAnyCount);
+           "How many sync groups may be waiting for their ranks.", kAnyCount);
   AddBytes(app, "--max-parked-bytes", config.engine.max_parked_bytes, kAnySize,
            "Each device's pool memory for ranks of sync groups, which hold it while they wait. "
            "Default: three quarters of a pool.");
@@ -134,19 +134,21 @@ void AddLimits(CLI::App& app, Config& config) {
            "Open call streams, uploads and downloads, and streams that have joined a chunked call.",
            kAnyCount);
   AddCount(app, "--max-stream-calls", config.rpc.max_stream_calls, 1,
-           "Calls in one message of a stream, and unanswered ones past which it is not read.");
+           "The most calls in one message of a call stream. The server also stops reading a stream "
+           "while this many are unanswered.");
   AddBytes(app, "--max-stream-message-bytes", config.rpc.max_stream_message_bytes, size_t{64} << 20,
-           "One message of a call stream.");
+           "The largest message on a call stream.");
   AddBytes(app, "--grpc-memory", config.grpc_memory_bytes, kAnySize,
            "gRPC's quota for its buffers, past which it resets any call. Default: above all that "
            "the other limits allow.");
 }
 
 void AddStore(CLI::App& app, store::Options& store) {
-  AddCount(app, "--max-handles", store.max_handles, 0, "Resident tensors.", kAnyCount);
+  AddCount(app, "--max-handles", store.max_handles, 0,
+           "How many tensors may stay on the server under handles.", kAnyCount);
   AddBytes(app, "--max-resident-bytes", store.max_resident_bytes, kAnySize,
-           "Their memory on each device, taken as needed, apart from the pools. Default: a quarter "
-           "of a device's.");
+           "The memory of those tensors on each device. It is taken as needed, and is not part of "
+           "the pools. Default: a quarter of a device's memory.");
   AddSeconds(app, "--handle-ttl", store.handle_ttl,
              "The longest that a resident tensor stays unused.");
   const CLI::Validator prefix(
@@ -167,7 +169,7 @@ void AddStore(CLI::App& app, store::Options& store) {
   app.add_flag("--allow-cuda-ipc", store.allow_cuda_ipc,
                "Lets callers register GPU memory. They must be trusted: freeing it during a call "
                "is undefined.");
-  AddCount(app, "--max-regions", store.max_regions, 0, "Registered regions.");
+  AddCount(app, "--max-regions", store.max_regions, 0, "How many regions may be registered.");
   AddBytes(app, "--max-region-bytes", store.max_region_bytes, kAnySize,
            "Registered shared memory, which a GPU pins. Default: a quarter of a device's memory.");
   AddSeconds(app, "--region-ttl", store.region_ttl,
@@ -184,10 +186,11 @@ void AddSecurity(CLI::App& app, security::Options& security) {
   CLI::Option* cert =
       add("--tls-cert", security.tls_cert,
           "Serve TLS with this PEM chain. All four files are read again when they change.");
-  CLI::Option* key = add("--tls-key", security.tls_key, "Its key.")->needs(cert);
+  CLI::Option* key =
+      add("--tls-key", security.tls_key, "The private key of --tls-cert.")->needs(cert);
   cert->needs(key);
   add("--tls-client-ca", security.tls_client_ca,
-      "Require client certificates that one of these signed.")
+      "Require client certificates that an authority in this PEM file signed.")
       ->needs(cert);
   add("--token-file", security.token_file,
       "Require a bearer token. Each line is IDENTITY TOKEN, or a token alone.");
@@ -196,7 +199,7 @@ void AddSecurity(CLI::App& app, security::Options& security) {
 void AddLog(CLI::App& app, Config& config) {
   app.add_option_function<std::string>(
          "--log-format", [&](const std::string& format) { config.log_json = format == "json"; },
-         "One line for each event, on standard error.")
+         "The format of the log, which has one line for each event on standard error.")
       ->check(CLI::IsMember({"text", "json"}))
       ->default_str("text");
   app.add_option_function<std::string>(

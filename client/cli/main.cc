@@ -42,7 +42,8 @@ void AddNumber(CLI::App& command, const char* flag, std::optional<double>& targe
 void AddConnection(CLI::App& command, client::Options& options) {
   constexpr const char* kGroup = "Connection";
   command
-      .add_option("--retries", options.retries, "Rounds of the servers while all are unavailable")
+      .add_option("--retries", options.retries,
+                  "How often to try the servers again while all are unavailable")
       ->check(CLI::Range(0, 1000).description(""))
       ->capture_default_str()
       ->group(kGroup);
@@ -65,7 +66,7 @@ void AddConnection(CLI::App& command, client::Options& options) {
   };
   add_file("--tls-ca", options.tls.ca, "Trust these certificates instead of the system's");
   add_file("--tls-cert", options.tls.certificate, "This caller's certificate, for mutual TLS");
-  add_file("--tls-key", options.tls.key, "Its key");
+  add_file("--tls-key", options.tls.key, "The private key of --tls-cert");
   command
       .add_option_function<std::string>(
           "--tls-server-name",
@@ -100,7 +101,7 @@ void AddDescriptor(CLI::App& command, Descriptor& norm) {
       command, "--layout", norm.layout,
       {{"channels_first", Layout::kChannelsFirst}, {"channels_last", Layout::kChannelsLast}},
       "Default: channels_first");
-  command.add_option("--groups", norm.groups, "For group norm");
+  command.add_option("--groups", norm.groups, "The number of groups, for group norm");
   command
       .add_option_function<std::vector<int64_t>>(
           "--axes", [&norm](const auto& axes) { norm.axes.assign(axes.begin(), axes.end()); },
@@ -115,9 +116,9 @@ void AddDescriptor(CLI::App& command, Descriptor& norm) {
       .add_option("--momentum", norm.momentum, "The new batch's weight in the running statistics")
       ->capture_default_str();
   command.add_flag("--biased-running-variance", norm.biased_running_variance,
-                   "As ONNX and TensorRT update it");
+                   "Update the running variance without n / (n - 1), as ONNX and TensorRT do");
   AddChoice<Activation>(command, "--activation", norm.activation, ByName(kActivations),
-                        "Applied last");
+                        "The activation that follows the norm");
   AddNumber(command, "--alpha", norm.activation_alpha, "Leaky ReLU's slope. Default: 0.01");
   AddChoice<DType>(command, "--output-dtype", norm.output_dtype, ByName(kDTypes),
                    "Default: that of x. A .npy file holds bfloat16 as float32");
@@ -170,11 +171,13 @@ void AddSync(CLI::App& command, Options& options) {
       "--sync-group", [=](const auto& id) { sync().set_group_id(id); },
       "Synchronize batch norm with the other ranks of this group");
   command.add_option_function<uint64_t>(
-      "--sync-sequence", [=](uint64_t n) { sync().set_sequence(n); }, "Which of its steps");
+      "--sync-sequence", [=](uint64_t n) { sync().set_sequence(n); },
+      "The layer or step of the sync group that this call belongs to");
   command.add_option_function<int>(
-      "--sync-rank", [=](int rank) { sync().set_rank(rank); }, "This caller's, from 0");
+      "--sync-rank", [=](int rank) { sync().set_rank(rank); },
+      "This caller's rank in the sync group, from 0");
   command.add_option_function<int>(
-      "--sync-size", [=](int size) { sync().set_size(size); }, "How many ranks it has");
+      "--sync-size", [=](int size) { sync().set_size(size); }, "How many ranks the sync group has");
   AddShards(command, "--moments", options.moments);
 }
 
@@ -200,10 +203,11 @@ void AddBench(CLI::App& command, Options& options) {
       ->delimiter(',')
       ->allow_extra_args(false);
   add("--connections", settings.connections, 0, 4096,
-      "Shared by the callers; 0 gives each its own");
+      "How many connections the callers share; 0 gives each its own");
   add("--seconds", settings.seconds, 0.0, 86400.0, "How long each run is measured");
-  add("--warmup", settings.warmup_seconds, 0.0, 86400.0, "Seconds before that");
-  add("--seed", settings.seed, 0, 65535, "Of the order of a workload's calls");
+  add("--warmup", settings.warmup_seconds, 0.0, 86400.0,
+      "How long each run goes on before it is measured");
+  add("--seed", settings.seed, 0, 65535, "Sets the order of a workload's calls");
   AddChoice<load::Transport>(command, "--transport", bench.transport, ByName(load::kTransports),
                              "How tensors travel. Default: unary");
   add("--depth", settings.depth, 1, 256, "Calls in flight on each stream");

@@ -117,8 +117,8 @@ def overload(programs: Path, server: Server, seconds: float, callers: int) -> di
     found = {
         "Peak, in a closed loop": f"{peak_calls:,.0f} calls/s, {peak_bytes / 1e9:.2f} GB/s",
         "Offered": f"{offered:,.0f} calls/s, {offered / peak_calls:.1f}× the peak",
-        "Goodput over the peak, in calls and in bytes": f"{goodput[0]:.0%}, {goodput[1]:.0%}",
-        "Peak afterwards over the peak before, in bytes": f"{afterwards:.0%}",
+        "Goodput ÷ the peak, in calls and in bytes": f"{goodput[0]:.0%}, {goodput[1]:.0%}",
+        "Peak afterwards ÷ the peak before, in bytes": f"{afterwards:.0%}",
         "Replies checked, and wrong": f"{calls:,.0f}, {total([*reports, early], 'wrong'):.0f}",
         "Refused with a limit's name": f"{failed['RESOURCE_EXHAUSTED']:,}",
         "Reset by gRPC's quota": f"{failed['RESET']:,}",
@@ -155,7 +155,7 @@ def growth(programs: Path) -> dict[str, str]:
             ]
             seconds = load(programs, server, *flags)["p50_seconds"]
             grown = (scrape(server)[MEMORY["Host"]] - idle) / MIB
-            found[f"One caller of {mib} MiB: time, and memory over idle, for each MiB"] = (
+            found[f"One caller of {mib} MiB: time, and memory beyond idle, for each MiB"] = (
                 f"{seconds / mib * 1e3:.2f} ms, {grown / mib:.2f} MiB"
             )
     return found
