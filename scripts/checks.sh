@@ -60,4 +60,7 @@ newest() {
     -DCMAKE_C_COMPILER="$prefix/bin/x86_64-conda-linux-gnu-gcc" -DCMAKE_CXX_COMPILER="$prefix/bin/x86_64-conda-linux-gnu-g++"
   NORMD_TEST_THINNING=${NORMD_TEST_THINNING:-2} ctest --test-dir "$build/newest" --output-on-failure --no-tests=error \
     -R 'engine_test|service_test|programs_test'
+  need_python tests/interop/peers.txt
+  python -m pip install -q --force-reinstall --no-deps ./client/python
+  NORMD_BUILD_DIR=$build/newest python -m pytest -q -rs tests/interop/test_sharing.py
 }

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import queue
 import re
+import socket
 import time
 import urllib.request
 
@@ -11,12 +13,13 @@ import misbehaving
 import normd
 import numpy as np
 import pytest
-from conftest import BUILD, eventually, start_server
+from conftest import BUILD, eventually, output_of, start_server
 from misbehaving import MIB, SERVICE
 
 X = np.array([1, 2, 3, 4], np.float32)
 Y = (X - X.mean()) / np.sqrt(X.var() + 1e-5)
 A = [("authorization", "Bearer token-a")]
+OLD_GRPC = "libgrpc++.so.1.51" in output_of("ldd", BUILD / "bin/normd")
 
 
 @pytest.fixture
@@ -97,12 +100,39 @@ def test_stalled_calls_hold_up_no_other_identity_even_without_a_share(start):
         assert metric(server, "normd_waiting_calls") > 50
 
 
+@pytest.mark.skipif(not OLD_GRPC, reason="this gRPC gives all peers of a Unix socket one name")
 def test_slots_are_counted_by_connection_on_a_unix_socket(start, tmp_path):
     server = start("--listen", f"unix:{tmp_path}/normd.sock")
     with misbehaving.WITH_A_TOKEN["8 paused uploads on one connection"](server.target):
         eventually(lambda: metric(server, "normd_streams") == 8)
         with normd.Client(server.address, token="token-a", timeout=10) as client:
             np.testing.assert_allclose(client.layer_norm(X, 4), Y, rtol=1e-5)
+
+
+@pytest.mark.parametrize("with_tls", [False, True])
+def test_a_unix_connection_with_a_token_outlasts_idle_ones(start, tmp_path, certificate, with_tls):
+    path = f"{tmp_path}/normd.sock"
+    tls = ["--tls-cert", certificate / "tls.crt", "--tls-key", certificate / "tls.key"]
+    start("--listen", f"unix:{path}", "--max-connections", 32, *tls * with_tls)
+    credentials = grpc.ssl_channel_credentials((certificate / "tls.crt").read_bytes())
+    with contextlib.ExitStack() as stack:
+        channel = stack.enter_context(
+            grpc.secure_channel(
+                f"unix:{path}", credentials, [("grpc.default_authority", "localhost")]
+            )
+            if with_tls
+            else grpc.insecure_channel(f"unix:{path}")
+        )
+        messages = queue.Queue()
+        stream = channel.stream_stream(SERVICE + "CallStream")(
+            iter(messages.get, None), metadata=A, timeout=30
+        )
+        channel.unary_unary(SERVICE + "GetServerInfo")(b"", metadata=A)
+        for _ in range(100):
+            stack.enter_context(socket.socket(socket.AF_UNIX)).connect(path)
+        time.sleep(0.5)
+        messages.put(None)
+        assert stream.code() == grpc.StatusCode.OK
 
 
 @pytest.mark.parametrize("on_unix", [False, True])
@@ -118,7 +148,9 @@ def test_a_message_far_past_its_limit_is_cut_off_while_it_arrives(
     start, tmp_path, path, flag, on_unix
 ):
     server = start("--max-message-bytes", "8MiB", *["--listen", f"unix:{tmp_path}/s"] * on_unix)
-    with pytest.raises(grpc.RpcError, match=f"the message is too long; {flag}"):
+    # A current gRPC refuses so large a message by itself, from its first bytes.
+    said = f"the message is too long; {flag}" if OLD_GRPC else "larger than max"
+    with pytest.raises(grpc.RpcError, match=said):
         server.channel.unary_unary(path)(bytes(1536 * MIB), metadata=A, timeout=60)
     b_is_served(server)
 

@@ -68,7 +68,7 @@ bool Connections::JoinsAFlood(const LentSocket& socket) {
   return true;
 }
 
-bool Connections::Add(int descriptor, bool distinct) {
+bool Connections::Add(int descriptor) {
   const auto connection = std::make_shared<Connection>();
   const LentSocket& socket = connection->socket.emplace(descriptor);
   if (JoinsAFlood(socket)) return false;
@@ -91,7 +91,7 @@ bool Connections::Add(int descriptor, bool distinct) {
   }
   connection->id = ++last_id_;
   by_descriptor_[descriptor] = connection;
-  if (distinct) anonymous_[connection->id] = by_key_[socket.key()] = connection;
+  if (!peers_are_alike_) anonymous_[connection->id] = by_key_[socket.key()] = connection;
   return true;
 }
 
@@ -140,6 +140,9 @@ absl::Status Connections::Open(const std::shared_ptr<WatchedCall>& call, const s
   const MutexLock lock(mutex_);
   const auto found = by_key_.find(key);
   const ConnectionPtr connection = found == by_key_.end() ? other_ : found->second;
+  // gRPC has not named this peer of a Unix socket by its descriptor. Any connection may then have
+  // shown a token, so none is closed to make room.
+  if (key.starts_with("unix") && !std::exchange(peers_are_alike_, true)) anonymous_.clear();
   absl::Status status;
   if (!call->authenticated_) {
     if (++connection->calls_without_token > kAnonymousCallsPerConnection) {

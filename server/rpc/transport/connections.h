@@ -76,9 +76,8 @@ class Connections {
 
   // These three are for the thread that accepts.
   //
-  // Add returns false if it must be closed. A connection whose calls cannot be told from others'
-  // is not `distinct`, and is never closed to make room.
-  bool Add(int descriptor, bool distinct);
+  // Add returns false if the connection must be closed.
+  bool Add(int descriptor);
   bool CloseOldestAnonymous();
   // Call it every kTick.
   void Tick();
@@ -124,7 +123,8 @@ class Connections {
   ById busy_anonymous_ ABSL_GUARDED_BY(mutex_);
   size_t anonymous_calls_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t closed_for_room_ ABSL_GUARDED_BY(mutex_) = 0;
-  // This stands for every connection that is unknown or not distinct.
+  bool peers_are_alike_ ABSL_GUARDED_BY(mutex_) = false;
+  // This stands for every connection whose calls cannot be told from others'.
   const ConnectionPtr other_;
 };
 

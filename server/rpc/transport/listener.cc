@@ -100,10 +100,9 @@ bool Listener::AcceptFrom(int socket) {
   FileHandle connection(accept4(socket, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (connection.get() < 0)
     return errno != EMFILE && errno != ENFILE && errno != ENOBUFS && errno != ENOMEM;
-  // gRPC gives all peers of a Unix socket one name, unless it gets them in a way that has no TLS.
-  const bool is_unix = !listening_.path.empty();
-  if (!connections_.Add(connection.get(), !is_unix || !encrypted_)) return true;
-  if (is_unix && !encrypted_) {
+  if (!connections_.Add(connection.get())) return true;
+  // Only in this way, which has no TLS, does gRPC 1.51 name the peers of a Unix socket apart.
+  if (!listening_.path.empty() && !encrypted_) {
     grpc::AddInsecureChannelFromFd(server_.get(), connection.Release());
     return true;
   }
