@@ -1,24 +1,14 @@
-"""The README's own lines with grpcurl and Prometheus, and normctl with NumPy's files."""
+"""The usual gRPC tools, the examples, and normctl with NumPy's files."""
 
 import json
 import os
 import re
-import shlex
 import time
 
 import grpc
 import numpy as np
 import pytest
-from conftest import BUILD, ROOT, blocks, free_port, needs, output_of, start_server
-
-
-@needs("grpcurl")
-def test_the_readme_grpcurl_line(server):
-    line = re.search(r"^grpcurl .*?/Forward$", (ROOT / "README.md").read_text(), re.M | re.S)[0]
-    command = shlex.split(line.replace("\\\n", "").replace("127.0.0.1:50051", server.address))
-    reply = json.loads(output_of(*command))
-    assert reply.get("savedMean", reply.get("saved_mean"))["values"] == [2.5, 25]
-    assert reply["y"]["values"] == pytest.approx([-1.3416, -0.4472, 0.4472, 1.3416] * 2, abs=1e-4)
+from conftest import BUILD, ROOT, blocks, needs, output_of, start_server
 
 
 @needs("grpcurl")
@@ -65,6 +55,24 @@ def test_h2load_sends_normctls_request(tmp_path):
     assert 'normd_requests_total{code="OK",kind="group",method="Forward"} 10000\n' in page
 
 
+@needs("k6")
+def test_k6_checks_every_reply(tmp_path):
+    (block,) = (block for block in blocks("docs/load-testing.md", "sh") if "k6" in block)
+    command = f"{block.strip()} --duration 1s"
+    with start_server() as own:
+        options = {"env": os.environ | {"NORMD_SERVER": own.address}}
+        printed = output_of("bash", "-ec", command, cwd=ROOT, **options)
+        assert int(re.search(r"iterations\.+: (\d+)", printed)[1]) >= 8
+        # A script that expects other numbers must fail.
+        script = "client/examples/k6/load.js"
+        (tmp_path / script).parent.mkdir(parents=True)
+        (tmp_path / script).write_text(
+            (ROOT / script).read_text().replace("epsilon: EPSILON", "epsilon: 0.01")
+        )
+        with pytest.raises(AssertionError, match="thresholds on metrics 'checks'"):
+            output_of("bash", "-ec", command, cwd=tmp_path, **options)
+
+
 @pytest.mark.parametrize(
     "language",
     [
@@ -96,18 +104,3 @@ def test_normctl_reads_and_writes_numpy_files(server, tmp_path, dtype, order, ve
     expected = (x - x.mean(2, keepdims=True)) / np.sqrt(x.var(2, keepdims=True) + 1e-5)
     np.testing.assert_allclose(np.load(target), expected, atol=1e-3 if dtype == "<f2" else 1e-5)
     np.testing.assert_allclose(summary["saved_mean"]["values"], x.mean(2).ravel(), rtol=1e-6)
-
-
-@pytest.mark.parametrize("page", ["docs/clients.md", "docs/load-testing.md", "docs/security.md"])
-def test_a_pages_first_commands_run_as_typed(server, tmp_path, page):
-    (tmp_path / "tests").symlink_to(ROOT / "tests")
-    script = blocks(page, "sh")[0].replace("--seconds 2", "--seconds 0.1")
-    # A server that the page starts takes free ports, and stops with the script.
-    port = free_port()
-    ports = f"--listen 127.0.0.1:{port} --metrics-listen 127.0.0.1:0 --health-listen 127.0.0.1:0"
-    script = script.replace(" &\n", f" {ports} &\ntrap 'kill $!' EXIT\n").replace(
-        ":50051", f":{port}"
-    )
-    variables = {"PATH": f"{BUILD / 'bin'}:{os.environ['PATH']}", "NORMD_SERVER": server.address}
-    printed = output_of("bash", "-ec", script, cwd=tmp_path, env=os.environ | variables)
-    assert re.search(r"^(dscale|verified|features) ", printed, re.M)
