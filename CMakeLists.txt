@@ -4,6 +4,9 @@ project(normd VERSION 0.1.0 LANGUAGES C CXX
 
 include(CheckLanguage)
 include(GNUInstallDirs)
+set(NORMD_FETCH_NVCC OFF CACHE STRING
+  "Without nvcc, install one from PyPI into the build folder: OFF, ON, or AUTO if there is a GPU")
+include(cmake/fetch_nvcc.cmake)
 check_language(CUDA)
 if(CMAKE_CUDA_COMPILER)
   set(has_nvcc ON)
@@ -16,9 +19,10 @@ option(NORMD_SERVICE "Build the server and clients, which need gRPC" ON)
 option(NORMD_TESTS "Build tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(NORMD_TCMALLOC "Link the programs with tcmalloc, if it is installed" ON)
 option(NORMD_FUZZ "Build the fuzzers; see ./run fuzz" OFF)
+option(NORMD_PROFILABLE "Keep line numbers in the GPU code, which more than doubles its size" ON)
 option(NORMD_WERROR "Treat the C++ compiler's warnings as errors" OFF)
 set(NORMD_CUDA_ARCHS "" CACHE STRING
-  "CUDA architectures; 'release' is 7.5 and up. Default: this machine's GPU, else 9.0")
+  "CUDA architectures; 'release' is Turing to Blackwell. Default: this machine's GPU, else 9.0")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -38,13 +42,12 @@ add_compile_options(
   "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wthread-safety>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${NORMD_WERROR}>>:-Werror>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>"
-  # Line numbers serve profilers, and would more than double a wheel's size.
-  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<NOT:$<BOOL:${SKBUILD}>>>:-lineinfo>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:$<IF:$<BOOL:${NORMD_PROFILABLE}>,-lineinfo,-Xfatbin=-compress-all>>")
 
 if(NORMD_CUDA)
   if(NORMD_CUDA_ARCHS STREQUAL "release")
-    # 8.0 code also runs on 8.6 and 8.9; later GPUs compile the PTX of 9.0.
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+    # Code also runs on later minor versions, such as 8.0 on 8.9. Other GPUs compile the PTX of 9.0.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 100-real 120-real)
   elseif(NORMD_CUDA_ARCHS)
     set(CMAKE_CUDA_ARCHITECTURES ${NORMD_CUDA_ARCHS})
   elseif(EXISTS /dev/nvidiactl)

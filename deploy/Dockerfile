@@ -1,23 +1,34 @@
 # Build it from the repository's root:
 #   docker build -f deploy/Dockerfile -t normd .
-# Both bases must be the same release of Debian or Ubuntu. One without nvcc gives a CPU-only image.
-ARG BUILD_IMAGE=nvidia/cuda:13.0.0-devel-ubuntu24.04
-ARG BASE_IMAGE=ubuntu:24.04
+ARG BUILD_IMAGE=debian:12-slim
+ARG BASE_IMAGE=debian:12-slim
+ARG MICROMAMBA_IMAGE=mambaorg/micromamba:2.9.0
 
+FROM ${MICROMAMBA_IMAGE} AS micromamba
+
+# Debian's gRPC is old, so the compilers and the libraries come from conda-forge.
 FROM ${BUILD_IMAGE} AS build
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates
+COPY --from=micromamba /bin/micromamba /usr/bin/micromamba
+COPY deploy/conda-packages.txt /
+ARG CUDA_VERSION=13.0
+RUN micromamba create -q -y -p /opt/tools -c conda-forge -f /conda-packages.txt \
+    "cuda-version=${CUDA_VERSION}" "cuda-nvcc=${CUDA_VERSION}"
+ARG NORMD_CUDA=ON
 ARG NORMD_CUDA_ARCHS=release
-WORKDIR /src
-COPY . .
-RUN ./run build -DNORMD_TESTS=OFF && ./run package
+COPY . /src
+RUN /src/deploy/build_image.sh /opt/tools /opt/normd \
+    -DNORMD_CUDA="${NORMD_CUDA}" -DNORMD_CUDA_ARCHS="${NORMD_CUDA_ARCHS}"
 
 # The CUDA runtime is linked in, and the container runtime brings the driver.
 FROM ${BASE_IMAGE}
-RUN --mount=type=bind,from=build,source=/src/build/package,target=/package \
-    apt-get update && \
-    DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends /package/normd_*.deb && \
-    rm -rf /var/lib/apt/lists/* /var/cache/apt/* /usr/lib/*/libnormd_*.a /usr/lib/libnormd_*.a
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+COPY --from=build /opt/normd /opt/normd
+RUN ln -s /opt/normd/bin/* /usr/bin/ && ln -s /opt/normd/share/normd /usr/share/
+# GKE mounts the driver in the first of these folders.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 65532:65532
 EXPOSE 50051 9464
-# In the entry point, so that flags after the image's name add to these, or replace them.
+# These are in the entry point, so that flags after the image's name add to them or replace them.
 ENTRYPOINT ["normd", "--listen", "0.0.0.0:50051", "--metrics-listen", "0.0.0.0:9464"]

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Builds deploy/Dockerfile with buildah on a debootstrap base, and calls the server inside it.
-# It needs root and no registry. If this machine has CUDA, the build stage borrows it.
+# Builds deploy/Dockerfile with buildah and its default arguments, and calls the server inside it.
+# It needs root and micromamba, and no image registry: the two images that the Dockerfile names are
+# made here, from debootstrap and from this machine's micromamba.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 work=$(mktemp -d -p "${TMPDIR:-/var/tmp}")
@@ -11,16 +12,22 @@ trap 'rm -rf --one-file-system "$work"' EXIT
 debootstrap --variant=minbase bookworm "$work/root" >"$work/debootstrap.log"
 # As the distributions' slim images do.
 rm -rf "$work"/root/{var/cache/apt/*,var/lib/apt/lists/*,usr/share/{doc,man,locale}/*}
-base=$("${buildah[@]}" from scratch)
-"${buildah[@]}" add -q "$base" "$work/root" /
-"${buildah[@]}" config --env PATH=/usr/sbin:/usr/bin:/sbin:/bin "$base"
-"${buildah[@]}" commit -q --rm "$base" localhost/base
+# The build must trust the same package mirrors as this machine.
+[[ ! -d /usr/local/share/ca-certificates ]] || cp -r /usr/local/share/ca-certificates "$work/root/usr/local/share"
 
-cuda=()
-[[ ! -x /usr/local/cuda/bin/nvcc ]] || cuda=(--volume "$(realpath /usr/local/cuda):/usr/local/cuda:ro")
-"${buildah[@]}" build -f deploy/Dockerfile -t localhost/normd "${cuda[@]}" \
-  --build-arg BUILD_IMAGE=localhost/base --build-arg BASE_IMAGE=localhost/base \
-  --build-arg NORMD_CUDA_ARCHS="${NORMD_CUDA_ARCHS:-release}" .
+# make_image ARGUMENT SOURCE DESTINATION makes the image that is that argument's default.
+make_image() {
+  local image
+  image=$("${buildah[@]}" from scratch)
+  "${buildah[@]}" add -q "$image" "$2" "$3"
+  "${buildah[@]}" config --env PATH=/usr/sbin:/usr/bin:/sbin:/bin "$image"
+  "${buildah[@]}" commit -q --rm "$image" "localhost/$(sed -n "s/^ARG $1=//p" deploy/Dockerfile)"
+}
+make_image BASE_IMAGE "$work/root" /
+make_image MICROMAMBA_IMAGE "$(realpath "$(command -v micromamba)")" /bin/micromamba
+
+"${buildah[@]}" build --pull-never -f deploy/Dockerfile -t localhost/normd \
+  ${NORMD_CUDA_ARCHS:+--build-arg NORMD_CUDA_ARCHS="$NORMD_CUDA_ARCHS"} "$@" .
 
 container=$("${buildah[@]}" from localhost/normd)
 root=$("${buildah[@]}" mount "$container")
@@ -35,4 +42,8 @@ entry=$("${buildah[@]}" inspect --format '{{range .OCIv1.Config.Entrypoint}}{{.}
   $entry --listen unix:/tmp/normd.sock --metrics-listen 127.0.0.1:0 &
   trap 'kill \$!' EXIT
   normctl bench --server unix:/tmp/normd.sock --retries 20 --sample 2x8x64 --kind instance --verify --seconds 0.2"
+# The folder runs by itself, so the image's own programs can be tried on a GPU host.
+mkdir -p "${NORMD_BUILD_DIR:-build}"
+tar -C "$root/opt" -czf "${NORMD_BUILD_DIR:-build}/normd-image.tar.gz" normd
+tests/client/programs_test.sh "$root/opt/normd/bin"
 echo 'image_test passed'
