@@ -47,7 +47,7 @@ def test_every_query_has_data_under_load(server, tmp_path):
     queries = [q.replace("$instance", ".*").replace("$__rate_interval", "1m") for q in queries]
     # Only NVML gives these.
     queries = [q for q in queries if REQUIRE_GPU or "normd_gpu_" not in q] + blocks(
-        "README.md", "promql"
+        "docs/guides/team.md", "promql"
     )
     adapter = yaml.safe_load((ROOT / "deploy/helm/prometheus-adapter.yaml").read_text())["rules"][
         "custom"

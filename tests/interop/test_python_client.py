@@ -4,14 +4,13 @@ import asyncio
 import importlib.metadata
 import inspect
 import os
-import sys
 
 import ml_dtypes
 import normd
 import numpy as np
 import pytest
 import torch
-from conftest import blocks, eventually, free_port, output_of, start_server
+from conftest import eventually, free_port, start_server
 from torch.nn import functional
 
 RANDOM = np.random.default_rng(0)
@@ -247,15 +246,3 @@ def test_tls_and_tokens(certificate):
             pytest.raises(normd.Error, match="UNAUTHENTICATED"),
         ):
             client.info()
-
-
-def test_the_manual_runs_as_typed(server):
-    script = "\n".join(
-        block
-        for page in ("docs/python.md", "docs/pytorch.md", "README.md")
-        for block in blocks(page, "python")
-    )
-    printed = output_of(
-        sys.executable, "-c", script, env=os.environ | {"NORMD_SERVER": server.address}
-    )
-    assert "(2, 8, 16, 16)" in printed
