@@ -50,7 +50,7 @@ typedef enum normd_layout {
 } normd_layout;
 
 typedef enum normd_mode {
-  NORMD_MODE_UNSET = 0,  // The same as training, but an error beside running statistics.
+  NORMD_MODE_UNSET = 0,  // This means training. A call with running statistics must set a mode.
   NORMD_MODE_TRAINING = 1,
   NORMD_MODE_INFERENCE = 2,
 } normd_mode;

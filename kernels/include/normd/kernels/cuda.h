@@ -26,27 +26,27 @@ using Stream = CUstream_st*;
 // for each device before the first launch there, outside any graph capture.
 absl::StatusOr<DeviceInfo> Initialize();
 
-// The launches that solve one problem on one model of device. Cheap to copy;
-// keep it to run the same problem on other data.
+// A plan holds the launches that solve one problem on one model of device. It is cheap to copy.
+// Keep it to run the same problem on other data.
 class Plan {
  public:
-  // Makes no CUDA call. Fails only if `tier` is set and cannot run the problem;
-  // the default takes the fastest.
+  // This makes no CUDA call. Without `tier`, it takes the fastest tier. It fails only if `tier` is
+  // set and that tier cannot run the problem.
   static absl::StatusOr<Plan> Create(const Problem& problem, const DeviceInfo& device,
                                      std::optional<Tier> tier = std::nullopt,
                                      PlanOptions options = {});
 
-  // The same plan for another momentum, which must be from 0 to 1. It costs far less than Create.
+  // Gives the same plan for another momentum, from 0 to 1, at far less cost than Create.
   Plan WithMomentum(double momentum) const;
 
   Tier tier() const;
   size_t workspace_bytes() const;
-  // One line about the launches, for logs and benchmarks.
+  // Gives one line about the launches, for logs and benchmarks.
   std::string Describe() const;
 
   // Enqueues the work on `stream`, which belongs to the current device.
-  // `buffers` holds device addresses. `workspace` is 16-byte aligned, need not
-  // be initialized, and is this call's alone until the stream has passed it.
+  // `buffers` holds device addresses. `workspace` must be 16-byte aligned, and need not be
+  // initialized. Nothing else may use it until the stream has finished this work.
   absl::Status Launch(const Buffers& buffers, void* workspace, Stream stream) const;
 
   // Plans of the small tier can share one launch, whatever their kinds, types

@@ -1,5 +1,5 @@
-// What the GPU planner works from. Plain data, so that plans can be made and
-// tested on a machine with no GPU.
+// The GPU planner's inputs are plain data, so that plans can be made and tested on a machine with
+// no GPU.
 
 #ifndef NORMD_KERNELS_DEVICE_INFO_H_
 #define NORMD_KERNELS_DEVICE_INFO_H_
@@ -14,7 +14,7 @@ struct DeviceInfo {
   int shared_bytes_per_block = 0;
   int threads_per_multiprocessor = 0;
   int64_t l2_bytes = 0;
-  // 1 where the device, or the code built for it, has no clusters.
+  // This is 1 if the device, or the code built for it, has no clusters.
   int max_cluster_blocks = 1;
   bool cooperative_launch = false;
   // Whether a kernel may start while the one before it drains.
@@ -24,11 +24,12 @@ struct DeviceInfo {
 };
 
 struct PlanOptions {
-  // Other streams or processes keep parts of the GPU busy, as collectives do in training. The plan
-  // then has no launch that waits for the whole chip. It may give other bits than the default.
+  // Set this if other streams or processes keep parts of the GPU busy, as collectives do in
+  // training. The plan then has no launch that waits for the whole chip. Its results may round
+  // differently from the default plan's.
   bool shared_gpu = false;
-  // The plan will not go into a table, so even a tiny problem should take a tuned kernel. That too
-  // may give other bits.
+  // Set this if you will not pass the plan to LaunchTable. Even a tiny problem then takes a tuned
+  // kernel, whose results may round differently.
   bool launched_alone = false;
 };
 

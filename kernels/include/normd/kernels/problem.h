@@ -23,7 +23,7 @@ struct Descriptor {
   int64_t groups = 0;  // kGroup only.
   Dims axes;           // kLayer and kRms only; empty means the last.
   double epsilon = 1e-5;
-  // Unset means training, and is an error beside running statistics.
+  // With no mode, the call is in training mode. A call with running statistics must set one.
   std::optional<Mode> mode;
   double momentum = 0.1;
   bool biased_running_variance = false;
@@ -36,18 +36,19 @@ struct Descriptor {
 struct ProblemSpec {
   Pass pass = Pass::kForward;
   Descriptor norm;
-  // Indexed by Operand.
+  // The index is an Operand.
   std::array<std::optional<TensorSpec>, kNumInputs> inputs;
-  // Empty asks for the pass's usual outputs.
+  // An empty list asks for the pass's usual outputs.
   std::vector<Operand> outputs;
-  // Of y, dx and dresidual. Empty means dense, in the stride order of x.
+  // These are the strides of y, dx and dresidual. With none, those outputs are dense, in the stride
+  // order of x.
   Dims output_strides;
   // The new running statistics get the types and strides of the old ones, and may then be given the
   // same addresses.
   bool running_in_place = false;
 };
 
-// A call that is known to be valid. Immutable, and so safe to share.
+// A problem is a call that is known to be valid. It never changes, so threads may share it.
 class Problem {
  public:
   // Fails with kInvalidArgument, naming the field at fault.
@@ -57,16 +58,16 @@ class Problem {
   Kind kind() const { return kind_; }
   // Whether the call reads or writes this operand.
   bool has(Operand operand) const { return form_.has(operand); }
-  // Requires has(operand). For an output, this says what to allocate.
+  // The call must have this operand. For an output, the spec says what to allocate.
   const TensorSpec& spec(Operand operand) const { return specs_[operand]; }
   int64_t elements() const { return form_.elements(); }
-  // The memory of all operands together.
+  // Gives the memory of all operands together.
   int64_t bytes() const;
 
   // Tensors that no tuned path can read in place are repacked into the workspace. This gives the
   // same problem with a limit on those copies, past which it takes the slow general path.
   Problem WithRepackLimit(int64_t bytes) const;
-  // The same problem with another momentum, which must be from 0 to 1.
+  // Gives the same problem with another momentum, which must be from 0 to 1.
   Problem WithMomentum(double momentum) const;
 
   // Checks that every operand with any bytes has an aligned address.

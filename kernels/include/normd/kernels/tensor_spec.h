@@ -17,7 +17,8 @@ using Dims = absl::InlinedVector<int64_t, kMaxRank>;
 struct TensorSpec {
   DType dtype = DType::kFloat32;
   Dims shape;
-  // In elements; 0 broadcasts. Empty means dense row-major.
+  // Strides count elements, and a stride of 0 broadcasts. With none, the tensor is dense and
+  // row-major.
   Dims strides;
   // int8 only: the real value of q is q * quant_scale.
   double quant_scale = 0;
@@ -25,21 +26,21 @@ struct TensorSpec {
   // Checks the spec by itself. `name` is the field that errors blame.
   absl::Status Validate(absl::string_view name) const;
 
-  // The rest need a spec that passed Validate.
+  // The functions below need a spec that has passed Validate.
 
   // Checks that a buffer covers the furthest element, and that it fits exactly
   // when there are no strides.
   absl::Status CheckPayload(absl::string_view name, int64_t bytes) const;
   int64_t Elements() const;
-  // From the first element to the end of the furthest one.
+  // Counts the bytes from the first element to the end of the furthest one.
   int64_t Bytes() const;
-  // `strides`, or the row-major ones that its absence stands for.
+  // Gives `strides`, or row-major strides if it is empty.
   Dims EffectiveStrides() const;
-  // The offset, in elements, of the index-th element in row-major order.
+  // Gives the offset, in elements, of the index-th element in row-major order.
   int64_t Offset(int64_t index) const;
 };
 
-// "[2, 3, 4]", cut short if the list is absurdly long.
+// Gives text such as "[2, 3, 4]". A very long list is cut short.
 std::string ToString(const Dims& dims);
 
 }  // namespace normd

@@ -17,7 +17,7 @@
 
 namespace normd::client {
 
-// PEM text, not paths.
+// The certificates and the key are PEM text, not paths.
 struct Tls {
   bool enabled = false;
   std::string ca;  // Default: the system's.
@@ -37,16 +37,18 @@ struct Progress {
 enum class Chunking : uint8_t { kBySize, kNever, kAlways };
 
 struct Options {
-  // For each call, with its retries; zero means none.
+  // This limits the time of each call, its retries included. Zero means no limit.
   std::chrono::milliseconds timeout = std::chrono::minutes(2);
-  // How often to go round the servers again, with a growing pause, while all are UNAVAILABLE.
+  // While all servers are UNAVAILABLE, the client tries them again this many times, with a growing
+  // pause.
   int retries = 5;
   Tls tls;
   std::string token;
   // A call with 8 MiB of inputs or more travels in chunks, over this many connections to one
   // server. The most is 16. With 0, every call is one message.
   int connections = 4;
-  // Called after each chunk, on any thread, but for one call never on two at once.
+  // The client calls this after each chunk. It may do so on any thread, but never on two at once
+  // for the same call.
   std::function<void(const Progress&)> on_progress;
 };
 
@@ -56,21 +58,22 @@ struct StreamCall {
   double timeout_seconds = 0;
 };
 
-// Many small calls on one RPC. One thread may send while another receives. With
-// more than the server's max_stream_calls unanswered, one must.
+// A stream carries many small calls on one RPC. One thread may send while another receives. Send
+// can block once the server's max_stream_calls are unanswered, until results are received.
 class Stream {
  public:
   Stream(Stream&&) noexcept;
   Stream& operator=(Stream&&) noexcept;
-  // Cancels what is unanswered.
+  // Cancels the calls that are unanswered.
   ~Stream();
 
-  // In one message. False if the stream has ended; Receive then says why.
+  // Sends the calls in one message. It returns false if the stream has ended, and Receive then says
+  // why.
   bool Send(absl::Span<const StreamCall> calls);
   void CloseSend();
-  // Waits for some results. Gives none once all have come after CloseSend.
+  // Waits for one or more results. After CloseSend, an empty response means that all have come.
   absl::StatusOr<v1::CallStreamResponse> Receive();
-  // Has Send and Receive return. Thread-safe.
+  // Ends the stream, so that Send and Receive return. Any thread may call it.
   void Cancel();
 
  private:
@@ -81,15 +84,15 @@ class Stream {
   std::unique_ptr<State> state_;
 };
 
-// Thread-safe and cheap to copy. It connects to each server on first use, and
-// opens more connections for the first large call. It takes responses of any size.
+// A client is thread-safe and cheap to copy. It connects to each server on first use, and opens
+// more connections for the first large call. It takes responses of any size.
 //
-// Calls take the servers in turn. Whatever makes or names a handle, a region or a
-// sync group goes to the first server and is not retried, and nor are streams.
+// Calls take the servers in turn. A call that makes or names a handle, a region or a sync group
+// goes to the first server, and is not retried. Streams are not retried either.
 class Client {
  public:
-  // HOST:PORT or unix:PATH, or several with commas between. dns:///NAME:PORT
-  // stands for all the addresses of NAME.
+  // `address` is HOST:PORT or unix:PATH, or several with commas between. dns:///NAME:PORT stands
+  // for all the addresses of NAME.
   explicit Client(const std::string& address, const Options& options = {});
 
   absl::StatusOr<v1::ForwardResponse> Forward(const v1::ForwardRequest& request) const;
@@ -100,17 +103,17 @@ class Client {
       const v1::ComputeGradientSumsRequest& request) const;
   absl::StatusOr<v1::GetServerInfoResponse> GetServerInfo() const;
 
-  // Forward or Backward, with no copy of a tensor either way.
+  // Makes a Forward or Backward call, and copies no tensor in either direction.
   absl::StatusOr<Reply> Call(const Request& request) const;
   absl::StatusOr<Reply> Call(const Request& request, Chunking chunking) const;
-  // Options::timeout does not apply to it.
+  // Options::timeout does not apply to the stream.
   Stream OpenStream() const;
 
-  // Gives the tensor with its handle. `data`, of any size, takes the place of the
-  // description's own.
+  // Keeps a tensor on the server, and gives its description with the handle set. The payload is
+  // `data`, which may have any size, and not the description's own.
   absl::StatusOr<v1::Tensor> Upload(const v1::Tensor& description, std::string_view data,
                                     const v1::Keep& keep = {}) const;
-  // Gives the description. `bytes` must be the data's size.
+  // Copies the tensor's data to `to`, and gives its description. `bytes` must be the data's size.
   absl::StatusOr<v1::Tensor> Download(const std::string& handle, void* to, size_t bytes) const;
   absl::StatusOr<v1::Tensor> Download(const std::string& handle) const;
   absl::Status Delete(const std::string& handle) const;

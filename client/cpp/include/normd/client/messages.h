@@ -12,10 +12,10 @@
 
 namespace normd::client {
 
-// An encoded call. Cheap to copy, and may be sent many times, by many threads.
+// A request is an encoded call. It is cheap to copy, and many threads may send it many times.
 class Request {
  public:
-  // Move the message in, and its tensors' data goes out from where it lies.
+  // If you move the message in, its tensors' data is sent without being copied.
   explicit Request(v1::ForwardRequest message);
   explicit Request(v1::BackwardRequest message);
 
@@ -37,9 +37,9 @@ class Request {
 class Reply {
  public:
   const v1::Timing& timing() const;
-  // All but its data; null if the call did not give this output.
+  // Gives the output without its data, or null if the call did not give it.
   const v1::Tensor* Find(v1::Output output) const;
-  // Its data in pieces, valid as long as any copy of this reply.
+  // Gives the output's data in pieces, which stay valid as long as any copy of this reply.
   std::vector<std::string_view> Data(v1::Output output) const;
   // `bytes` must be the data's size.
   absl::Status CopyTo(v1::Output output, void* to, size_t bytes) const;
