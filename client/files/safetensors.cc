@@ -131,8 +131,9 @@ absl::StatusOr<Array> Safetensors::Read(const std::string& name) const {
 std::string FormatSafetensors(const std::map<std::string, const Array*>& arrays) {
   std::vector<std::pair<std::string, const Array*>> ordered(arrays.begin(), arrays.end());
   // With the widest types first, every tensor starts on a multiple of its element's size.
-  std::ranges::stable_sort(ordered, std::greater(),
-                           [](const auto& one) { return SizeOf(one.second->spec.dtype); });
+  std::ranges::sort(ordered, std::less(), [](const auto& one) {
+    return std::pair(-SizeOf(one.second->spec.dtype), std::string_view(one.first));
+  });
   json header = json::object();
   int64_t end = 0;
   for (const auto& [name, array] : ordered) {
