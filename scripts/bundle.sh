@@ -28,5 +28,6 @@ cp tests/client/programs_test.sh "$root/tests/client"
 mkdir "$root"/tests/{bench,interop}
 cp tests/bench/*.{py,csv,json} "$root/tests/bench"
 cp tests/interop/*.py "$root/tests/interop"
-XZ_OPT='-2 -T0' tar -C "$build/bundle" -cJf "$build/normd-bundle.tar.xz" normd
+# Most programs hold the same kernels, which only a large dictionary stores once.
+XZ_OPT='--lzma2=preset=2,dict=128MiB' tar -C "$build/bundle" -cJf "$build/normd-bundle.tar.xz" normd
 echo "Wrote $build/normd-bundle.tar.xz. Unpack it on the GPU host and run normd/test."

@@ -102,7 +102,8 @@ absl::StatusOr<Descriptor> FromProto(const v1::NormDescriptor& proto) {
                   .groups = proto.groups(),
                   .axes = {proto.axes().begin(), proto.axes().end()},
                   .biased_running_variance = proto.biased_running_variance(),
-                  .activation = Paired().activation.FromProto(proto.activation())};
+                  .activation = Paired().activation.FromProto(proto.activation()),
+                  .scale_offset = proto.scale_offset()};
   if (proto.layout() == v1::LAYOUT_CHANNELS_LAST) norm.layout = Layout::kChannelsLast;
   if (proto.mode() != v1::MODE_UNSPECIFIED)
     norm.mode = proto.mode() == v1::MODE_TRAINING ? Mode::kTraining : Mode::kInference;
@@ -124,6 +125,7 @@ v1::NormDescriptor ToProto(const Descriptor& norm) {
   proto.mutable_axes()->Add(norm.axes.begin(), norm.axes.end());
   proto.set_epsilon(norm.epsilon);
   proto.set_momentum(norm.momentum);
+  proto.set_scale_offset(norm.scale_offset);
   proto.set_biased_running_variance(norm.biased_running_variance);
   proto.set_activation(Paired().activation.ToProto(norm.activation));
   if (norm.mode)
@@ -187,6 +189,16 @@ v1::Tensor* AddTensor(google::protobuf::Message& message, Operand operand) {
   return field == nullptr
              ? nullptr
              : static_cast<v1::Tensor*>(message.GetReflection()->MutableMessage(&message, field));
+}
+
+absl::Status CheckApplied(const FieldNames& sent,
+                          const google::protobuf::RepeatedPtrField<std::string>& applied) {
+  for (const std::string& name : sent) {
+    if (std::find(applied.begin(), applied.end(), name) != applied.end()) continue;
+    return absl::UnimplementedError(absl::StrCat(
+        "the server did not apply ", name, ", so its answer is wrong; expected a newer server"));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<Partial>> FromProto(const v1::Moments& shard, absl::string_view name) {

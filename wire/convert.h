@@ -5,6 +5,7 @@
 #define WIRE_CONVERT_H_
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -31,6 +32,26 @@ const v1::Tensor* FindTensor(const google::protobuf::Message& message, Operand o
 v1::Tensor* AddTensor(google::protobuf::Message& message, Operand operand);
 const google::protobuf::FieldDescriptor* FindField(const google::protobuf::Message& message,
                                                    Operand operand);
+
+// The fields of a request that an older server would ignore, and that its response must therefore
+// list in `applied`.
+using FieldNames = std::vector<std::string>;
+
+template <typename Request>
+FieldNames FieldsToApply(const Request& request) {
+  FieldNames names;
+  if (request.has_addend()) names.emplace_back("addend");
+  if constexpr (requires { request.dsum(); }) {
+    if (request.has_dsum()) names.emplace_back("dsum");
+  }
+  if (request.lengths_size() > 0) names.emplace_back("lengths");
+  if (request.norm().scale_offset() != 0) names.emplace_back("scale_offset");
+  return names;
+}
+
+// Fails with kUnimplemented if a field is missing from `applied`.
+absl::Status CheckApplied(const FieldNames& sent,
+                          const google::protobuf::RepeatedPtrField<std::string>& applied);
 
 // `name` is the field that errors blame.
 absl::StatusOr<std::vector<Partial>> FromProto(const v1::Moments& shard, absl::string_view name);

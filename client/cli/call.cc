@@ -114,7 +114,10 @@ Summary Summarize(const Array& array, int64_t listed) {
   return summary;
 }
 
-bool IsFullSize(Operand output) { return ShapeOf(output) == OperandShape::kLikeX; }
+// These may be too large to list.
+bool IsFullSize(Operand output) {
+  return ShapeOf(output) == OperandShape::kLikeX || output == kDaddend;
+}
 
 void PrintJson(const Result& result, std::ostream& out) {
   nlohmann::ordered_json json;

@@ -40,6 +40,7 @@ struct Options {
   std::vector<int64_t> sample;
   std::optional<DType> dtype;
   double quant_scale = 0;
+  std::vector<int64_t> lengths;
   std::vector<std::string> moments;
   std::vector<std::string> gradient_sums;
   std::optional<v1::Sync> sync;

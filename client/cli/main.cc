@@ -117,6 +117,7 @@ void AddDescriptor(CLI::App& command, Descriptor& norm) {
       ->capture_default_str();
   command.add_flag("--biased-running-variance", norm.biased_running_variance,
                    "Update the running variance without n / (n - 1), as ONNX and TensorRT do");
+  command.add_option("--scale-offset", norm.scale_offset, "Added to the scale, such as 1");
   AddChoice<Activation>(command, "--activation", norm.activation, ByName(kActivations),
                         "The activation that follows the norm");
   AddNumber(command, "--alpha", norm.activation_alpha, "Leaky ReLU's slope. Default: 0.01");
@@ -141,9 +142,14 @@ CLI::Option_group& AddTensors(CLI::App& command, Options& options,
   AddChoice<DType>(
       command, "--dtype", options.dtype,
       ByName(std::array{DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat64}),
-      "Round x, dy and the residual to this type first");
+      "Round x, the addend and the other inputs of the shape of x to this type first");
   command.add_option("--quant-scale", options.quant_scale,
                      "Send an int8 x as int8, with steps of this size");
+  command
+      .add_option("--lengths", options.lengths,
+                  "How much of each sample's first spatial axis is real, such as 300,275")
+      ->delimiter(',')
+      ->allow_extra_args(false);
   for (const Operand operand : operands) {
     const std::string name = absl::StrReplaceAll(Name(operand), {{"_", "-"}});
     std::string flag = absl::StrCat(IsInput(operand) ? "--" : "--out-", name);
@@ -184,7 +190,7 @@ void AddSync(CLI::App& command, Options& options) {
 void AddBench(CLI::App& command, Options& options) {
   BenchOptions& bench = options.bench;
   load::Settings& settings = bench.settings;
-  AddTensors(command, options, {kScale, kBias, kResidual, kRunningMean, kRunningVariance})
+  AddTensors(command, options, {kAddend, kScale, kBias, kResidual, kRunningMean, kRunningVariance})
       .add_option("--workload", bench.workload, "Or a JSON file that lists a mix of calls");
   command.get_option("--kind")->required(false)->each(
       [&options](const std::string&) { options.has_kind = true; });
@@ -242,29 +248,29 @@ int Main(int argc, char** argv) {
 
   CLI::App& forward = AddCommand(app, options, "forward", "Normalize a tensor");
   AddTensors(forward, options,
-             {kScale, kBias, kResidual, kRunningMean, kRunningVariance, kY, kSavedMeanOut,
-              kSavedInvVarianceOut, kRunningMeanOut, kRunningVarianceOut});
+             {kAddend, kScale, kBias, kResidual, kRunningMean, kRunningVariance, kY, kSum,
+              kSavedMeanOut, kSavedInvVarianceOut, kRunningMeanOut, kRunningVarianceOut});
   AddSync(forward, options);
   forward.callback([&] { status = RunCall(Pass::kForward, options); });
 
   CLI::App& backward =
       AddCommand(app, options, "backward", "Find the gradients of a normalization");
   AddTensors(backward, options,
-             {kDy, kScale, kBias, kResidual, kSavedMean, kSavedInvVariance, kRunningMean,
-              kRunningVariance, kDx, kDscale, kDbias, kDresidual});
+             {kDy, kAddend, kDsum, kScale, kBias, kResidual, kSavedMean, kSavedInvVariance,
+              kRunningMean, kRunningVariance, kDx, kDscale, kDbias, kDresidual, kDaddend});
   AddSync(backward, options);
   AddShards(backward, "--gradient-sums", options.gradient_sums);
   backward.callback([&] { status = RunCall(Pass::kBackward, options); });
 
   CLI::App& moments =
       AddCommand(app, options, "moments", "Find one rank's share of synchronized statistics");
-  AddTensors(moments, options, {kShardOut});
+  AddTensors(moments, options, {kAddend, kShardOut});
   moments.callback([&] { status = RunCall(Pass::kMoments, options); });
 
   CLI::App& sums =
       AddCommand(app, options, "gradient-sums", "Find one rank's share of synchronized gradients");
   AddTensors(sums, options,
-             {kDy, kScale, kBias, kResidual, kSavedMean, kSavedInvVariance, kShardOut});
+             {kDy, kAddend, kScale, kBias, kResidual, kSavedMean, kSavedInvVariance, kShardOut});
   AddShards(sums, "--moments", options.moments);
   sums.callback([&] { status = RunCall(Pass::kGradientSums, options); });
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <iostream>
 
 #include "client/cli/commands.h"
@@ -29,7 +30,7 @@ absl::StatusOr<Paths> InputPaths(const Options& options, const google::protobuf:
                      " is not the name of an input, such as scale or bias. To take x alone, add :x "
                      "to the path");
     }
-    if (wire::FindField(request, *input) == nullptr) {
+    if (*input != kLengths && wire::FindField(request, *input) == nullptr) {
       std::cerr << "normctl: this command does not use the file's " << name << '\n';
     } else if (paths[*input].empty()) {
       paths[*input] = paths[kX];
@@ -45,12 +46,36 @@ absl::Status LoadTensor(const Options& options, Operand operand, const std::stri
   if (array.spec.dtype == DType::kInt8 && (operand != kX || options.quant_scale == 0)) {
     array = Convert(array, DType::kFloat32);
   }
-  if (options.dtype && ShapeOf(operand) == OperandShape::kLikeX && array.spec.dtype != DType::kInt8)
+  const bool like_x = ShapeOf(operand) == OperandShape::kLikeX || operand == kAddend;
+  if (options.dtype && like_x && array.spec.dtype != DType::kInt8)
     array = Convert(array, *options.dtype);
   if (operand == kX) array.spec.quant_scale = options.quant_scale;
   wire::Describe(array.spec, tensor);
   tensor.set_data(std::move(array.data));
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<int64_t>> LoadLengths(const std::string& path, TensorReader& reader) {
+  NORMD_ASSIGN_OR_RETURN(const Array array, reader.Read(path, Name(kLengths)));
+  std::vector<int64_t> lengths;
+  for (int64_t i = 0; i < array.spec.Elements(); ++i) {
+    const double value = LoadElement(array.data.data(), array.spec.dtype, array.spec.Offset(i));
+    if (value != std::trunc(value) || std::abs(value) > 0x1p53)
+      return Invalid(path, ": lengths holds ", value, "; expected whole numbers");
+    lengths.push_back(static_cast<int64_t>(value));
+  }
+  if (array.spec.shape.size() == 1 && !lengths.empty()) return lengths;
+  return Invalid(path, ": lengths has shape ", ToString(array.spec.shape), "; expected [N]");
+}
+
+// The sum comes only if it is listed, and then so must the usual outputs be.
+void AskForSum(const Descriptor& norm, v1::ForwardRequest& request) {
+  for (const Operand output : {kY, kSum, kSavedInvVarianceOut})
+    request.add_outputs(wire::ToProto(output));
+  if (norm.kind != Kind::kRms) request.add_outputs(v1::OUTPUT_SAVED_MEAN);
+  if (!request.has_running_mean() || norm.mode != Mode::kTraining) return;
+  request.add_outputs(v1::OUTPUT_RUNNING_MEAN);
+  request.add_outputs(v1::OUTPUT_RUNNING_VARIANCE);
 }
 
 template <typename Shards>
@@ -88,9 +113,17 @@ absl::Status BuildRequest(const Options& options, Request& request) {
   if (wire::FindField(request, kDy) != nullptr && paths[kDy].empty())
     return Invalid("--dy is required, unless the file of x also holds dy");
   for (const Operand operand : InputOperands()) {
-    if (operand != kX && paths[operand].empty()) continue;
+    if (operand == kLengths || (operand != kX && paths[operand].empty())) continue;
     NORMD_RETURN_IF_ERROR(
         LoadTensor(options, operand, paths[operand], reader, *wire::AddTensor(request, operand)));
+  }
+  std::vector<int64_t> lengths = options.lengths;
+  if (lengths.empty() && !paths[kLengths].empty()) {
+    NORMD_ASSIGN_OR_RETURN(lengths, LoadLengths(paths[kLengths], reader));
+  }
+  request.mutable_lengths()->Add(lengths.begin(), lengths.end());
+  if constexpr (std::is_same_v<Request, v1::ForwardRequest>) {
+    if (!paths[kSum].empty()) AskForSum(options.norm, request);
   }
   if constexpr (requires { request.moments(); }) {
     NORMD_RETURN_IF_ERROR(LoadShards(options.moments, reader, *request.mutable_moments()));
@@ -104,6 +137,9 @@ absl::Status BuildRequest(const Options& options, Request& request) {
          {std::pair{kScale, kDscale}, {kBias, kDbias}, {kResidual, kDresidual}}) {
       if (!paths[in].empty() || !paths[out].empty()) request.add_outputs(wire::ToProto(out));
     }
+    const bool small_addend =
+        request.has_addend() && !std::ranges::equal(request.addend().shape(), request.x().shape());
+    if (small_addend || !paths[kDaddend].empty()) request.add_outputs(v1::OUTPUT_DADDEND);
   }
   if constexpr (requires { request.sync(); }) {
     if (options.sync) *request.mutable_sync() = *options.sync;

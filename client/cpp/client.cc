@@ -62,8 +62,8 @@ void CopyWithoutData(const Message& request, Message& head) {
 }
 
 template <typename Response, typename Request>
-absl::StatusOr<Response> ExchangeTensors(const Client::Connection& connection, const char* path,
-                                         const Request& request) {
+absl::StatusOr<Response> ExchangeBySize(const Client::Connection& connection, const char* path,
+                                        const Request& request) {
   std::vector<ChunkedRequest::Input> inputs;
   for (const Operand operand : InputOperands()) {
     if (const v1::Tensor* tensor = wire::FindTensor(request, operand))
@@ -81,6 +81,14 @@ absl::StatusOr<Response> ExchangeTensors(const Client::Connection& connection, c
     NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message, connection.Unary(attempt, path, bytes));
     return wire::ParseWhole(message, response);
   }));
+  return response;
+}
+
+template <typename Response, typename Request>
+absl::StatusOr<Response> ExchangeTensors(const Client::Connection& connection, const char* path,
+                                         const Request& request) {
+  NORMD_ASSIGN_OR_RETURN(Response response, ExchangeBySize<Response>(connection, path, request));
+  NORMD_RETURN_IF_ERROR(wire::CheckApplied(wire::FieldsToApply(request), response.applied()));
   return response;
 }
 
@@ -140,6 +148,7 @@ absl::StatusOr<Reply> Client::Call(const Request& request, Chunking chunking) co
       NORMD_ASSIGN_OR_RETURN(parsed->payloads, wire::Parse(message, *response));
       return absl::OkStatus();
     }));
+    NORMD_RETURN_IF_ERROR(wire::CheckApplied(encoding.to_apply, response->applied()));
     parsed->timing = response->mutable_timing();
     parsed->message = std::move(response);
     return absl::OkStatus();

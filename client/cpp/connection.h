@@ -13,6 +13,7 @@
 #include "absl/functional/function_ref.h"
 #include "normd/client/client.h"
 #include "wire/codec.h"
+#include "wire/convert.h"
 
 namespace normd::client {
 
@@ -23,6 +24,7 @@ struct Request::Encoding {
   // The same call in the parts that chunks need: the message without data, and the data by name.
   std::shared_ptr<const google::protobuf::Message> head;
   std::map<std::string, grpc::Slice> data;
+  wire::FieldNames to_apply;
 
   bool backward() const { return type == v1::BackwardRequest::descriptor(); }
   grpc::ByteBuffer Buffer() const { return {slices.data(), slices.size()}; }

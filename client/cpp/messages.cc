@@ -16,6 +16,7 @@ template <typename Message>
 std::shared_ptr<const Request::Encoding> Encode(Message message) {
   auto encoding = std::make_shared<Request::Encoding>(
       Request::Encoding{Message::descriptor(), IsStateful(message)});
+  encoding->to_apply = wire::FieldsToApply(message);
   std::vector<wire::LooseTensor> tensors;
   for (const Operand operand : InputOperands()) {
     const v1::Tensor* sent = wire::FindTensor(message, operand);

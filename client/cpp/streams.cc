@@ -1,6 +1,8 @@
 // The client's streaming methods.
 
 #include <future>
+#include <map>
+#include <mutex>
 
 #include "absl/functional/function_ref.h"
 #include "client/cpp/connection.h"
@@ -104,6 +106,27 @@ struct Stream::State {
   grpc::ClientContext context;
   std::unique_ptr<Client::Connection::RawStream> raw;
   std::optional<absl::Status> ended;
+  // One thread may send while another receives.
+  std::mutex mutex;
+  std::multimap<uint64_t, wire::FieldNames> to_apply;  // By the call's id.
+
+  // Turns the answer of a server that ignored a field into a failure.
+  void CheckApplied(v1::StreamResult& result) {
+    const std::lock_guard lock(mutex);
+    const auto sent = to_apply.find(result.id());
+    if (sent == to_apply.end()) return;
+    const absl::Status status =
+        wire::CheckApplied(sent->second, result.has_backward() ? result.backward().applied()
+                                                               : result.forward().applied());
+    if (status.ok() || result.code() != 0) {
+      to_apply.erase(sent);
+      return;
+    }
+    // The entry stays, in case another call has the same id.
+    result.clear_response();
+    result.set_code(static_cast<int>(status.code()));
+    result.set_message(std::string(status.message()));
+  }
 };
 
 Stream Client::OpenStream() const {
@@ -126,6 +149,10 @@ bool Stream::Send(absl::Span<const StreamCall> calls) {
     head.set_id(call.id);
     head.set_timeout_seconds(call.timeout_seconds);
     const Request::Encoding& encoding = *call.request.encoding_;
+    if (!encoding.to_apply.empty()) {
+      const std::lock_guard lock(state_->mutex);
+      state_->to_apply.emplace(call.id, encoding.to_apply);
+    }
     const grpc::ByteBuffer request = encoding.Buffer();
     wire::AppendNested(v1::CallStreamRequest::kCallsFieldNumber, head,
                        encoding.backward() ? v1::StreamCall::kBackwardFieldNumber
@@ -143,6 +170,7 @@ absl::StatusOr<v1::CallStreamResponse> Stream::Receive() {
   v1::CallStreamResponse response;
   if (grpc::ByteBuffer message; !state_->ended && state_->raw->Read(&message)) {
     NORMD_RETURN_IF_ERROR(wire::ParseWhole(message, response));
+    for (v1::StreamResult& result : *response.mutable_results()) state_->CheckApplied(result);
     return response;
   }
   if (!state_->ended) state_->ended = state_->connection->Finish(*state_->raw);

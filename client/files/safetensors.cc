@@ -41,6 +41,8 @@ const char* TypeName(DType dtype) {
       return "F64";
     case DType::kInt8:
       return "I8";
+    case DType::kInt64:
+      return "I64";
   }
   return "";
 }

@@ -23,6 +23,10 @@ absl::StatusOr<ProblemSpec> SpecOf(const Message& any, Buffers& buffers) {
           NORMD_ASSIGN_OR_RETURN(spec.inputs[operand], wire::FromProto(*tensor, Name(operand)));
           buffers.Set(operand, tensor->data().data());
         }
+        if (message.lengths_size() > 0) {
+          spec.inputs[kLengths] = {DType::kInt64, {message.lengths_size()}};
+          buffers.Set(kLengths, message.lengths().data());
+        }
         return spec;
       },
       any);
@@ -46,6 +50,7 @@ absl::Status AvoidKinks(ProblemSpec spec, const Buffers& buffers, v1::Tensor& dy
     return absl::OkStatus();
   const TensorSpec gradient = *std::exchange(spec.inputs[kDy], std::nullopt);
   spec.pass = Pass::kForward;
+  spec.inputs[kDsum].reset();
   spec.norm.activation = Activation::kNone;
   spec.norm.activation_alpha.reset();
   NORMD_ASSIGN_OR_RETURN(Arrays outputs, Compute(spec, buffers));

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "kernels/op/operands.h"
 #include "normd/kernels/cpu.h"
 #include "normd/kernels/status.h"
 
@@ -44,10 +45,10 @@ absl::Status CheckOverlaps(const Problem& problem, const Buffers& buffers) {
   };
   absl::InlinedVector<Range, kNumOperands> ranges;
   for (const Operand operand : AllOperands()) {
-    if (!problem.has(operand) || ShapeOf(operand) != OperandShape::kLikeX) continue;
+    if (!problem.has(operand) || !kElementwiseSet.has(operand)) continue;
     const TensorSpec& spec = problem.spec(operand);
     const auto begin = reinterpret_cast<uintptr_t>(buffers[operand]);
-    const int64_t bytes = problem.elements() * SizeOf(spec.dtype);
+    const int64_t bytes = spec.Elements() * SizeOf(spec.dtype);
     const bool packed = spec.strides.empty() || spec.Bytes() == bytes;
     ranges.push_back({operand, begin, begin + (packed ? bytes : std::min<int64_t>(bytes, 1))});
   }

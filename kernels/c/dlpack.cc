@@ -15,13 +15,14 @@ DLDataType ToDlpack(DType dtype) {
 }
 
 absl::StatusOr<PlacedTensor> FromDlpack(const DLTensor& tensor, const char* name) {
-  const auto* dtype = std::ranges::find_if(kDTypes, [&](DType one) {
+  const auto* dtype = std::ranges::find_if(kTensorTypes, [&](DType one) {
     return ToDlpack(one).code == tensor.dtype.code && ToDlpack(one).bits == tensor.dtype.bits;
   });
-  if (dtype == kDTypes.end() || tensor.dtype.lanes != 1) {
-    return Invalid(name, " has DLPack's type code ", tensor.dtype.code, " with ", tensor.dtype.bits,
-                   " bits and ", tensor.dtype.lanes,
-                   " lanes; expected float16, bfloat16, float32, float64 or int8");
+  if (dtype == kTensorTypes.end() || tensor.dtype.lanes != 1) {
+    return Invalid(
+        name, " has DLPack's type code ", tensor.dtype.code, " with ", tensor.dtype.bits,
+        " bits and ", tensor.dtype.lanes,
+        " lanes; expected float16, bfloat16, float32, float64, int8, or int64 for lengths");
   }
   if (tensor.ndim < 0 || tensor.ndim > kMaxRank || (tensor.ndim > 0 && tensor.shape == nullptr))
     return Invalid(name, " has ", tensor.ndim, " axes; expected a shape of at most ", kMaxRank);

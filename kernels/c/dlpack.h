@@ -5,10 +5,20 @@
 
 #include <dlpack/dlpack.h>
 
+#include <algorithm>
+#include <array>
+
 #include "absl/status/statusor.h"
 #include "normd/kernels/tensor_spec.h"
 
 namespace normd::internal {
+
+// The types of values, and that of lengths.
+inline constexpr auto kTensorTypes = [] {
+  std::array<DType, kDTypes.size() + 1> types{DType::kInt64};
+  std::copy(kDTypes.begin(), kDTypes.end(), types.begin() + 1);
+  return types;
+}();
 
 struct PlacedTensor {
   TensorSpec spec;

@@ -16,9 +16,9 @@ namespace normd::internal {
 namespace {
 
 // The C enums repeat the numbers of the C++ ones, which never change either.
-static_assert(NORMD_DBIAS == int{kDbias} && NORMD_SHARD == int{kShardOut});
+static_assert(NORMD_DBIAS == int{kDbias} && NORMD_DADDEND == int{kDaddend});
 static_assert(NORMD_KIND_RMS == static_cast<int>(Kind::kRms));
-static_assert(NORMD_ACTIVATION_SILU == static_cast<int>(Activation::kSilu));
+static_assert(NORMD_ACTIVATION_GELU_TANH + 1 == kActivations.size());
 static_assert(NORMD_PASS_GRADIENT_SUMS == static_cast<int>(Pass::kGradientSums));
 
 // These are outputs that the C API knows by the names of their inputs.
@@ -96,6 +96,7 @@ absl::StatusOr<ProblemSpec> ReadDescriptor(const normd_descriptor& d) {
   norm.groups = d.groups;
   norm.epsilon = d.epsilon;
   norm.momentum = d.momentum;
+  norm.scale_offset = d.scale_offset;
   norm.biased_running_variance = d.biased_running_variance != 0;
   if (norm.activation == Activation::kLeakyRelu) norm.activation_alpha = d.leaky_relu_alpha;
   if (d.y_quant_scale != 0) norm.output_quant_scale = d.y_quant_scale;
@@ -139,8 +140,7 @@ bool SameLayout(const TensorSpec& a, const TensorSpec& b) {
 absl::Status Expect(Operand operand, TensorSpec given, const TensorSpec& wanted) {
   given.quant_scale = wanted.quant_scale;
   NORMD_RETURN_IF_ERROR(given.Validate(Name(operand)));
-  if (SameLayout(given, wanted) &&
-      (ShapeOf(operand) != OperandShape::kLikeX || given.shape == wanted.shape)) {
+  if (SameLayout(given, wanted) && (!kElementwiseSet.has(operand) || given.shape == wanted.shape)) {
     return absl::OkStatus();
   }
   const auto describe = [](const TensorSpec& spec) {
@@ -179,10 +179,10 @@ absl::StatusOr<DevicePlan> MakePlan(const normd_descriptor& descriptor, const no
       continue;
     }
     spec.outputs.push_back(operand);
-    if (operand != kY && operand != kDx && operand != kDresidual) continue;
+    if (ShapeOf(operand) != OperandShape::kLikeX) continue;
     if (tensor.dtype == DType::kInt8) tensor.quant_scale = 1;
     NORMD_RETURN_IF_ERROR(tensor.Validate(Name(operand)));
-    spec.norm.output_dtype = tensor.dtype;
+    if (operand != kSum) spec.norm.output_dtype = tensor.dtype;
     spec.output_strides = tensor.EffectiveStrides();
   }
   spec.running_in_place = spec.pass == Pass::kForward && spec.norm.mode == Mode::kTraining &&

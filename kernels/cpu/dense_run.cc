@@ -9,11 +9,19 @@ DenseRun::DenseRun(const Form& form, const Dense& dense)
       program_(MakeCombiner(form, cuts_.dense.depth * cuts_.splits, 1)) {}
 
 size_t DenseRun::workspace_bytes() const {
-  return WorkspaceBytes(program_) + ParameterTotals::Bytes(program_.form);
+  return WorkspaceBytes(program_) + AddendSumBytes() +
+         ParameterTotals::Bytes(program_.form, cuts_.dense.small_addend);
+}
+
+size_t DenseRun::AddendSumBytes() const {
+  if (!cuts_.dense.small_addend || !program_.form.has(kDaddend)) return 0;
+  return program_.form.statistics * program_.statistics.chunks * sizeof(Partial);
 }
 
 void DenseRun::Run(const Buffers& buffers, void* workspace, Threads threads) {
   Bind(buffers, workspace, program_);
+  char* const own_memory = static_cast<char*>(workspace) + WorkspaceBytes(program_);
+  if (AddendSumBytes() > 0) addend_sums_ = reinterpret_cast<Partial*>(own_memory);
   if (cuts_.units >= int64_t{4} * threads.count || threads.count == 1 || cuts_.pieces() == 1) {
     // Each unit goes through all phases while its data is still in cache.
     ParallelFor(threads, cuts_.units, [&](int64_t unit) { RunUnits(unit, 1, threads.Single()); });
@@ -23,9 +31,9 @@ void DenseRun::Run(const Buffers& buffers, void* workspace, Threads threads) {
   if (threads.stopped()) return;
   if (program_.form.settings.averages_running)
     RunStep(program_, Step::kAverageRunning, threads.Single());
-  for (const Operand out : {kDscale, kDbias}) {
-    if (program_.form.has(out))
-      SumParameter(out, static_cast<char*>(workspace) + WorkspaceBytes(program_));
+  for (const Operand out : {kDscale, kDbias, kDaddend}) {
+    if (out == kDaddend ? addend_sums_ != nullptr : program_.form.has(out))
+      SumParameter(out, own_memory + AddendSumBytes());
   }
 }
 
@@ -38,7 +46,8 @@ void DenseRun::RunUnits(int64_t first, int64_t count, Threads threads) const {
   const Form& form = program_.form;
   const auto run = [&](Phase phase) {
     ParallelFor(threads, count * cuts_.pieces(), [&](int64_t i) {
-      RunPiece(program_, cuts_, phase, first + i / cuts_.pieces(), i % cuts_.pieces());
+      RunPiece(program_, cuts_, phase, first + i / cuts_.pieces(), i % cuts_.pieces(),
+               phase == Phase::kApply ? addend_sums_ : program_.partials);
     });
   };
   const int64_t begin = FirstStatistic(first);
@@ -51,9 +60,8 @@ void DenseRun::RunUnits(int64_t first, int64_t count, Threads threads) const {
   if (form.applies()) run(Phase::kApply);
 }
 
-Partial DenseRun::ChannelSums(int64_t statistic, int64_t depth) const {
-  const Partial* partials =
-      program_.partials + (statistic * cuts_.dense.depth + depth) * cuts_.splits;
+Partial DenseRun::ChannelSums(const Partial* all, int64_t statistic, int64_t depth) const {
+  const Partial* partials = all + (statistic * cuts_.dense.depth + depth) * cuts_.splits;
   Partial sums{};
   for (int64_t split = 0; split < cuts_.splits; ++split) sums = MergeSums(sums, partials[split]);
   return sums;
@@ -66,7 +74,7 @@ void DenseRun::CombineGradients(int64_t statistic) const {
   for (int64_t depth = 0; depth < cuts_.dense.depth; ++depth) {
     const double weight =
         form.settings.uniform_scale ? 1 : operands.Parameter(kScale, statistic, depth);
-    const Partial sums = ChannelSums(statistic, depth);
+    const Partial sums = ChannelSums(program_.partials, statistic, depth);
     total = MergeSums(total, {sums.count, sums.first * weight, sums.second * weight});
   }
   (form.has(kShardOut) ? static_cast<Partial*>(program_.data[kShardOut])
@@ -80,7 +88,8 @@ void DenseRun::SumParameter(Operand out, void* memory) const {
   for (int64_t statistic = 0; statistic < program_.form.statistics; ++statistic) {
     double* into = totals.At(operands.Offset(out, statistic, 0));
     for (int64_t depth = 0; depth < cuts_.dense.depth; ++depth) {
-      const Partial sums = ChannelSums(statistic, depth);
+      const Partial sums =
+          ChannelSums(out == kDaddend ? addend_sums_ : program_.partials, statistic, depth);
       into[depth * stride] += out == kDscale ? sums.second : sums.first;
     }
   }

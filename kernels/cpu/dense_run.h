@@ -16,12 +16,14 @@ class DenseRun {
  private:
   int64_t FirstStatistic(int64_t unit) const;
   void RunUnits(int64_t first, int64_t count, Threads threads) const;
-  Partial ChannelSums(int64_t statistic, int64_t depth) const;
+  size_t AddendSumBytes() const;
+  Partial ChannelSums(const Partial* all, int64_t statistic, int64_t depth) const;
   void CombineGradients(int64_t statistic) const;
   void SumParameter(Operand out, void* memory) const;
 
   Cuts cuts_;
   Program program_;
+  Partial* addend_sums_ = nullptr;  // These are laid out like the program's partials.
 };
 
 }  // namespace normd::internal

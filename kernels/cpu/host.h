@@ -21,6 +21,10 @@ struct OneLane {
   static double Load(const void* data, DType dtype, int64_t offset) {
     return LoadElement(data, dtype, offset);
   }
+  static float RoundTo16Bits(DType dtype, float value) {
+    return dtype == DType::kFloat16 ? Float16ToFloat(FloatToFloat16(value))
+                                    : BFloat16ToFloat(FloatToBFloat16(value));
+  }
   static void Store(void* data, DType dtype, int64_t offset, double value) {
     StoreElement(data, dtype, offset, value);
   }

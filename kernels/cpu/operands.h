@@ -61,7 +61,7 @@ class Operands {
     return offset;
   }
 
-  // The scale or bias of `n` consecutive channels of one statistic.
+  // The scale, bias or small addend of `n` consecutive channels of one statistic.
   void Parameters(Operand operand, int64_t statistic, int64_t depth, int64_t n, float* to) const {
     if (!form_.has(operand)) {
       std::fill_n(to, n, operand == kScale ? 1 : 0);
@@ -71,8 +71,9 @@ class Operands {
     const DType dtype = form_.dtype[operand];
     const int64_t first = Offset(operand, statistic, depth);
     const int64_t stride = Offset(operand, 0, 1);
+    const double offset = operand == kScale ? form_.settings.scale_offset : 0;
     for (int64_t i = 0; i < n; ++i)
-      to[i] = static_cast<float>(LoadElement(data, dtype, first + i * stride));
+      to[i] = static_cast<float>(LoadElement(data, dtype, first + i * stride) + offset);
   }
 
   float Parameter(Operand operand, int64_t statistic, int64_t depth) const {
@@ -83,8 +84,29 @@ class Operands {
 
   // From here on, offsets count from the start of this row in each tensor.
   void StartAtRow(const Rows& rows, int64_t row) {
-    for (const Operand operand : kTensors& OperandSet(form_.present))
+    for (const Operand operand : kElementwiseSet& OperandSet(form_.present))
       start_[operand] = rows.gapped ? Offset(operand, row, 0) : row * rows.width;
+  }
+
+  // Gives the place for a small addend's values, which every span from here on starts with.
+  float* UseSmallAddend() {
+    tensors_ -= kBroadcastSet;
+    return addend_;
+  }
+
+  // From here on, spans belong to this sample. Returns how many of its positions are real.
+  int64_t EnterSample(int64_t sample) {
+    const int64_t length = static_cast<const int64_t*>(program_.data[kLengths])[sample];
+    bad_length_ = !form_.padding.Allows(length);
+    return form_.padding.Positions(length);
+  }
+
+  // Writes the outputs of padding.
+  void Clear(int64_t offset, int64_t n) const {
+    for (const Operand output : tensors_& kOutputSet) {
+      const int64_t size = SizeOf(form_.dtype[output]);
+      std::memset(static_cast<char*>(program_.data[output]) + offset * size, 0, n * size);
+    }
   }
 
   // The mean and the inverse variance of a statistic that has been combined. An int8 x stays in
@@ -104,7 +126,7 @@ class Operands {
     ChannelValues values = Statistics(statistic);
     values.scale = Parameter(kScale, statistic, depth);
     values.bias = Parameter(kBias, statistic, depth);
-    if (with_sums && form_.has(kDx) && !settings.frozen) {
+    if (with_sums && form_.finds_dx() && !settings.frozen) {
       const Partial& sums =
           (form_.has(kGlobalSums) ? static_cast<Partial*>(program_.data[kGlobalSums])
                                   : program_.totals)[statistic];
@@ -115,12 +137,11 @@ class Operands {
     return values;
   }
 
-  double First(int64_t offset) const {
-    return LoadElement(program_.data[kX], form_.dtype[kX], start_[kX] + offset);
-  }
+  double First(int64_t offset) { return *X(offset, 1); }
 
   // From sums about a pivot, in the units that x is stored in.
   Partial Moments(double count, double pivot, double sum, double squares) const {
+    if (count == 0) return {};
     const double unit = form_.settings.x_quant_scale;
     const double centred = squares - sum * (sum / count);
     return {count, (pivot + sum / count) * unit, (centred < 0 ? 0 : centred) * unit * unit};
@@ -152,7 +173,7 @@ class Operands {
   void Prefetch(Phase phase, int64_t offset, int n) const {
     if (!prefetches_ || offset + n > form_.elements()) return;
     const auto ask = [&](Operand operand) {
-      if (!form_.has(operand)) return;
+      if (!tensors_.has(operand)) return;
       const int64_t size = SizeOf(form_.dtype[operand]);
       const char* from =
           static_cast<const char*>(program_.data[operand]) + (start_[operand] + offset) * size;
@@ -162,19 +183,32 @@ class Operands {
       }
     };
     ask(kX);
+    ask(kAddend);
     if (phase == Phase::kMoments) return;
     ask(kDy);
-    if (!form_.backward() || form_.settings.activation != Activation::kNone) ask(kResidual);
-    if (phase == Phase::kApply) ask(form_.out());
+    ask(kResidual);
+    if (phase != Phase::kApply) return;
+    ask(form_.out());
+    ask(form_.backward() ? kDsum : kSum);
   }
 
   // The pointers below stay valid until the next call.
 
-  const float* X(int64_t offset, int n) { return Read(kX, offset, n, x_); }
+  // Gives x + addend, rounded to the type of x.
+  const float* X(int64_t offset, int n) {
+    const float* x = ReadOfSample(kX, offset, n, x_);
+    if (!form_.has(kAddend)) return x;
+    spans::Add(x, tensors_.has(kAddend) ? Read(kAddend, offset, n, addend_) : addend_, n, x_);
+    const DType dtype = form_.dtype[kX];
+    if (dtype == DType::kFloat32) return x_;
+    uint16_t rounded[spans::kMaxSpan];
+    spans::Narrow(x_, n, 1, rounded, dtype, 0);
+    return spans::Widen(rounded, dtype, 0, n, x_);
+  }
 
   // The gradient at the activation's input.
   const float* Gradient(const spans::Coefficients& c, const float* x, int64_t offset, int n) {
-    const float* dy = Read(kDy, offset, n, dy_);
+    const float* dy = ReadOfSample(kDy, offset, n, dy_);
     if (form_.settings.activation == Activation::kNone) return dy;
     spans::Normalize(c, x, Read(kResidual, offset, n, other_), n, z_);
     spans::ActivationGradient(form_.settings.activation, static_cast<float>(form_.settings.alpha),
@@ -184,7 +218,8 @@ class Operands {
     return z_;
   }
 
-  void Apply(const spans::Coefficients& c, int64_t offset, int n) {
+  // Writes the outputs of the shape of x, and returns y or dx as it was before rounding.
+  const float* Apply(const spans::Coefficients& c, int64_t offset, int n) {
     const Settings& settings = form_.settings;
     const float* x = X(offset, n);
     const Operand out = form_.out();
@@ -195,16 +230,19 @@ class Operands {
       const float* gradient = Gradient(c, x, offset, n);
       Write(kDresidual, gradient, offset, n);
       spans::InputGradient(c, settings.frozen, x, gradient, n, result);
+      if (const float* dsum = Read(kDsum, offset, n, dy_)) spans::Add(result, dsum, n, result);
+      Write(kDaddend, result, offset, n);
     } else {
+      Write(kSum, x, offset, n);
       spans::Normalize(c, x, Read(kResidual, offset, n, other_), n, result);
       spans::Activate(settings.activation, static_cast<float>(settings.alpha), n, result);
     }
     Write(out, result, offset, n);
+    return result;
   }
 
  private:
   static constexpr int kCacheLine = 64;
-  static constexpr OperandSet kTensors = OperandsOf(OperandShape::kLikeX);
 
   // A small tensor is likely to be in cache, where asking for it only costs time.
   static bool Prefetches(const Form& form) {
@@ -223,9 +261,10 @@ class Operands {
       i = static_cast<int>(static_cast<const uint8_t*>(found) - marks);
       const int64_t statistic = StatisticOf(i);
       const Statistic& known = program_.statistic[statistic];
-      const double z =
-          (x[i] - known.mean) * known.inv_variance * load(kScale, Offset(kScale, statistic, 0), 1) +
-          load(kBias, Offset(kBias, statistic, 0), 0) + load(kResidual, offset + i, 0);
+      const double scale =
+          load(kScale, Offset(kScale, statistic, 0), 1) + form_.settings.scale_offset;
+      const double z = (x[i] - known.mean) * known.inv_variance * scale +
+                       load(kBias, Offset(kBias, statistic, 0), 0) + load(kResidual, offset + i, 0);
       const double exact = ActivationGradient(form_.settings.activation, form_.settings.alpha, z,
                                               load(kDy, offset + i, 0));
       z_[i] = static_cast<float>(exact);
@@ -234,13 +273,19 @@ class Operands {
   }
 
   const float* Read(Operand operand, int64_t offset, int n, float* buffer) const {
-    return form_.has(operand) ? spans::Widen(program_.data[operand], form_.dtype[operand],
-                                             start_[operand] + offset, n, buffer)
-                              : nullptr;
+    return tensors_.has(operand) ? spans::Widen(program_.data[operand], form_.dtype[operand],
+                                                start_[operand] + offset, n, buffer)
+                                 : nullptr;
+  }
+
+  const float* ReadOfSample(Operand operand, int64_t offset, int n, float* buffer) const {
+    if (!bad_length_) return Read(operand, offset, n, buffer);
+    std::fill_n(buffer, n, NAN);
+    return buffer;
   }
 
   void Write(Operand operand, const float* values, int64_t offset, int n) const {
-    if (!form_.has(operand)) return;
+    if (!tensors_.has(operand)) return;
     spans::Narrow(values, n, static_cast<float>(1 / form_.settings.out_quant_scale),
                   program_.data[operand], form_.dtype[operand], start_[operand] + offset);
   }
@@ -249,6 +294,8 @@ class Operands {
   const Form& form_;
   const SmallAxes& axes_;
   const bool prefetches_;
+  OperandSet tensors_ = MovedTensors(form_);
+  bool bad_length_ = false;
   int64_t start_[kNumOperands] = {};
   struct {
     int64_t first = 0;
@@ -262,6 +309,7 @@ class Operands {
   int far_count_ = 0;
   Far far_[spans::kMaxSpan];
   alignas(64) float x_[spans::kMaxSpan];
+  alignas(64) float addend_[spans::kMaxSpan];
   alignas(64) float dy_[spans::kMaxSpan];
   alignas(64) float z_[spans::kMaxSpan];
   alignas(64) float other_[spans::kMaxSpan];

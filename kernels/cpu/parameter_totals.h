@@ -8,12 +8,13 @@
 
 namespace normd::internal {
 
-// dscale or dbias in float64, while its terms are added up.
+// dscale, dbias or a small daddend in float64, while its terms are added up.
 class ParameterTotals {
  public:
-  // The memory that either needs.
-  static size_t Bytes(const Form& form) {
-    return std::max(Elements(form, kDscale), Elements(form, kDbias)) * sizeof(double);
+  // The memory that any one of them needs.
+  static size_t Bytes(const Form& form, bool small_addend = false) {
+    const int64_t addend = small_addend ? Elements(form, kDaddend) : 0;
+    return std::max({Elements(form, kDscale), Elements(form, kDbias), addend}) * sizeof(double);
   }
 
   ParameterTotals(const Program& program, Operand out, void* memory)

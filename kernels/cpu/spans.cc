@@ -138,6 +138,15 @@ NORMD_VECTORIZED void Narrow(const float* values, int n, float multiplier, void*
   }
 }
 
+NORMD_VECTORIZED void Add(const float* a, const float* b, int n, float* sum) {
+#pragma omp simd
+  for (int i = 0; i < n; ++i) sum[i] = a[i] + b[i];
+}
+
+NORMD_VECTORIZED void Accumulate(const float* values, int n, double* sum) {
+  for (int i = 0; i < n; ++i) sum[i] += values[i];
+}
+
 NORMD_VECTORIZED void SumMoments(const float* x, int n, double pivot, double& sum,
                                  double& squares) {
   SumPairs(n, sum, squares, [=](int i, double& first, double& second) {

@@ -31,6 +31,10 @@ const float* Widen(const void* tensor, DType dtype, int64_t offset, int n, float
 void Narrow(const float* values, int n, float multiplier, void* tensor, DType dtype,
             int64_t offset);
 
+// `sum` may be `a`.
+void Add(const float* a, const float* b, int n, float* sum);
+void Accumulate(const float* values, int n, double* sum);
+
 // Add x - pivot to `sum` and its square to `squares`: of the whole span, or
 // element by element.
 void SumMoments(const float* x, int n, double pivot, double& sum, double& squares);

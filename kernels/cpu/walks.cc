@@ -9,7 +9,7 @@ using spans::kMaxSpan;
 
 // A piece is part of one channel.
 void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t statistic,
-             int64_t piece) {
+             int64_t piece, Partial* results) {
   const Dense& d = cuts.dense;
   Operands operands(program, d.axes);
   operands.PlaceChannels(statistic, 1, 1);
@@ -21,30 +21,45 @@ void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t stat
       statistic / d.groups * d.rows * pitch + (statistic % d.groups * d.depth + depth) * d.length;
   const bool short_rows = d.rows > 1 && d.length <= int64_t{2} * kMaxSpan;
   const int64_t ahead = short_rows ? StepsAhead(d.length) * pitch : kMaxSpan;
+  if (d.small_addend) {
+    std::fill_n(operands.UseSmallAddend(), std::min<int64_t>(d.length, kMaxSpan),
+                operands.Parameter(kAddend, statistic, depth));
+  }
+  Partial sums{};
   const auto walk = [&](const auto& body) {
     for (int64_t row = begin / d.length; row * d.length < end; ++row) {
+      const int64_t run = base + row * pitch;
       const int64_t from = std::max<int64_t>(begin - row * d.length, 0);
-      ForEachSpan(base + row * pitch + from, std::min(end - row * d.length, d.length) - from,
-                  [&](int64_t at, int n) {
-                    operands.Prefetch(phase, at + ahead, n);
-                    body(at, n);
-                  });
+      const int64_t to = std::min(end - row * d.length, d.length);
+      const int64_t real_end =
+          d.lines_per_sample == 0
+              ? to
+              : std::clamp(operands.EnterSample(run / d.length / d.lines_per_sample), from, to);
+      ForEachSpan(run + from, real_end - from, [&](int64_t at, int n) {
+        operands.Prefetch(phase, at + ahead, n);
+        body(at, n);
+        sums.count += n;
+      });
+      if (phase == Phase::kApply && real_end < to) operands.Clear(run + real_end, to - real_end);
     }
   };
-  Partial sums{.count = static_cast<double>(end - begin)};
   if (phase == Phase::kMoments) {
-    const double pivot = operands.First(base + begin / d.length * pitch + begin % d.length);
+    double pivot = 0;
     walk([&](int64_t offset, int n) {
+      if (sums.count == 0) pivot = operands.First(offset);
       spans::SumMoments(operands.X(offset, n), n, pivot, sums.first, sums.second);
     });
     sums = operands.Moments(sums.count, pivot, sums.first, sums.second);
   } else {
     const ChannelValues values = operands.Channel(statistic, depth, phase == Phase::kApply);
     const spans::Coefficients c = values.AsUniform();
-    if (phase == Phase::kApply)
-      return walk([&](int64_t offset, int n) { operands.Apply(c, offset, n); });
     const bool frozen = program.form.settings.frozen;
     walk([&](int64_t offset, int n) {
+      if (phase == Phase::kApply) {
+        const float* dx = operands.Apply(c, offset, n);
+        if (results != nullptr) spans::SumMoments(dx, n, 0, sums.first, sums.second);
+        return;
+      }
       const float* x = operands.X(offset, n);
       const float* gradient = operands.Gradient(c, x, offset, n);
       if (!frozen) return spans::SumGradients(c, x, gradient, n, sums.first, sums.second);
@@ -54,14 +69,16 @@ void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t stat
     });
     if (frozen) sums = operands.Normalized(statistic, sums);
   }
-  program.partials[statistic * cuts.pieces() + piece] = sums;
+  if (results != nullptr) results[statistic * cuts.pieces() + piece] = sums;
 }
 
 // A piece is some rows of a block of channels.
 class Interleaved {
  public:
-  Interleaved(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece)
+  Interleaved(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece,
+              Partial* results)
       : program_(program),
+        results_(results),
         cuts_(cuts),
         phase_(phase),
         operands_(program, cuts.dense.axes),
@@ -75,14 +92,16 @@ class Interleaved {
     width_ = static_cast<int>(std::min(cuts.block_width, unit_end - begin));
     operands_.PlaceChannels(first_channel_, width_, d.depth);
     rows_ = std::min(cuts.span, d.rows - split_ * cuts.span);
-    start_ = (outer * d.rows + split_ * cuts.span) * d.channels() + begin;
+    first_line_ = outer * d.rows + split_ * cuts.span;
+    start_ = first_line_ * d.channels() + begin;
     // Whole rows lie end to end, so short ones are taken several at a time.
-    fold_ = width_ == d.channels()
+    fold_ = width_ == d.channels() && d.lines_per_sample == 0
                 ? static_cast<int>(std::clamp<int64_t>(kMaxSpan / 2 / width_, 1, rows_))
                 : 1;
   }
 
   void Run() {
+    if (cuts_.dense.small_addend) LoadAddend();
     if (phase_ == Phase::kMoments) return ReduceMoments();
     float mean[kMaxSpan], inv_variance[kMaxSpan], offset[kMaxSpan], slope[kMaxSpan],
         scale[kMaxSpan], bias[kMaxSpan];
@@ -103,7 +122,7 @@ class Interleaved {
     }
     for (float* values : {mean, inv_variance, offset, slope, scale, bias}) Repeat(values);
     const spans::Coefficients c{true, true, mean, inv_variance, offset, slope, scale, bias};
-    if (phase_ == Phase::kApply) return Walk([&](int64_t at, int n) { operands_.Apply(c, at, n); });
+    if (phase_ == Phase::kApply) return Apply(c);
     if (program_.form.settings.frozen) return SumFrozen(c);
     Sum(
         [&](int64_t at, int n, double* first, double* second) {
@@ -114,6 +133,30 @@ class Interleaved {
   }
 
  private:
+  void LoadAddend() {
+    float* addend = operands_.UseSmallAddend();
+    const int64_t depth = cuts_.dense.depth;
+    for (int64_t i = 0, channel = first_channel_; i < width_; ++i, ++channel)
+      addend[i] = operands_.Parameter(kAddend, channel / depth, channel % depth);
+    Repeat(addend);
+  }
+
+  void Apply(const spans::Coefficients& c) {
+    if (results_ == nullptr) {
+      Walk([&](int64_t at, int n) { operands_.Apply(c, at, n); });
+      return;
+    }
+    Sum([&](int64_t at, int n, double* sum,
+            double* /*unused*/) { spans::Accumulate(operands_.Apply(c, at, n), n, sum); },
+        [](int, const Partial& sums) { return sums; });
+  }
+
+  bool IsReal(int64_t row) {
+    const int64_t lines = cuts_.dense.lines_per_sample;
+    const int64_t line = first_line_ + row;
+    return lines == 0 || line % lines < operands_.EnterSample(line / lines);
+  }
+
   // Copies the first row's values to the rows that are taken with it.
   template <typename T>
   void Repeat(T* values) const {
@@ -122,29 +165,37 @@ class Interleaved {
       std::copy_n(values, std::min(done, total - done), values + done);
   }
 
+  // Returns how many rows were real.
   template <typename Body>
-  void Walk(const Body& body) const {
+  int64_t Walk(const Body& body) {
+    int64_t real_rows = rows_;
     const int64_t pitch = cuts_.dense.channels();
     const int64_t ahead = StepsAhead(int64_t{fold_} * width_) * fold_ * pitch;
     for (int64_t row = 0; row < rows_; row += fold_) {
       const int64_t at = start_ + row * pitch;
       const int n = static_cast<int>(std::min<int64_t>(fold_, rows_ - row)) * width_;
+      if (!IsReal(row)) {
+        --real_rows;
+        if (phase_ == Phase::kApply) operands_.Clear(at, n);
+        continue;
+      }
       operands_.Prefetch(phase_, at + ahead, n);
       body(at, n);
     }
+    return real_rows;
   }
 
   template <typename Add, typename Finish>
-  void Sum(const Add& add, const Finish& finish) const {
+  void Sum(const Add& add, const Finish& finish) {
     double first[kMaxSpan], second[kMaxSpan];
     std::fill_n(first, width_ * fold_, 0);
     std::fill_n(second, width_ * fold_, 0);
-    Walk([&](int64_t at, int n) { add(at, n, first, second); });
+    const int64_t rows = Walk([&](int64_t at, int n) { add(at, n, first, second); });
     for (int i = 0; i < width_; ++i) {
-      Partial sums{.count = static_cast<double>(rows_)};
+      Partial sums{.count = static_cast<double>(rows)};
       for (int j = i; j < width_ * fold_; j += width_)
         sums = MergeSums(sums, {0, first[j], second[j]});
-      program_.partials[(first_channel_ + i) * cuts_.splits + split_] = finish(i, sums);
+      results_[(first_channel_ + i) * cuts_.splits + split_] = finish(i, sums);
     }
   }
 
@@ -166,7 +217,9 @@ class Interleaved {
 
   void ReduceMoments() {
     double pivot[kMaxSpan];
-    std::copy_n(operands_.X(start_, width_), width_, pivot);
+    int64_t row = 0;
+    while (!IsReal(row) && row + 1 < rows_) ++row;
+    std::copy_n(operands_.X(start_ + row * cuts_.dense.channels(), width_), width_, pivot);
     Repeat(pivot);
     Sum([&](int64_t at, int n, double* sum,
             double* squares) { spans::AddMoments(operands_.X(at, n), n, pivot, sum, squares); },
@@ -176,11 +229,13 @@ class Interleaved {
   }
 
   const Program& program_;
+  Partial* const results_;
   const Cuts& cuts_;
   const Phase phase_;
   Operands operands_;
   int64_t split_;
   int64_t first_channel_;
+  int64_t first_line_;
   int64_t rows_;
   int64_t start_;
   int width_;
@@ -193,7 +248,8 @@ Cuts CutUp(const Form& form, const Dense& dense) {
   Cuts cuts{.dense = dense, .groups_per_unit = 1, .blocks = 1, .splits = 1};
   Dense& d = cuts.dense;
   const int64_t piece = PieceElements(form);
-  if (d.length < 256 && d.depth == 1 && d.rows >= 16) std::swap(d.depth, d.length);
+  if (d.length < 256 && d.depth == 1 && d.rows >= 16 && d.lines_per_sample == 0)
+    std::swap(d.depth, d.length);
 
   if (d.length > 1) {
     cuts.walk = Walk::kRuns;
@@ -216,9 +272,10 @@ Cuts CutUp(const Form& form, const Dense& dense) {
   return cuts;
 }
 
-void RunPiece(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece) {
-  if (cuts.walk == Walk::kRuns) return RunRuns(program, cuts, phase, unit, piece);
-  Interleaved(program, cuts, phase, unit, piece).Run();
+void RunPiece(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece,
+              Partial* results) {
+  if (cuts.walk == Walk::kRuns) return RunRuns(program, cuts, phase, unit, piece, results);
+  Interleaved(program, cuts, phase, unit, piece, results).Run();
 }
 
 }  // namespace normd::internal

@@ -33,9 +33,10 @@ struct Cuts {
 
 Cuts CutUp(const Form& form, const Dense& dense);
 
-// The two reductions leave a Partial for each
-// channel and split in program.partials.
-void RunPiece(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece);
+// Leaves a Partial for each channel and split in `results`. Phase::kApply leaves the sum of dx
+// there, unless `results` is null.
+void RunPiece(const Program& program, const Cuts& cuts, Phase phase, int64_t unit, int64_t piece,
+              Partial* results);
 
 }  // namespace normd::internal
 

@@ -11,10 +11,11 @@ class OperandBinder {
       : program_(program),
         form_(program.form),
         operands_(launch.operands),
+        small_addend_(launch.tiling.small_addend()),
         axes_(launch.tiling.axes()) {}
 
   FullOperand Full(Operand operand) const {
-    if (!operands_.has(operand)) return {};
+    if (!operands_.has(operand) || (small_addend_ && kBroadcastSet.has(operand))) return {};
     const DType dtype = form_.dtype[operand];
     return {program_.data[operand], 0, dtype, static_cast<uint8_t>(SizeOf(dtype))};
   }
@@ -43,6 +44,7 @@ class OperandBinder {
   const Program& program_;
   const Form& form_;
   const OperandSet operands_;
+  const bool small_addend_;
   const SmallAxes& axes_;
 };
 
@@ -85,6 +87,10 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
       .residual = bind.Full(kResidual),
       .out = bind.Full(form.out()),
       .dresidual = bind.Full(kDresidual),
+      .addend = bind.Full(kAddend),
+      .dsum = bind.Full(kDsum),
+      .sum = bind.Full(kSum),
+      .daddend = bind.Full(kDaddend),
       .elements = form.elements(),
       .early_blocks = launch.tiling.grid.early_blocks,
       .admits_early = launch.tiling.grid.admits_early,
@@ -96,6 +102,7 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
       .frozen = settings.frozen,
       .uniform_scale = settings.uniform_scale,
       .alpha = static_cast<float>(settings.alpha),
+      .scale_offset = static_cast<float>(settings.scale_offset),
       .epsilon = static_cast<float>(settings.epsilon),
       .share = static_cast<float>(1 / static_cast<double>(form.count)),
       .out_multiplier = static_cast<float>(1 / settings.out_quant_scale),
@@ -105,13 +112,15 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
       .kept_inner = Divisor::Of(ExtentOf(form, axes.kept[2])),
       .scale = bind.Small(kScale),
       .bias = bind.Small(kBias),
+      .small_addend = launch.tiling.small_addend() ? bind.Small(kAddend) : SmallOperand{},
       .dscale = bind.Small(kDscale),
       .dbias = bind.Small(kDbias),
   };
   BindStatistics(bind, form, launch, op);
   const int packet = PacketElements(launch.tiling.types);
   op.last_whole_packet = op.elements - packet;
-  for (const FullOperand& tensor : {op.x, op.dy, op.residual, op.out, op.dresidual}) {
+  for (const FullOperand& tensor :
+       {op.x, op.dy, op.residual, op.out, op.dresidual, op.addend, op.dsum, op.sum, op.daddend}) {
     const auto address = reinterpret_cast<uintptr_t>(tensor.data);
     if (address != 0 && address % (packet * tensor.element_bytes) != 0) op.last_whole_packet = -1;
   }

@@ -1,6 +1,7 @@
 #ifndef KERNELS_CUDA_DIVISOR_H_
 #define KERNELS_CUDA_DIVISOR_H_
 
+#include <bit>
 #include <cstdint>
 
 #include "normd/kernels/types.h"
@@ -30,6 +31,26 @@ struct Divisor {
     const int whole = n;
     n = Divide(whole);
     return whole - n * value;
+  }
+};
+
+// Divides multiples of a fixed divisor, where the quotient is below 2^31. An odd number has an
+// inverse modulo 2^32, so this takes a shift and a multiply.
+struct ExactDivisor {
+  uint32_t inverse;
+  uint32_t shift;
+
+  static ExactDivisor Of(int64_t divisor) {
+    const auto shift = static_cast<uint32_t>(std::countr_zero(static_cast<uint64_t>(divisor)));
+    const auto odd = static_cast<uint32_t>(divisor >> shift);
+    uint32_t inverse = odd;
+    // Each of Newton's steps doubles the bits that are right, and three are right at the start.
+    for (int i = 0; i < 4; ++i) inverse *= 2 - odd * inverse;
+    return {inverse, shift};
+  }
+
+  NORMD_HOST_DEVICE int Divide(int64_t multiple) const {
+    return static_cast<int>(static_cast<uint32_t>(multiple >> shift) * inverse);
   }
 };
 

@@ -20,17 +20,25 @@ struct BoundLaunch {
   const WalkLaunch& launch;
   Operation op;
   void* exchange_memory;
+  const int64_t* lengths;
   // Enqueues a kernel on the launch's grid, with this as its one argument.
   absl::FunctionRef<absl::Status(const void* kernel, void* args)> enqueue;
 
   const Tiling& tiling() const { return launch.tiling; }
   bool addresses_aligned() const { return op.last_whole_packet >= 0; }
 
+  // Gives a small addend's packets their place in shared memory. It comes after StageInputs.
+  void PlaceSmallAddend(int shared_offset) {
+    if (op.small_addend.data == nullptr) return;
+    const DType dtype = op.small_addend.dtype;
+    op.addend = {nullptr, shared_offset, dtype, static_cast<uint8_t>(SizeOf(dtype))};
+  }
+
   // Gives each input room for `packets` in shared memory, one input after another. The residual
   // comes last, so it may have less.
   void StageInputs(int packets) {
     int offset = 0;
-    for (FullOperand* input : {&op.x, &op.dy, &op.residual}) {
+    for (FullOperand* input : {&op.x, &op.dy, &op.addend, &op.dsum, &op.residual}) {
       input->shared_offset = offset;
       offset += packets * PacketElements(tiling().types) * input->element_bytes;
     }

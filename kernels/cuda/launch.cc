@@ -29,8 +29,13 @@ class Launcher {
                       launch.exchange == Exchange::kCluster ? tiling.team() : 1,
                       launch.exchange == Exchange::kGrid};
     const auto enqueue = [&](const void* kernel, void* args) { return Start(kernel, shape, args); };
-    BoundLaunch bound{program_.form, launch, BindOperation(program_, launch, ParameterSums()),
-                      workspace_ + schedule_.program_offset + schedule_.exchange, enqueue};
+    BoundLaunch bound{program_.form,
+                      launch,
+                      BindOperation(program_, launch, ParameterSums()),
+                      workspace_ + schedule_.program_offset + schedule_.exchange,
+                      static_cast<const int64_t*>(program_.data[kLengths]),
+                      enqueue};
+    if (tiling.small_addend() && launch.operands.has(kDaddend)) bound.op.addend_sums = AddendSums();
     return std::visit([&](const auto& family) { return Enqueue(family, bound); }, tiling.family);
   }
 
@@ -39,7 +44,7 @@ class Launcher {
     const Shape shape{CeilDiv<int64_t>(rows.rows.width, kWarp), kMaxThreads};
     const auto enqueue = [&](const void* kernel, void* args) { return Start(kernel, shape, args); };
     BoundLaunch bound{program_.form, launch.walk, BindOperation(program_, launch.walk, nullptr),
-                      nullptr, enqueue};
+                      nullptr,       nullptr,     enqueue};
     return EnqueueColumnSum(rows, bound);
   }
 
@@ -48,8 +53,14 @@ class Launcher {
       void* data = launch.repacked_offset ? buffers_[operand] : program_.data[operand];
       return launch.outputs.has(operand) ? static_cast<float*>(data) : nullptr;
     };
-    SumArgs args{launch.repacked_offset ? workspace_ + *launch.repacked_offset : ParameterSums(),
-                 output(kDscale), output(kDbias), launch.sharers() > 1, launch.shape};
+    const bool of_addend = launch.outputs.has(kDaddend);
+    const void* terms = of_addend ? AddendSums() : ParameterSums();
+    SumArgs args{launch.repacked_offset ? workspace_ + *launch.repacked_offset : terms,
+                 output(of_addend ? kDaddend : kDbias),
+                 output(kDscale),
+                 launch.sharers() > 1,
+                 launch.runs_beside,
+                 launch.shape};
     const int outputs = args.shares ? SumArgs::kSharedOutputs : 4 * kWarp;
     return Start(SumKernel(launch.term),
                  {CeilDiv(launch.shape.outputs, outputs), launch.sharers() * outputs}, &args);
@@ -93,6 +104,10 @@ class Launcher {
 
   void* ParameterSums() const {
     return workspace_ + schedule_.program_offset + schedule_.parameter_sums;
+  }
+
+  float* AddendSums() const {
+    return reinterpret_cast<float*>(workspace_ + schedule_.program_offset + schedule_.addend_sums);
   }
 
   absl::Status Start(const void* kernel, const Shape& shape, void* first,

@@ -61,6 +61,8 @@ inline constexpr int kRowsPerSlice = 8;
 
 // The per-channel arrays that a block keeps in shared memory.
 inline constexpr int kTableColumns = 5;
+// A small addend has one more.
+inline constexpr int kAddendColumn = kTableColumns;
 
 // A block that has a multiprocessor to itself can hold packets in its spare registers too. The
 // fewer threads it may have, the more registers are spare.
@@ -95,6 +97,8 @@ struct TileShared {
   int table;
   int table_pitch;    // In floats.
   int scratch;        // Two planes of [row][channel].
+  int counts;         // [row], where padding makes the rows' counts differ.
+  int addend;         // A packet of a small addend for each thread.
   int scratch_pitch;  // In floats.
   int scratch_plane;  // In floats.
   int partials;       // [channel][slice]
@@ -125,8 +129,9 @@ struct RowsShared {
 // along with x.
 inline constexpr int kDirectFewPackets = 2;
 
-NORMD_HOST_DEVICE constexpr int DirectMostPackets(Types types) {
-  return 32 / PacketElements(types);
+// An addend's packets take as many registers again.
+NORMD_HOST_DEVICE constexpr int DirectMostPackets(Types types, bool adds) {
+  return adds ? 4 : 32 / PacketElements(types);
 }
 
 // The packets of the smallest kernel that holds `packets`.
@@ -138,8 +143,8 @@ NORMD_HOST_DEVICE constexpr int DirectMostThreads(int packets) {
   return packets <= kDirectFewPackets ? kMaxThreads : kMaxThreads / 2;
 }
 
-NORMD_HOST_DEVICE constexpr int DirectResidentThreads(int packets) {
-  return DirectKernelPackets(packets) == 4 ? 1280 : 1024;
+NORMD_HOST_DEVICE constexpr int DirectResidentThreads(int packets, bool adds) {
+  return DirectKernelPackets(packets) == 4 && !adds ? 1280 : 1024;
 }
 
 // The columns family.

@@ -55,6 +55,50 @@ class Mover {
     ReadEach(input, [&](const auto& read) { read(slot, values); });
   }
 
+  // Reads x + addend, rounded to the type of x.
+  NORMD_DEVICE static void ReadSum(const Operation& op, Slot slot, Slot addend_slot,
+                                   Values& values) {
+    if constexpr (kMixed) {
+      Read(op.x, slot, values);
+      if (!op.adds()) return;
+      Add(op.addend, addend_slot, values);
+      WithType<In>(op.x, [&]<typename T>(T) {
+        if constexpr (sizeof(T) == 2) Packet<T, kElements>::Pack(values).Unpack(values);
+      });
+    } else {
+      Packet<In, kElements> x, addend;
+      LoadShared(Locate<In>(op.x, slot), x.word);
+      if constexpr (sizeof(In) > 1) {
+        if (op.adds()) {
+          LoadShared(Locate<In>(op.addend, addend_slot), addend.word);
+          x.Add(addend);
+        }
+      }
+      x.Unpack(values);
+    }
+  }
+
+  // Likewise for packets in registers.
+  NORMD_DEVICE static void AddRaw(const Operation& op, const RawPacket& addend, RawPacket& x) {
+    WithType<In>(op.x, [&]<typename T>(T) {
+      if constexpr (sizeof(T) > 1) {
+        Packet<T, kElements> sum = Typed<T>(x);
+        if constexpr (kMixed) {
+          Values values, other;
+          sum.Unpack(values);
+          UnpackEach(op.addend, [&](const auto& unpack) { unpack(addend, other); });
+#pragma unroll
+          for (int j = 0; j < kElements; ++j) values[j] += other[j];
+          sum = sum.Pack(values);
+        } else {
+          sum.Add(Typed<T>(addend));
+        }
+#pragma unroll
+        for (int i = 0; i < sum.kWords; ++i) x.word[i] = sum.word[i];
+      }
+    });
+  }
+
   // Writes the elements that `mask` names.
   NORMD_DEVICE static void Store(const Operation& op, const FullOperand& output, int64_t offset,
                                  uint32_t mask, const Values& values) {
@@ -89,11 +133,11 @@ class Mover {
     });
   }
 
-  NORMD_DEVICE static void AddResidual(const Operation& op, Slot slot, Values& z) {
-    Values residual;
-    Read(op.residual, slot, residual);
+  NORMD_DEVICE static void Add(const FullOperand& input, Slot slot, Values& values) {
+    Values other;
+    Read(input, slot, other);
 #pragma unroll
-    for (int j = 0; j < kElements; ++j) z[j] += residual[j];
+    for (int j = 0; j < kElements; ++j) values[j] += other[j];
   }
 
   // Starts to load whole packets straight into registers, by load(offset), which returns one.
@@ -211,12 +255,17 @@ class Mover {
   };
 
   template <typename T>
+  NORMD_DEVICE static Packet<T, kElements> Typed(const RawPacket& raw) {
+    Packet<T, kElements> packet;
+#pragma unroll
+    for (int i = 0; i < packet.kWords; ++i) packet.word[i] = raw.word[i];
+    return packet;
+  }
+
+  template <typename T>
   struct Unpacker {
     NORMD_DEVICE void operator()(const RawPacket& raw, Values& values) const {
-      Packet<T, kElements> packet;
-#pragma unroll
-      for (int i = 0; i < packet.kWords; ++i) packet.word[i] = raw.word[i];
-      packet.Unpack(values);
+      Typed<T>(raw).Unpack(values);
     }
   };
 

@@ -33,6 +33,7 @@ struct Operation {
   FullOperand x, dy, residual;
   FullOperand out;  // y or dx.
   FullOperand dresidual;
+  FullOperand addend, dsum, sum, daddend;
   int64_t elements;
   // Packets that start past here are moved element by element. That is the tensor's last packet,
   // or all of them if an address is misaligned.
@@ -49,6 +50,7 @@ struct Operation {
   bool frozen;
   bool uniform_scale;
   float alpha;
+  float scale_offset;
   float epsilon;
   float share;           // One element's share of its statistic.
   float out_multiplier;  // Turns y into int8 steps.
@@ -58,6 +60,9 @@ struct Operation {
   // These turn a statistic's number into its position on the kept axes.
   Divisor kept_middle, kept_inner;
   SmallOperand scale, bias;
+  // A kernel makes packets of this in shared memory, which `addend` describes though it has no
+  // data.
+  SmallOperand small_addend;
   // Statistics that the launch is given: a mean, with an inverse variance or a variance.
   SmallOperand mean, inv_variance, variance;
   SmallOperand mean_out, inv_variance_out;
@@ -66,12 +71,15 @@ struct Operation {
   const Partial* given_sums;  // [statistic]
   Partial* partials;          // [statistic][member] if deferred, and otherwise [statistic].
   void* parameter_sums;       // [split][outer][channel] of (dbias, dscale)
+  float* addend_sums;         // Likewise, of a small daddend.
 
   // The running statistics that the launch updates.
   SmallOperand old_mean, old_variance, new_mean, new_variance;
   float keep;  // 1 - momentum.
   float momentum;
   float unbias;  // Turns a variance into the running one's target.
+
+  NORMD_HOST_DEVICE bool adds() const { return addend.element_bytes != 0; }
 };
 
 }  // namespace normd::internal

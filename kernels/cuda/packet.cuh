@@ -64,6 +64,19 @@ struct alignas(sizeof(T) * kElements < 16 ? sizeof(T) * kElements : 16) Packet {
     }
   }
 
+  // A 16-bit add gives the same bits as a float32 one whose result is rounded.
+  NORMD_DEVICE void Add(const Packet& other) {
+    using Word =
+        std::conditional_t<sizeof(T) == 4, float,
+                           std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>>;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const Word sum =
+          reinterpret_cast<const Word&>(word[i]) + reinterpret_cast<const Word&>(other.word[i]);
+      word[i] = reinterpret_cast<const uint32_t&>(sum);
+    }
+  }
+
   NORMD_DEVICE static Packet Pack(const float (&values)[kElements]) {
     Packet packet;
 #pragma unroll

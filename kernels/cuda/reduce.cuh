@@ -68,8 +68,9 @@ struct alignas(16) Moments {
   }
 
   // What goes under the root: the variance, or for RMS the mean square.
-  NORMD_DEVICE float Spread(const Operation& op) const {
-    const float variance = FastMath::PositivePart(squares) * (op.share * (1 / kSquareScale));
+  NORMD_DEVICE float Spread(const Operation& op) const { return Spread(op, op.share); }
+  NORMD_DEVICE float Spread(const Operation& op, float share) const {
+    const float variance = FastMath::PositivePart(squares) * (share * (1 / kSquareScale));
     return op.centered ? variance : fmaf(mean, mean, variance);
   }
 

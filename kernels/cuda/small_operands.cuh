@@ -63,6 +63,10 @@ class Pending {
   double double_ = 0;
 };
 
+NORMD_DEVICE float ScaleFrom(const Operation& op, const Pending& scale) {
+  return scale.Get(op.scale, 1.0F) + op.scale_offset;
+}
+
 // The loads of what is known of a channel before x is read.
 struct PendingChannel {
   Pending scale, bias, mean, spread;

@@ -3,6 +3,7 @@
 #ifndef KERNELS_GENERAL_FORMULAS_H_
 #define KERNELS_GENERAL_FORMULAS_H_
 
+#include <bit>
 #include <cmath>
 
 #include "normd/kernels/types.h"
@@ -30,6 +31,15 @@ NORMD_HOST_DEVICE Partial MergeMoments(const Partial& a, const Partial& b) {
 
 NORMD_HOST_DEVICE Partial MergeSums(const Partial& a, const Partial& b) {
   return {a.count + b.count, a.first + b.first, a.second + b.second};
+}
+
+// Rounds toward 0 and marks any loss in the last bit, so that rounding the result to 16 bits gives
+// what rounding `value` itself would.
+NORMD_HOST_DEVICE float RoundToOdd(double value) {
+  const auto narrow = static_cast<float>(value);
+  if (!std::isfinite(narrow) || narrow == value) return narrow;
+  const uint32_t toward_zero = std::abs(narrow) > std::abs(value) ? 1 : 0;
+  return std::bit_cast<float>((std::bit_cast<uint32_t>(narrow) - toward_zero) | 1U);
 }
 
 // An overflowed variance must give NaN: its inverse of 0 would turn into

@@ -39,7 +39,8 @@ Reduction ReduceTo(const Form& form, int operand, Width width) {
 
 int64_t CountPartials(const Program& program) {
   int64_t most = 0;
-  for (const Reduction* r : {&program.statistics, &program.parameters, &program.bias}) {
+  for (const Reduction* r :
+       {&program.statistics, &program.parameters, &program.bias, &program.addend}) {
     most = std::max(most, r->outputs * r->chunks);
   }
   return most;
@@ -71,6 +72,11 @@ Program MakeProgram(const Form& form, Width width) {
   if (form.has(kDbias)) program.bias = ReduceTo(form, kDbias, width);
   program.sums_bias_apart =
       form.has(kDbias) && program.bias.kept_axes != program.parameters.kept_axes;
+  if (form.has(kDaddend)) {
+    const Reduction addend = ReduceTo(form, kDaddend, width);
+    program.sums_addend = addend.summed_axes != 0;
+    if (program.sums_addend) program.addend = addend;
+  }
 
   add(Step::kReduceMoments, form.settings.source == Source::kData);
   add(Step::kCombineMoments, true);
@@ -82,6 +88,8 @@ Program MakeProgram(const Form& form, Width width) {
   add(Step::kCombineParameters, parameters);
   add(Step::kReduceBias, program.sums_bias_apart);
   add(Step::kCombineBias, program.sums_bias_apart);
+  add(Step::kReduceAddend, program.sums_addend);
+  add(Step::kCombineAddend, program.sums_addend);
   return program;
 }
 

@@ -25,8 +25,11 @@ enum class Step : uint8_t {
   // Only for a dbias whose shape differs from that of dscale.
   kReduceBias,
   kCombineBias,
+  // Only for a daddend that broadcasts.
+  kReduceAddend,
+  kCombineAddend,
 };
-inline constexpr int kMostSteps = 10;
+inline constexpr int kMostSteps = 12;
 
 // Sums over some axes, once for each position on the others.
 struct Reduction {
@@ -50,9 +53,11 @@ struct Program {
   Step steps[kMostSteps];  // In the order in which they run.
   int step_count;
   bool sums_bias_apart;  // Whether dbias has steps of its own.
+  bool sums_addend;      // Likewise for daddend.
   Reduction statistics;
   Reduction parameters;
   Reduction bias;
+  Reduction addend;
 
   // Set by Bind.
   void* data[kNumOperands];
@@ -62,13 +67,15 @@ struct Program {
 
   NORMD_HOST_DEVICE const Reduction& reduction(Step step) const {
     if (step == Step::kReduceBias || step == Step::kCombineBias) return bias;
+    if (step == Step::kReduceAddend || step == Step::kCombineAddend) return addend;
     return step == Step::kReduceParameters || step == Step::kCombineParameters ? parameters
                                                                                : statistics;
   }
 
   NORMD_HOST_DEVICE static bool Reduces(Step step) {
     return step == Step::kReduceMoments || step == Step::kReduceGradients ||
-           step == Step::kReduceParameters || step == Step::kReduceBias;
+           step == Step::kReduceParameters || step == Step::kReduceBias ||
+           step == Step::kReduceAddend;
   }
 
   NORMD_HOST_DEVICE int64_t items(Step step) const {

@@ -16,6 +16,7 @@ namespace normd::internal {
 //   double Sum(double);  // Over the lanes; every lane gets the same result.
 //   static double Load(const void*, DType, int64_t offset);
 //   static void Store(void*, DType, int64_t offset, double);
+//   static float RoundTo16Bits(DType, float);
 template <typename Team>
 class Stepper {
  public:
@@ -35,6 +36,7 @@ class Stepper {
       case Step::kReduceGradients:
       case Step::kReduceParameters:
       case Step::kReduceBias:
+      case Step::kReduceAddend:
         return ReduceGradients(step, item);
       default:
         return CombineGradients(step, item);
@@ -44,7 +46,7 @@ class Stepper {
  private:
   // Indexed by constants only, so the compiler keeps just the ones in use.
   struct Place {
-    int64_t offset[kNumOperands + 1];
+    int64_t offset[kNumStrides];
   };
 
   struct Chunk {
@@ -81,8 +83,16 @@ class Stepper {
     return place;
   }
 
+  // As Move, for x and all that says what its elements are. Most calls have none of the rest.
+  template <int... kOthers>
+  NORMD_HOST_DEVICE Place MoveX(Place place, uint32_t axes, int64_t index) const {
+    if (form_.has(kAddend) || form_.has(kLengths) || form_.has(kDsum))
+      place = Move<kAddend, kDsum, kLengths, kPosition>(place, axes, index);
+    return Move<kX, kOthers...>(place, axes, index);
+  }
+
   NORMD_HOST_DEVICE Place MoveInputs(Place place, uint32_t axes, int64_t index) const {
-    return Move<kX, kDy, kResidual, kScale, kBias, kStatisticId>(place, axes, index);
+    return MoveX<kDy, kResidual, kScale, kBias, kStatisticId>(place, axes, index);
   }
 
   NORMD_HOST_DEVICE Place MoveRunning(uint32_t axes, int64_t index) const {
@@ -100,8 +110,41 @@ class Stepper {
     Team::Store(program_.data[operand], form_.dtype[operand], place.offset[operand], value);
   }
 
+  NORMD_HOST_DEVICE int64_t Length(int64_t sample) const {
+    return static_cast<const int64_t*>(program_.data[kLengths])[sample];
+  }
+
+  NORMD_HOST_DEVICE bool IsPadding(const Place& place) const {
+    return form_.has(kLengths) &&
+           place.offset[kPosition] >= form_.padding.Positions(Length(place.offset[kLengths]));
+  }
+
+  NORMD_HOST_DEVICE bool HasBadLength(const Place& place) const {
+    return form_.has(kLengths) && !form_.padding.Allows(Length(place.offset[kLengths]));
+  }
+
+  // Gives x + addend, rounded to the type of x.
   NORMD_HOST_DEVICE double LoadX(const Place& place) const {
-    return Load(kX, place) * settings_.x_quant_scale;
+    if (HasBadLength(place)) return NAN;
+    const double x = Load(kX, place) * settings_.x_quant_scale;
+    if (!form_.has(kAddend)) return x;
+    const DType dtype = form_.dtype[kX];
+    const double sum = x + Load(kAddend, place);
+    if (dtype == DType::kFloat64) return sum;
+    if (dtype == DType::kFloat32) return static_cast<float>(sum);
+    const bool wide = form_.dtype[kAddend] == DType::kFloat64;
+    return Team::RoundTo16Bits(dtype, wide ? RoundToOdd(sum) : static_cast<float>(sum));
+  }
+
+  // The elements of a statistic that are not padding. Every lane must call it.
+  NORMD_HOST_DEVICE double RealCount(int64_t id) const {
+    const Padding& padding = form_.padding;
+    const int64_t first = Move<kLengths>({}, program_.statistics.kept_axes, id).offset[kLengths];
+    int64_t steps = 0;
+    for (int64_t n = team_.lane; n < (padding.spans_samples ? padding.samples : 1);
+         n += team_.lanes)
+      steps += padding.Steps(Length(first + n));
+    return team_.Sum(static_cast<double>(steps * padding.count_per_step));
   }
 
   NORMD_HOST_DEVICE Partial* Shard(Operand operand) const {
@@ -117,35 +160,53 @@ class Stepper {
             program_.partials + output * r.chunks + chunk};
   }
 
+  // The value of the first lane that has one.
+  NORMD_HOST_DEVICE double FirstAmongLanes(bool has, double value) const {
+    const uint64_t own = uint64_t{1} << team_.lane;
+    const auto all = static_cast<uint64_t>(team_.Sum(has ? static_cast<double>(own) : 0));
+    return team_.Sum(has && (all & (own - 1)) == 0 ? value : 0);
+  }
+
   // Two passes, about a value of the data, so that constants come out exact.
   NORMD_HOST_DEVICE void ReduceMoments(int64_t item) const {
     const Reduction& r = program_.statistics;
     const Chunk chunk = FindChunk(r, item);
     Partial result{static_cast<double>(chunk.end - chunk.begin), 0, 0};
-    if (result.count > 0) {
-      const Place base = Move<kX>({}, r.kept_axes, chunk.output);
-      const double pivot = LoadX(Move<kX>(base, r.summed_axes, chunk.begin));
-      double sum = 0;
+    const Place base = result.count > 0 ? MoveX({}, r.kept_axes, chunk.output) : Place{};
+    const auto for_each_x = [&](const auto& visit) {
       for (int64_t i = chunk.begin + team_.lane; i < chunk.end; i += team_.lanes) {
-        sum += LoadX(Move<kX>(base, r.summed_axes, i)) - pivot;
+        const Place place = MoveX(base, r.summed_axes, i);
+        if (!IsPadding(place)) visit(LoadX(place));
       }
+    };
+    double pivot = 0;
+    if (form_.has(kLengths)) {
+      double count = 0;
+      for_each_x([&](double x) { pivot = ++count == 1 ? x : pivot; });
+      pivot = FirstAmongLanes(count > 0, pivot);
+      result.count = team_.Sum(count);
+    } else if (result.count > 0) {
+      pivot = LoadX(MoveX(base, r.summed_axes, chunk.begin));
+    }
+    if (result.count > 0) {
+      double sum = 0;
+      for_each_x([&](double x) { sum += x - pivot; });
       result.first = pivot + team_.Sum(sum) / result.count;
       double squares = 0;
-      for (int64_t i = chunk.begin + team_.lane; i < chunk.end; i += team_.lanes) {
-        const double gap = LoadX(Move<kX>(base, r.summed_axes, i)) - result.first;
-        squares += gap * gap;
-      }
+      for_each_x([&](double x) { squares += (x - result.first) * (x - result.first); });
       result.second = team_.Sum(squares);
     }
     if (team_.lane == 0) *chunk.result = result;
   }
 
-  // Only the last chunks of a statistic can be empty.
   NORMD_HOST_DEVICE Partial MergeChunks(int64_t id) const {
     const int64_t chunks = program_.statistics.chunks;
     const Partial* partials = program_.partials + id * chunks;
-    if (chunks == 1 || partials[0].count == 0) return partials[0];
-    const double pivot = partials[0].first;
+    if (chunks == 1) return partials[0];
+    int64_t first = 0;
+    while (first < chunks && partials[first].count == 0) ++first;
+    if (first == chunks) return {};
+    const double pivot = partials[first].first;
     double count = 0;
     double sum = 0;
     for (int64_t i = team_.lane; i < chunks; i += team_.lanes) {
@@ -215,24 +276,39 @@ class Stepper {
     for (int64_t n = team_.lane; n < samples; n += team_.lanes) {
       const Place sample =
           Move<kStatisticId>(place, r.summed_axes & program_.statistics.kept_axes, n);
-      sum = MergeSums(sum, program_.totals[sample.offset[kStatisticId]]);
+      // A sample with no elements stays out of the average.
+      const Partial& total = program_.totals[sample.offset[kStatisticId]];
+      if (total.count > 0) sum = MergeSums(sum, {1, total.first, total.second});
     }
     sum = {team_.Sum(sum.count), team_.Sum(sum.first), team_.Sum(sum.second)};
     if (team_.lane != 0) return;
-    const auto divisor = static_cast<double>(samples);
-    UpdateRunning(place, sum.count > 0, sum.first / divisor, sum.second / divisor);
+    UpdateRunning(place, sum.count > 0, sum.first / sum.count, sum.second / sum.count);
   }
 
   NORMD_HOST_DEVICE Element Normalize(const Place& place) const {
     const Statistic statistic = program_.statistic[place.offset[kStatisticId]];
     const double x_hat = (LoadX(place) - statistic.mean) * statistic.inv_variance;
-    const double scale = Load(kScale, place, 1);
+    const double scale = Load(kScale, place, 1) + settings_.scale_offset;
     return {x_hat, statistic.inv_variance, scale,
             x_hat * scale + Load(kBias, place) + Load(kResidual, place)};
   }
 
   NORMD_HOST_DEVICE double Gradient(const Place& place, const Element& element) const {
+    if (HasBadLength(place)) return NAN;
     return ActivationGradient(settings_.activation, settings_.alpha, element.z, Load(kDy, place));
+  }
+
+  // Gives dx, from the gradient at the activation's input.
+  NORMD_HOST_DEVICE double InputGradient(const Place& place, const Element& element,
+                                         double gradient) const {
+    double dx = gradient * element.scale;
+    if (!settings_.frozen) {
+      const Partial sums = (form_.has(kGlobalSums) ? Shard(kGlobalSums)
+                                                   : program_.totals)[place.offset[kStatisticId]];
+      const double pull = (settings_.centered ? sums.first : 0) + element.x_hat * sums.second;
+      dx -= pull / sums.count * (settings_.uniform_scale ? element.scale : 1);
+    }
+    return dx * element.inv_variance + Load(kDsum, place);
   }
 
   NORMD_HOST_DEVICE void ReduceGradients(Step step, int64_t item) const {
@@ -244,9 +320,10 @@ class Stepper {
     double moment = 0;
     for (int64_t i = chunk.begin + team_.lane; i < chunk.end; i += team_.lanes) {
       const Place place = MoveInputs(base, r.summed_axes, i);
+      if (IsPadding(place)) continue;
       const Element element = Normalize(place);
       const double gradient = Gradient(place, element) * (weighted ? element.scale : 1);
-      sum += gradient;
+      sum += step == Step::kReduceAddend ? InputGradient(place, element, gradient) : gradient;
       moment += gradient * element.x_hat;
     }
     const Partial result{static_cast<double>(chunk.end - chunk.begin), team_.Sum(sum),
@@ -261,36 +338,36 @@ class Stepper {
       sums = MergeSums(sums, program_.partials[output * r.chunks + i]);
     }
     sums = {static_cast<double>(r.terms), team_.Sum(sums.first), team_.Sum(sums.second)};
+    if (step == Step::kCombineGradients && form_.has(kLengths)) sums.count = RealCount(output);
     if (team_.lane != 0) return;
     if (step == Step::kCombineGradients) {
       (form_.has(kShardOut) ? Shard(kShardOut) : program_.totals)[output] = sums;
       return;
     }
-    const Place place = Move<kDscale, kDbias>({}, r.kept_axes, output);
+    const Place place = Move<kDscale, kDbias, kDaddend>({}, r.kept_axes, output);
+    if (step == Step::kCombineAddend) return Store(kDaddend, place, sums.first);
     if (step == Step::kCombineParameters) Store(kDscale, place, sums.second);
     if (step == Step::kCombineBias || !program_.sums_bias_apart) Store(kDbias, place, sums.first);
   }
 
   NORMD_HOST_DEVICE void Apply(int64_t index) const {
     const Place place =
-        Move<kX, kDy, kResidual, kScale, kBias, kStatisticId, kY, kDx, kDresidual>({}, ~0U, index);
+        MoveX<kDy, kResidual, kScale, kBias, kStatisticId, kY, kDx, kDresidual>({}, ~0U, index);
+    const bool real = !IsPadding(place);
     const Element element = Normalize(place);
     if (!form_.backward()) {
-      const double y = Activate(settings_.activation, settings_.alpha, element.z);
+      const double y = real ? Activate(settings_.activation, settings_.alpha, element.z) : 0;
       Store(kY, place, settings_.out_quant_scale == 1 ? y : y / settings_.out_quant_scale);
+      if (form_.has(kSum)) Store(kSum, Move<kSum>({}, ~0U, index), real ? LoadX(place) : 0);
       return;
     }
-    const double gradient = Gradient(place, element);
+    const double gradient = real ? Gradient(place, element) : 0;
     Store(kDresidual, place, gradient);
-    if (!form_.has(kDx)) return;
-    double dx = gradient * element.scale;
-    if (!settings_.frozen) {
-      const Partial sums = (form_.has(kGlobalSums) ? Shard(kGlobalSums)
-                                                   : program_.totals)[place.offset[kStatisticId]];
-      const double pull = (settings_.centered ? sums.first : 0) + element.x_hat * sums.second;
-      dx -= pull / sums.count * (settings_.uniform_scale ? element.scale : 1);
-    }
-    Store(kDx, place, dx * element.inv_variance);
+    if (!form_.finds_dx()) return;
+    const double dx = real ? InputGradient(place, element, gradient) : 0;
+    Store(kDx, place, dx);
+    if (form_.has(kDaddend) && !program_.sums_addend)
+      Store(kDaddend, Move<kDaddend>({}, ~0U, index), dx);
   }
 
   const Program& program_;

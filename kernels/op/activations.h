@@ -3,12 +3,15 @@
 // Value(z) is the activation of z, and Gradient(z, dy) is the gradient at its input z. Both are
 // written so that NaN passes through. `Math` supplies the arithmetic of a back end, as ExactMath
 // below does for the general path. kOnlySelects says that the gradient is always dy or 0, and so
-// is exact in any type.
+// is exact in any type. kInstructions counts what a GPU thread spends on a value and on a gradient,
+// beyond what it would on ReLU.
 
 #ifndef KERNELS_OP_ACTIVATIONS_H_
 #define KERNELS_OP_ACTIVATIONS_H_
 
 #include <cmath>
+#include <initializer_list>
+#include <type_traits>
 
 #include "normd/kernels/types.h"
 
@@ -23,8 +26,14 @@ struct ExactMath {
   NORMD_HOST_DEVICE static double PositivePart(double x) { return x < 0 ? 0 : x; }
 };
 
+struct Instructions {
+  int value;
+  int gradient;
+};
+
 struct Identity {
   static constexpr const char* kName = "none";
+  static constexpr Instructions kInstructions = {};
   static constexpr bool kOnlySelects = true;
 
   template <typename Math, typename Real>
@@ -39,6 +48,7 @@ struct Identity {
 
 struct Relu {
   static constexpr const char* kName = "relu";
+  static constexpr Instructions kInstructions = {};
   static constexpr bool kOnlySelects = true;
 
   template <typename Math, typename Real>
@@ -53,6 +63,7 @@ struct Relu {
 
 struct LeakyRelu {
   static constexpr const char* kName = "leaky_relu";
+  static constexpr Instructions kInstructions = {};
   static constexpr bool kOnlySelects = false;
 
   template <typename Math, typename Real>
@@ -67,6 +78,7 @@ struct LeakyRelu {
 
 struct Silu {
   static constexpr const char* kName = "silu";
+  static constexpr Instructions kInstructions = {3, 9};
   static constexpr bool kOnlySelects = false;
 
   template <typename Math, typename Real>
@@ -85,6 +97,75 @@ struct Silu {
   }
 };
 
+// z times the normal distribution's probability of lying below z.
+struct Gelu {
+  static constexpr const char* kName = "gelu";
+  static constexpr Instructions kInstructions = {18, 21};
+  static constexpr bool kOnlySelects = false;
+
+  template <typename Math, typename Real>
+  NORMD_HOST_DEVICE static Real Value(Math, Real z, Real /*alpha*/) {
+    return z * Probability<Math>(z, Density<Math>(z));
+  }
+  template <typename Math, typename Real>
+  NORMD_HOST_DEVICE static Real Gradient(Math, Real z, Real dy, Real /*alpha*/) {
+    const Real density = Density<Math>(z);
+    return dy * (Probability<Math>(z, density) + z * density);
+  }
+
+ private:
+  // A fast Exp may stop short of 0, and a huge z would magnify what is left.
+  template <typename Math, typename Real>
+  NORMD_HOST_DEVICE static Real Density(Real z) {
+    const Real density = static_cast<Real>(0.3989422804014327) * Math::Exp(z * z / -2);
+    return std::abs(z) < 40 ? density : 0;
+  }
+
+  template <typename Math, typename Real>
+  NORMD_HOST_DEVICE static Real Probability(Real z, Real density) {
+    if constexpr (std::is_same_v<Real, double>) {
+      return std::erfc(z * -0.7071067811865476) / 2;
+    } else {
+      // This is formula 26.2.17 of Abramowitz and Stegun, which is right to within 7.5e-8.
+      const Real t = Math::Divide(1, 1 + 0.2316419F * std::abs(z));
+      Real series = 1.330274429F;
+      for (const Real term : {-1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F})
+        series = Math::kFuses ? std::fma(series, t, term) : series * t + term;
+      const Real tail = density * t * series;
+      return z < 0 ? tail : 1 - tail;
+    }
+  }
+};
+
+// The usual approximation of GELU by tanh, written as a sigmoid.
+struct GeluTanh {
+  static constexpr const char* kName = "gelu_tanh";
+  static constexpr Instructions kInstructions = {10, 19};
+  static constexpr bool kOnlySelects = false;
+
+  template <typename Math, typename Real>
+  NORMD_HOST_DEVICE static Real Value(Math, Real z, Real /*alpha*/) {
+    return z * Gate<Math>(z);
+  }
+  template <typename Math, typename Real>
+  NORMD_HOST_DEVICE static Real Gradient(Math, Real z, Real dy, Real /*alpha*/) {
+    const Real gate = Gate<Math>(z);
+    // Far out the gate is flat, and the square of z could overflow.
+    const Real slope = static_cast<Real>(kLinear) + static_cast<Real>(3 * kCubic) * z * z;
+    return dy * (gate + z * (gate * (1 - gate)) * (std::abs(z) < 40 ? slope : 0));
+  }
+
+ private:
+  static constexpr double kLinear = 1.5957691216057308;  // Twice the root of 2 / pi.
+  static constexpr double kCubic = 0.044715 * kLinear;
+
+  template <typename Math, typename Real>
+  NORMD_HOST_DEVICE static Real Gate(Real z) {
+    const Real cubic = z * (static_cast<Real>(kLinear) + static_cast<Real>(kCubic) * z * z);
+    return Math::Divide(1, 1 + Math::Exp(-cubic));
+  }
+};
+
 // Calls body(function) with the definition of `activation`. Loops go inside `body`, so that the
 // choice is made once for many elements.
 #pragma GCC diagnostic push
@@ -100,6 +181,10 @@ NORMD_HOST_DEVICE void WithActivation(Activation activation, const Body& body) {
       return body(LeakyRelu());
     case Activation::kSilu:
       return body(Silu());
+    case Activation::kGelu:
+      return body(Gelu());
+    case Activation::kGeluTanh:
+      return body(GeluTanh());
   }
 }
 #pragma GCC diagnostic pop

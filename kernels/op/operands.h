@@ -75,6 +75,7 @@ constexpr std::array<OperandInfo, kNumOperands> DescribeOperands() {
   constexpr EnumSet<Pass> kNormalizing = kForward | kGradients;
 
   constexpr EnumSet<Kind> kBatch = {Kind::kBatch};
+  constexpr EnumSet<Kind> kSpatial = {Kind::kBatch, Kind::kGroup, Kind::kInstance};
   constexpr EnumSet<Kind> kTracking = {Kind::kBatch, Kind::kBatchPerActivation, Kind::kInstance};
   constexpr EnumSet<Kind> kCentered = kTracking | EnumSet<Kind>{Kind::kGroup, Kind::kLayer};
   constexpr EnumSet<Kind> kAll = kCentered | EnumSet<Kind>{Kind::kRms};
@@ -102,6 +103,11 @@ constexpr std::array<OperandInfo, kNumOperands> DescribeOperands() {
     {kRunningMeanOut,      "running_mean",       kOutput,   Shape::kRunning,   kForward,               kTracking},
     {kRunningVarianceOut,  "running_variance",   kOutput,   Shape::kRunning,   kForward,               kTracking},
     {kShardOut,            "shard",              kOutput,   Shape::kShard,     kShards,                kBatch},
+    {kAddend,              "addend",             kOptional, Shape::kBroadcast, kNormalizing | kShards, kAll},
+    {kDsum,                "dsum",               kOptional, Shape::kLikeX,     kBackward,              kAll},
+    {kLengths,             "lengths",            kOptional, Shape::kSample,    kNormalizing | kShards, kSpatial},
+    {kSum,                 "sum",                kOutput,   Shape::kLikeX,     kForward,               kAll},
+    {kDaddend,             "daddend",            kOutput,   Shape::kBroadcast, kBackward,              kAll},
   }};
   // clang-format on
 }
@@ -110,7 +116,7 @@ inline constexpr std::array<OperandInfo, kNumOperands> kOperandTable = DescribeO
 
 // Each input that has a gradient, and that gradient.
 inline constexpr std::pair<Operand, Operand> kGradientPairs[] = {
-    {kX, kDx}, {kResidual, kDresidual}, {kScale, kDscale}, {kBias, kDbias}};
+    {kX, kDx}, {kResidual, kDresidual}, {kScale, kDscale}, {kBias, kDbias}, {kAddend, kDaddend}};
 
 // The table by number, so that the order of its rows does not matter.
 inline constexpr auto kOperandsByNumber = [] {
@@ -133,6 +139,11 @@ constexpr OperandSet OperandsWhere(Predicate holds) {
 constexpr OperandSet OperandsOf(OperandShape shape) {
   return OperandsWhere([=](const OperandInfo& info) { return info.shape == shape; });
 }
+
+// The addend and its gradient.
+inline constexpr OperandSet kBroadcastSet = OperandsOf(OperandShape::kBroadcast);
+// The operands that can have a value for each element of x.
+inline constexpr OperandSet kElementwiseSet = OperandsOf(OperandShape::kLikeX) | kBroadcastSet;
 
 inline constexpr OperandSet kOutputSet =
     OperandsWhere([](const OperandInfo& info) { return info.role == Role::kOutput; });

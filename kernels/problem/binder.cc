@@ -80,6 +80,7 @@ class Binder {
       form_.dtype[operand] = specs_[operand].dtype;
       NORMD_RETURN_IF_ERROR(Bind(operand));
     }
+    if (form_.has(kLengths)) DescribePadding();
     if (kind_ == Kind::kGroup) SplitChannelsIntoGroups();
     return absl::OkStatus();
   }
@@ -149,6 +150,7 @@ class Binder {
     out.dtype = spec_.norm.output_dtype.value_or(x_.dtype);
     out.quant_scale = spec_.norm.output_quant_scale.value_or(0);
     specs_[kY] = specs_[kDx] = specs_[kDresidual] = out;
+    specs_[kSum] = {x_.dtype, out.shape, out.strides};
 
     const DType dtype = x_.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
     // A gradient takes the shape of its parameter, or else of the other one.
@@ -158,6 +160,8 @@ class Binder {
     };
     specs_[kDscale] = {dtype, gradient_shape(kScale, kBias)};
     specs_[kDbias] = {dtype, gradient_shape(kBias, kScale)};
+    const Dims& addend_shape = specs_[kAddend].shape;
+    specs_[kDaddend] = {dtype, addend_shape, addend_shape == x_.shape ? out.strides : Dims{}};
     specs_[kSavedMeanOut] = specs_[kSavedInvVarianceOut] = {dtype, statistic_shape_};
     for (const auto& [old, updated] : {std::pair(kRunningMean, kRunningMeanOut),
                                        std::pair(kRunningVariance, kRunningVarianceOut)}) {
@@ -192,11 +196,48 @@ class Binder {
                           IsRowMajor(tensor.shape, tensor.EffectiveStrides()),
                       operand, specs_[kShardOut].shape,
                       "dense float64 with a row for each channel: ");
+      case OperandShape::kBroadcast:
+        return Expect(std::ssize(tensor.shape) == rank_ && Broadcast(operand, AllAxes(), x_.shape),
+                      operand, x_.shape, "the rank of x, and on each axis 1 or the extent in ");
+      case OperandShape::kSample:
+        return BindLengths();
       case OperandShape::kLikeX:
         break;
     }
     return Expect(tensor.shape == x_.shape && Broadcast(operand, AllAxes(), x_.shape), operand,
                   x_.shape, "the shape of x, ");
+  }
+
+  absl::Status BindLengths() {
+    const TensorSpec& lengths = specs_[kLengths];
+    if (rank_ < 3) {
+      return Invalid("lengths was sent, and x has shape ", ToString(x_.shape),
+                     "; expected a spatial axis besides N and C");
+    }
+    if (lengths.shape != Dims{x_.shape[0]}) {
+      return Invalid("lengths has shape ", ToString(lengths.shape),
+                     "; expected one length for each ", "of the ", x_.shape[0], " samples of x");
+    }
+    if (!IsRowMajor(lengths.shape, lengths.EffectiveStrides()))
+      return Invalid("lengths.strides is ", ToString(lengths.strides), "; expected [1]");
+    form_.axes[0].stride[kLengths] = 1;
+    return absl::OkStatus();
+  }
+
+  void DescribePadding() {
+    const int first = channel_ == 1 ? 2 : 1;
+    int64_t positions = 1;
+    for (int i = first + rank_ - 3; i > first; --i) {
+      form_.axes[i].stride[kPosition] = positions;
+      positions *= x_.shape[i];
+    }
+    form_.axes[first].stride[kPosition] = positions;
+    const int64_t channels = kind_ == Kind::kGroup ? x_.shape[channel_] / spec_.norm.groups : 1;
+    form_.padding = {.samples = x_.shape[0],
+                     .extent = x_.shape[first],
+                     .positions_per_step = positions,
+                     .count_per_step = positions * channels,
+                     .spans_samples = kind_ == Kind::kBatch};
   }
 
   absl::Status BindRunning(Operand operand) {

@@ -1,6 +1,7 @@
 #include "kernels/problem/checks.h"
 
 #include <cmath>
+#include <limits>
 
 #include "kernels/op/operands.h"
 #include "normd/kernels/status.h"
@@ -36,6 +37,10 @@ absl::Status CheckDescriptor(const Descriptor& norm) {
   if (norm.biased_running_variance && !KeepsRunningStatistics(norm.kind)) {
     return Invalid("norm.biased_running_variance is true; expected false, because ", kind,
                    " norm has no running statistics");
+  }
+  if (!(std::abs(norm.scale_offset) <= std::numeric_limits<float>::max())) {
+    return Invalid("norm.scale_offset is ", norm.scale_offset,
+                   "; expected a number that is finite in float32");
   }
   if (const auto& alpha = norm.activation_alpha) {
     if (norm.activation != Activation::kLeakyRelu) {
@@ -103,6 +108,10 @@ absl::StatusOr<OperandSet> CheckInputs(const ProblemSpec& spec) {
     if (!info.kinds.has(spec.norm.kind)) {
       return Invalid(info.name, " was sent; ", Name(spec.norm.kind), " norm does not use it");
     }
+    if ((input->dtype == DType::kInt64) != (operand == kLengths)) {
+      return Invalid(info.name, ".dtype is ", Name(input->dtype), "; expected ",
+                     operand == kLengths ? "int64" : "a float type");
+    }
     if (input->dtype == DType::kInt8 && operand != kX) {
       return Invalid(info.name, ".dtype is int8; expected a float type");
     }
@@ -112,6 +121,13 @@ absl::StatusOr<OperandSet> CheckInputs(const ProblemSpec& spec) {
     }
     NORMD_RETURN_IF_ERROR(input->Validate(info.name));
     sent.insert(operand);
+  }
+  if (const auto& x = spec.inputs[kX]; x && x->dtype == DType::kInt8 && sent.has(kAddend))
+    return Invalid("addend was sent with an int8 x; expected an x of a float type");
+  // ComputeMoments is sent the descriptor of the Forward that follows it.
+  if (spec.norm.scale_offset != 0 && !sent.has(kScale) && InfoOf(kScale).passes.has(spec.pass)) {
+    return Invalid("norm.scale_offset is ", spec.norm.scale_offset,
+                   " and scale is missing; expected a scale to add it to");
   }
   NORMD_RETURN_IF_ERROR(CheckStatistics(spec, sent));
   return sent;
@@ -123,7 +139,13 @@ absl::StatusOr<OperandSet> ChooseOutputs(const ProblemSpec& spec, OperandSet sen
                         });
   if (!sent.has_any(kRunningIn) || spec.norm.mode != Mode::kTraining)
     possible -= OperandsOf(OperandShape::kRunning);
+  const auto& x = spec.inputs[kX];
+  const auto& addend = spec.inputs[kAddend];
+  if (!addend) possible -= {kSum, kDaddend};
   if (spec.outputs.empty()) {
+    possible -= {kSum};
+    // Such a daddend would repeat dx.
+    if (x && addend && addend->shape == x->shape) possible -= {kDaddend};
     // A gradient comes by default only if its input was sent.
     for (const auto& [input, gradient] : kGradientPairs) {
       if (!sent.has(input)) possible -= {gradient};
@@ -148,6 +170,8 @@ absl::StatusOr<OperandSet> ChooseOutputs(const ProblemSpec& spec, OperandSet sen
 absl::Status CheckOutputType(const ProblemSpec& spec, DType x_dtype, OperandSet outputs) {
   const DType dtype = spec.norm.output_dtype.value_or(x_dtype);
   const auto& scale = spec.norm.output_quant_scale;
+  if (dtype == DType::kInt64)
+    return Invalid("norm.output_dtype is int64; expected a float type or int8");
   if (dtype != DType::kInt8) {
     if (!scale) return absl::OkStatus();
     return Invalid("norm.output_quant_scale is ", *scale,

@@ -5,9 +5,10 @@ namespace {
 
 bool CanMerge(const Axis& outer, const Axis& inner) {
   if (outer.reduced != inner.reduced || outer.extent == 0 || inner.extent == 0) return false;
-  return std::ranges::all_of(AllOperands(), [&](Operand operand) {
+  const auto steps_over = [&](int operand) {
     return outer.stride[operand] == inner.stride[operand] * inner.extent;
-  });
+  };
+  return steps_over(kPosition) && std::ranges::all_of(AllOperands(), steps_over);
 }
 
 }  // namespace

@@ -38,6 +38,11 @@ struct Dense {
   int64_t depth = 1;
   int64_t length = 1;
   SmallAxes axes;
+  // The addend and its gradient vary only as parameters do, and are handled like them.
+  bool small_addend = false;
+  // Under kLengths the samples lie one after another, and each has this many lines. A line is a run
+  // of all of one channel's positions or, if `length` is 1, a row of one position's channels.
+  int64_t lines_per_sample = 0;
 
   int64_t channels() const { return groups * depth; }
 };
@@ -78,7 +83,7 @@ Layouts FindLayouts(const Form& form);
 // Whether float32 arithmetic can meet the error bound, as every tuned path needs.
 bool SuitsFloat32(const Form& form);
 
-// The tensors of the shape of x that the problem reads or writes.
+// The tensors that the problem reads or writes for each element of x, unless its addend is small.
 OperandSet MovedTensors(const Form& form);
 
 bool VariesParameters(const Axis& axis);

@@ -24,6 +24,7 @@ void Configure(const ProblemSpec& spec, const TensorSpec& x, Form& form) {
   settings.epsilon = norm.epsilon;
   settings.momentum = norm.momentum;
   settings.alpha = norm.activation_alpha.value_or(0.01);
+  settings.scale_offset = norm.scale_offset;
   settings.x_quant_scale = x.dtype == DType::kInt8 ? x.quant_scale : 1;
   settings.out_quant_scale = norm.output_quant_scale.value_or(1);
   settings.pass = spec.pass;
@@ -76,6 +77,15 @@ Problem Problem::WithMomentum(double momentum) const {
   Problem changed = *this;
   changed.form_.settings.momentum = momentum;
   return changed;
+}
+
+absl::Status Problem::CheckLengths(std::span<const int64_t> lengths) const {
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    if (form_.padding.Allows(lengths[i])) continue;
+    return Invalid("lengths[", i, "] is ", lengths[i], "; expected 0 to ", form_.padding.extent,
+                   ", the extent of the first spatial axis of x");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Problem::CheckBuffers(const Buffers& buffers) const {

@@ -14,7 +14,10 @@ namespace {
 bool Spans(Operand operand, const Axis& axis) {
   switch (ShapeOf(operand)) {
     case OperandShape::kLikeX:
+    case OperandShape::kBroadcast:
       return true;
+    case OperandShape::kSample:
+      return axis.stride[operand] != 0;
     case OperandShape::kParameter:
       return VariesParameters(axis);
     case OperandShape::kStatistic:
@@ -93,10 +96,20 @@ Form InMemoryOrderOf(Form form, Operand operand) {
 Form KeptAxesFirst(Form form, bool parameters_innermost) {
   const auto key = [&](const Axis& axis) {
     int64_t small_stride = 0;
-    for (const Operand operand : OperandSet(form.present) - OperandsOf(OperandShape::kLikeX))
+    for (const Operand operand : OperandSet(form.present) - kElementwiseSet)
       small_stride = std::max(small_stride, axis.stride[operand]);
     const bool outward = VariesParameters(axis) != (axis.reduced && parameters_innermost);
     return std::tuple(!axis.reduced, outward, small_stride);
+  };
+  SortAxes(form, [&](const Axis& a, const Axis& b) { return key(a) > key(b); });
+  return form;
+}
+
+// Puts the samples outermost and their positions innermost, as padded tensors need.
+Form SamplesFirst(Form form) {
+  const auto key = [](const Axis& axis) {
+    const int64_t position = axis.stride[kPosition];
+    return std::tuple(axis.stride[kLengths], position == 0, position, !axis.reduced);
   };
   SortAxes(form, [&](const Axis& a, const Axis& b) { return key(a) > key(b); });
   return form;
@@ -160,16 +173,17 @@ std::vector<Repacking> ListRepackings(const Form& given, int row_alignment) {
     // Parameters in another order can keep axes apart, and are far cheaper to move than x.
     for (const OperandSet small : {OperandSet(), parameters}) {
       if (scattered != tensors) offer(Pack(ordered, scattered | small));
+      if (form.has(kAddend)) offer(Pack(ordered, (tensors - kBroadcastSet) | small));
       offer(Pack(ordered, tensors | small));
     }
   };
   for (const Operand operand : tensors) try_order(InMemoryOrderOf(form, operand));
-  try_order(KeptAxesFirst(form, false));
+  const Form last_resort = form.has(kLengths) ? SamplesFirst(form) : KeptAxesFirst(form, false);
+  try_order(last_resort);
   try_order(KeptAxesFirst(form, true));
   // What is left are parameters or statistics whose own strides keep too many axes apart.
   if (found.empty())
-    offer(Pack(KeptAxesFirst(form, false),
-               OperandSet(form.present) - OperandsOf(OperandShape::kShard)));
+    offer(Pack(last_resort, OperandSet(form.present) - OperandsOf(OperandShape::kShard)));
   return found;
 }
 

@@ -28,7 +28,7 @@ struct Copy {
   absl::InlinedVector<Axis, kMaxAxes> axes;
 
   int64_t elements() const;
-  // Whether several elements go to one place, and so are added up. Only dscale and dbias can.
+  // Whether several elements go to one place, and so are added up. Only float32 gradients can.
   bool sums() const;
 };
 

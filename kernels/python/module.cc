@@ -1,5 +1,7 @@
 #include "kernels/python/module.h"
 
+#include "kernels/c/dlpack.h"
+
 namespace normd::python {
 namespace {
 
@@ -31,7 +33,7 @@ int ReadLayout(PyObject* layout, TensorSpec* spec) {
   const char* dtype = nullptr;
   return PyArg_ParseTuple(layout, "sO&O&", &dtype, ReadDims, &spec->shape, ReadDims,
                           &spec->strides) &&
-         ReadName(dtype, kDTypes, "a tensor's type", &spec->dtype);
+         ReadName(dtype, internal::kTensorTypes, "a tensor's type", &spec->dtype);
 }
 
 PyObject* WriteLayout(const TensorSpec& spec) {

@@ -46,6 +46,8 @@ int ReadField(const char* name, PyObject* value, Descriptor& norm) {
     norm.epsilon = PyFloat_AsDouble(value);
   } else if (field == "momentum") {
     norm.momentum = PyFloat_AsDouble(value);
+  } else if (field == "scale_offset") {
+    norm.scale_offset = PyFloat_AsDouble(value);
   } else if (field == "biased_running_variance") {
     norm.biased_running_variance = PyObject_IsTrue(value) == 1;
   } else if (field == "activation_alpha") {

@@ -55,7 +55,11 @@ absl::Status Job::CheckPayloads() const {
     NORMD_RETURN_IF_ERROR(
         input->CheckPayload(absl::StrCat(Name(operand), ".data"), static_cast<int64_t>(bytes)));
   }
-  return absl::OkStatus();
+  if (!problem().has(kLengths)) return absl::OkStatus();
+  std::vector<int64_t> lengths(problem().spec(kLengths).Elements());
+  CopyPayload(request_.payloads[kLengths], reinterpret_cast<char*>(lengths.data()),
+              lengths.size() * sizeof(int64_t));
+  return problem().CheckLengths(lengths);
 }
 
 void Job::LayOut() {

@@ -15,10 +15,10 @@ class Key {
     bytes.reserve(256);
     const auto& [pass, norm, inputs, outputs, output_strides, running_in_place] = spec;
     const auto& [kind, layout, groups, axes, epsilon, mode, momentum, biased, activation, alpha,
-                 dtype, scale] = norm;
+                 dtype, scale, scale_offset] = norm;
     Add(synchronized, pass, outputs, output_strides, running_in_place, kind, layout, groups, axes,
-        epsilon, mode, biased, activation, alpha, dtype, scale);
-    for (const auto& input : inputs) Add(input);
+        epsilon, mode, biased, activation, alpha, dtype, scale, scale_offset);
+    for (const Operand input : InputOperands()) Add(inputs[input]);
   }
 
   std::string bytes;
@@ -49,10 +49,10 @@ class Key {
 // The shard pass over the same inputs as `spec`.
 ProblemSpec ShardPass(const ProblemSpec& spec, Pass pass) {
   ProblemSpec shard{.pass = pass, .norm = spec.norm};
-  shard.inputs[kX] = spec.inputs[kX];
+  for (const Operand input : {kX, kAddend, kLengths}) shard.inputs[input] = spec.inputs[input];
   if (pass == Pass::kGradientSums) {
     shard.inputs = spec.inputs;
-    for (const Operand unused : {kRunningMean, kRunningVariance, kGlobalSums})
+    for (const Operand unused : {kRunningMean, kRunningVariance, kGlobalSums, kDsum})
       shard.inputs[unused].reset();
   }
   return shard;

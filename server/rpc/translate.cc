@@ -73,6 +73,26 @@ absl::StatusOr<bool> DecodeInput(const google::protobuf::Message& message, Opera
   return false;
 }
 
+void DecodeLengths(std::span<const int64_t> lengths, std::list<std::string>& made,
+                   engine::Request& request) {
+  if (lengths.empty()) return;
+  request.spec.inputs[kLengths] = {DType::kInt64, {std::ssize(lengths)}};
+  request.payloads[kLengths] = {
+      made.emplace_back(reinterpret_cast<const char*>(lengths.data()), lengths.size_bytes())};
+}
+
+// The elements that x gives each channel. Lengths that cannot be right get their error later.
+int64_t RealCount(const Dims& shape, size_t channel, std::span<const int64_t> lengths) {
+  Dims rest = shape;
+  rest.erase(rest.begin() + static_cast<int64_t>(channel));
+  const int64_t whole = TensorSpec{.shape = rest}.Elements();
+  if (lengths.empty()) return whole;
+  if (whole == 0 || rest.size() < 2 || std::ssize(lengths) != rest[0]) return 0;
+  int64_t steps = 0;
+  for (const int64_t length : lengths) steps += length >= 0 && length <= rest[1] ? length : 0;
+  return whole / rest[0] / rest[1] * steps;
+}
+
 absl::Status DecodePlacement(const v1::Placement& placement, engine::Request& request) {
   NORMD_ASSIGN_OR_RETURN(const Operand operand,
                          wire::OutputFromProto(placement.output(), "placements.output"));
@@ -90,8 +110,8 @@ absl::Status DecodePlacement(const v1::Placement& placement, engine::Request& re
 
 // Merges all ranks' shards into the input `operand`.
 template <typename Shards>
-absl::Status DecodeShards(Operand operand, const Shards& shards, std::list<std::string>& made,
-                          engine::Request& request) {
+absl::Status DecodeShards(Operand operand, const Shards& shards, std::span<const int64_t> lengths,
+                          std::list<std::string>& made, engine::Request& request) {
   const std::optional<TensorSpec>& x = request.spec.inputs[kX];
   if (shards.empty() || !x) return absl::OkStatus();
   std::vector<Partial> total;
@@ -113,7 +133,7 @@ absl::Status DecodeShards(Operand operand, const Shards& shards, std::list<std::
       return Invalid(Name(operand), " has ", total.size(), " channels; expected the ",
                      x->shape[axis], " of x");
     }
-    const int64_t own = total.empty() ? 0 : x->Elements() / std::ssize(total);
+    const int64_t own = total.empty() ? 0 : RealCount(x->shape, axis, lengths);
     if (!total.empty() && total[0].count < static_cast<double>(own)) {
       return Invalid(Name(operand), " counts ", total[0].count,
                      " elements for each channel, and x alone has ", own,
@@ -131,8 +151,9 @@ enum class Carriage : uint8_t { kData, kValues, kChunks };
 
 template <typename Message>
 grpc::ByteBuffer EncodeAs(const engine::Reply& reply, Carriage carriage,
-                          engine::Duration decode_time) {
+                          const wire::FieldNames& applied, engine::Duration decode_time) {
   Message message;
+  for (const std::string& name : applied) message.add_applied(name);
   v1::Timing& timing = *message.mutable_timing();
   timing.set_device(std::string(reply.timing.device));
   timing.set_batch_size(reply.timing.batch_size);
@@ -198,16 +219,21 @@ absl::Status DecodeAs(const Message& message, wire::Payloads payloads, Decoded& 
     NORMD_ASSIGN_OR_RETURN(const bool listed, DecodeInput(message, operand, *data, request));
     if (operand == kX && listed && !request.on_room) carriage = Carriage::kValues;
   }
+  const std::span lengths(message.lengths().data(), message.lengths_size());
+  DecodeLengths(lengths, data->made, request);
   if constexpr (requires { message.moments(); }) {
-    NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalMoments, message.moments(), data->made, request));
+    NORMD_RETURN_IF_ERROR(
+        DecodeShards(kGlobalMoments, message.moments(), lengths, data->made, request));
   }
   if constexpr (requires { message.gradient_sums(); }) {
-    NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalSums, message.gradient_sums(), data->made, request));
+    NORMD_RETURN_IF_ERROR(
+        DecodeShards(kGlobalSums, message.gradient_sums(), lengths, data->made, request));
   }
   request.leased_bytes = data->bytes();
   if (carriage == Carriage::kValues) request.encoded_element_bytes = sizeof(double);
-  decoded.encode = [carriage](const engine::Reply& reply, Duration decode_time) {
-    return EncodeAs<Response>(reply, carriage, decode_time);
+  decoded.encode = [carriage, applied = wire::FieldsToApply(message)](const engine::Reply& reply,
+                                                                      Duration decode_time) {
+    return EncodeAs<Response>(reply, carriage, applied, decode_time);
   };
   return absl::OkStatus();
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <fstream>
+#include <random>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -48,6 +50,26 @@ Dims ChannelsLast(Dims dims) {
   return dims;
 }
 
+absl::Status AddFusion(const std::string& fusion, const TensorSpec& x, bool channels_last,
+                       ProblemSpec& forward) {
+  if (fusion == "skip") {
+    forward.inputs[kAddend] = {x.dtype, x.shape};
+    forward.outputs = {kY, kSum, kSavedInvVarianceOut};
+    if (forward.norm.kind != Kind::kRms) forward.outputs.push_back(kSavedMeanOut);
+  } else if (fusion == "embedding" || fusion == "conv_bias") {
+    Dims shape(x.shape.size(), 1);
+    const size_t channel = channels_last ? shape.size() - 1 : 1;
+    shape[0] = fusion == "embedding" ? x.shape[0] : 1;
+    shape[channel] = x.shape[channel];
+    forward.inputs[kAddend] = {x.dtype, shape};
+  } else if (fusion == "lengths") {
+    forward.inputs[kLengths] = {DType::kInt64, {x.shape[0]}};
+  } else if (!fusion.empty()) {
+    return Invalid("the fusion is '", fusion, "'; expected skip, embedding, conv_bias or lengths");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 std::string Row::ToCsv() const {
@@ -60,7 +82,8 @@ std::string Row::ToCsv() const {
 absl::StatusOr<Case> MakeCase(const Row& row) {
   Case c{row.name, row.ToCsv(), {.norm = row.norm}};
   Descriptor& norm = c.forward.norm;
-  const std::string& variant = row.variant;
+  const auto [variant, fusion] =
+      std::pair<std::string, std::string>(absl::StrSplit(row.variant, '+'));
   const bool last_axis =
       (norm.kind == Kind::kLayer || norm.kind == Kind::kRms) && variant != "over_c";
   const bool rotates = norm.layout == Layout::kChannelsLast && !last_axis;
@@ -90,6 +113,7 @@ absl::StatusOr<Case> MakeCase(const Row& row) {
                    "', which is unknown or does not suit its shape and layout");
   }
   c.forward.inputs[kX] = x;
+  NORMD_RETURN_IF_ERROR(AddFusion(fusion, x, rotates, c.forward));
   c.forward.inputs[kScale] = parameter;
   if (norm.kind != Kind::kRms) c.forward.inputs[kBias] = parameter;
   if (norm.kind == Kind::kBatch || norm.kind == Kind::kBatchPerActivation || variant == "frozen")
@@ -110,6 +134,9 @@ absl::StatusOr<ProblemSpec> Case::Spec(const std::string& pass) const {
     spec.pass = Pass::kBackward;
     spec.norm.output_dtype.reset();
     spec.inputs[kDy] = dy;
+    // After a skip, backward takes the sum as x, and dx serves as the addend's gradient too.
+    if (!std::exchange(spec.outputs, {}).empty())
+      spec.inputs[kX] = spec.inputs[kDsum] = std::exchange(spec.inputs[kAddend], std::nullopt);
     if (spec.norm.mode == Mode::kInference && spec.inputs[kRunningMean]) return spec;
     spec.inputs[kRunningMean] = spec.inputs[kRunningVariance] = std::nullopt;
     if (saving.has(kSavedMeanOut)) spec.inputs[kSavedMean] = saving.spec(kSavedMeanOut);
@@ -142,10 +169,19 @@ absl::StatusOr<std::vector<Case>> ReadCases(const std::string& path) {
   return cases;
 }
 
+std::vector<int64_t> DrawLengths(const Problem& problem) {
+  const internal::Padding& padding = problem.form().padding;
+  std::mt19937_64 random(1);
+  std::vector<int64_t> lengths(padding.samples);
+  for (int64_t& length : lengths)
+    length = padding.extent - static_cast<int64_t>(random() % (padding.extent / 2 + 1));
+  return lengths;
+}
+
 int64_t MovedBytes(const Problem& problem) {
   int64_t bytes = 0;
   for (const Operand operand : internal::MovedTensors(problem.form()))
-    bytes += problem.elements() * SizeOf(problem.spec(operand).dtype);
+    bytes += problem.spec(operand).Elements() * SizeOf(problem.spec(operand).dtype);
   return bytes;
 }
 

@@ -43,7 +43,10 @@ absl::StatusOr<Case> ParseCase(absl::string_view line);
 
 absl::StatusOr<std::vector<Case>> ReadCases(const std::string& path);
 
-// The bytes of the tensors of the shape of x, each counted once.
+// Seeded values for a problem's kLengths, from half to all of the axis.
+std::vector<int64_t> DrawLengths(const Problem& problem);
+
+// The bytes of any addend and of the tensors of the shape of x, each counted once.
 int64_t MovedBytes(const Problem& problem);
 
 }  // namespace normd::bench

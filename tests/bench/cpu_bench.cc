@@ -25,6 +25,10 @@ absl::StatusOr<double> Time(const Problem& problem, int threads) {
     tensors[operand] = test::HostTensor::Make(
         problem.spec(operand),
         test::Uniform(operand, ShapeOf(operand) == OperandShape::kLikeX ? -2 : 0.5, 2));
+    if (operand == kLengths) {
+      std::ranges::copy(DrawLengths(problem),
+                        reinterpret_cast<int64_t*>(tensors[operand].bytes.data()));
+    }
     buffers.Set(operand, tensors[operand].bytes.data());
   }
   std::vector<char> workspace(cpu::WorkspaceBytes(problem));

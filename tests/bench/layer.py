@@ -24,6 +24,8 @@ class Layer:
     groups: int
     activation: str
     variant: str
+    #: Whether a tensor is added before the norm, and the sum is an output too.
+    skip: bool
 
     @staticmethod
     def from_row(row: dict[str, str]) -> "Layer":
@@ -34,7 +36,8 @@ class Layer:
             tuple(int(extent) for extent in row["shape"].split("x")),
             int(row["groups"] or 0),
             row["activation"],
-            row["variant"],
+            row["variant"].removesuffix("+skip"),
+            row["variant"].endswith("+skip"),
         )
 
     @property

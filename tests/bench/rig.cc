@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/general/formulas.h"
+#include "tests/bench/cases.h"
 #include "tests/support/other_work.h"
 
 namespace normd::bench {
@@ -119,10 +120,15 @@ Rig::Rig(const ProblemSpec& spec, Options options)
         operand == kScale || operand == kRunningVariance || operand == kSavedInvVariance;
     for (Buffers& set : sets_) {
       // As in a model, the tensors change from call to call and the rest stays.
-      const bool fresh = ShapeOf(operand) == OperandShape::kLikeX || &set == sets_.data();
+      const bool fresh =
+          problem_.spec(operand).shape == problem_.spec(kX).shape || &set == sets_.data();
       set.Set(operand, fresh ? take(operand) : sets_[0][operand]);
-      if (fresh && IsInput(operand))
+      if (fresh && operand == kLengths) {
+        Must(cudaMemcpyAsync(set[operand], DrawLengths(problem_).data(),
+                             problem_.spec(operand).Bytes(), cudaMemcpyDefault, Stream()));
+      } else if (fresh && IsInput(operand)) {
         Fill(Array(set, operand), ++seed, positive ? 0.5F : -1.5F, 2, Stream());
+      }
     }
     expected_.Set(operand, IsInput(operand) ? sets_.back()[operand] : take(operand));
   }
@@ -149,7 +155,7 @@ void Rig::PrepareBackward(const ProblemSpec& spec) const {
   forward.norm.activation = Activation::kNone;
   forward.norm.output_dtype = DType::kFloat32;
   forward.output_strides = problem_.spec(kDy).EffectiveStrides();
-  for (const Operand operand : {kDy, kSavedMean, kSavedInvVariance})
+  for (const Operand operand : {kDy, kDsum, kSavedMean, kSavedInvVariance})
     forward.inputs[operand].reset();
   if (!problem_.has(kSavedInvVariance)) forward.outputs = {kY};
   const DeviceArray z{workspace_, DType::kFloat32, Array(expected_, kDy).size};

@@ -1,8 +1,10 @@
 """PyTorch's time for a layer: eager or compiled on the GPU, eager on the CPU."""
 
 import functools
+import importlib
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch._dynamo.config
@@ -59,6 +61,28 @@ def _normalize(
     return y.bfloat16() if layer.variant == "out16" else y
 
 
+def _normalize_sum(
+    layer: Layer, x: torch.Tensor, addend: torch.Tensor, *state: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    total = x + addend
+    return _normalize(layer, total, None, *state), total
+
+
+def _liger(layer: Layer, x: torch.Tensor, addend: torch.Tensor, *state: torch.Tensor) -> Any:
+    """Liger-Kernel fuses the add with RMS norm, and leaves that before a layer norm to PyTorch."""
+    if layer.kind == "rms":
+        module = importlib.import_module("liger_kernel.ops.fused_add_rms_norm")
+        # Backward runs more than once, so it must not write over dy.
+        rest = (1e-5, 0.0, "llama", False)
+        return module.LigerFusedAddRMSNormFunction.apply(x, addend, state[0], *rest)
+    module, total = importlib.import_module("liger_kernel.ops.layer_norm"), x + addend
+    return module.LigerLayerNormFunction.apply(total, *state[:2], 1e-5), total
+
+
+def _eager(layer: Layer) -> Callable[..., Any]:
+    return functools.partial(_normalize_sum if layer.skip else _normalize, layer)
+
+
 def _parameter_shape(layer: Layer) -> tuple[int, ...]:
     if layer.kind == "batch_per_activation":
         return (math.prod(layer.shape[1:]),)
@@ -68,28 +92,32 @@ def _parameter_shape(layer: Layer) -> tuple[int, ...]:
 
 
 @functools.cache
-def _compiled(layer: Layer) -> Callable[..., torch.Tensor]:
+def _compiled(layer: Layer) -> Callable[..., Any]:
     torch._functorch.config.donated_buffer = False  # Backward runs more than once.
     torch._dynamo.config.recompile_limit = 1000  # Every case is a version of one function.
-    return torch.compile(functools.partial(_normalize, layer), dynamic=False, fullgraph=True)
+    return torch.compile(_eager(layer), dynamic=False, fullgraph=True)
 
 
-def _calls(layer: Layer, backward: bool, device: str, compiled: bool, sets: int) -> list[Call]:
+def _calls(
+    layer: Layer, backward: bool, device: str, function: Callable[..., Any], sets: int
+) -> list[Call]:
     wide = layer.kind.startswith("batch") or layer.variant == "out32"
     dtype = torch.float32 if wide else layer.dtype
     state = [
         torch.rand(_parameter_shape(layer), dtype=dtype, device=device) + 0.5 for _ in range(4)
     ]
     trained = [t.requires_grad_() for t in state[: 1 if layer.kind == "rms" else 2]]
-    function = _compiled(layer) if compiled else functools.partial(_normalize, layer)
     calls: list[Call] = []
     for _ in range(sets):
         x = layer.random(device).requires_grad_()
         residuals = [layer.random(device).requires_grad_()] if layer.variant == "residual" else []
+        if layer.skip:
+            residuals = [torch.randn_like(x).requires_grad_()]
         forward = functools.partial(function, x, next(iter(residuals), None), *state)
         if backward:
             y = forward()
-            dy = torch.randn_like(y.contiguous() if layer.variant == "dy_nchw" else y)
+            outputs = y if layer.skip else [y.contiguous() if layer.variant == "dy_nchw" else y]
+            dy = [torch.randn_like(one) for one in outputs]
             arguments = (y, [x, *residuals, *trained], dy)
             calls.append(functools.partial(torch.autograd.grad, *arguments, retain_graph=True))
         else:
@@ -98,12 +126,29 @@ def _calls(layer: Layer, backward: bool, device: str, compiled: bool, sets: int)
 
 
 def on_gpu(layer: Layer, backward: bool, compiled: bool) -> float:
-    return time_gpu(_calls(layer, backward, "cuda", compiled, layer.sets(backward)))
+    function = _compiled(layer) if compiled else _eager(layer)
+    return time_gpu(_calls(layer, backward, "cuda", function, layer.sets(backward)))
+
+
+def _suits_liger(layer: Layer) -> bool:
+    return layer.variant in ("", "qk")
+
+
+def with_liger(layer: Layer, backward: bool) -> float | None:
+    if not _suits_liger(layer):
+        return None
+    function = functools.partial(_liger, layer)
+    return time_gpu(_calls(layer, backward, "cuda", function, layer.sets(backward)))
+
+
+def warm_up_liger(layer: Layer) -> None:
+    if _suits_liger(layer):
+        _calls(layer, True, "cuda", functools.partial(_liger, layer), 1)[0]()
 
 
 def on_cpu(layer: Layer, backward: bool) -> float:
-    return time_cpu(_calls(layer, backward, "cpu", False, 1)[0])
+    return time_cpu(_calls(layer, backward, "cpu", _eager(layer), 1)[0])
 
 
 def warm_up(layer: Layer) -> None:
-    _calls(layer, True, "cuda", True, 1)[0]()
+    _calls(layer, True, "cuda", _compiled(layer), 1)[0]()

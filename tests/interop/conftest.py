@@ -71,7 +71,7 @@ class Server:
         stub = self.channel.unary_unary(f"/normd.v1.NormService/{method}")
         reply = response.FromString(stub(request(**fields).SerializeToString(), timeout=60))
         return {
-            field.name: decode(value) if field.message_type.name == "Tensor" else value
+            field.name: decode(value) if hasattr(value, "dtype") else value
             for field, value in reply.ListFields()
         }
 

@@ -11,27 +11,32 @@ import torch
 import torchvision
 import transformers
 import zoo
-from normd.torch import _passes, _shortcut, accelerate, restore
+from normd.torch import _addends, _passes, _shortcut, accelerate, restore
 from torch import nn
 from torch.testing import assert_close
+
+
+def spy_on_forward(monkeypatch, describe):
+    """Gives a list that gets describe(activation, residual, addend) for each forward call."""
+    seen, forward, run = [], _passes.forward, _shortcut.Shortcut.run
+
+    def spy(settings, inputs, *rest, **options):
+        seen.append(describe(settings.activation, *inputs[3:5]))
+        return forward(settings, inputs, *rest, **options)
+
+    def shortcut_spy(self, layer, state, x, residual, activation, promotes, addend=None):
+        seen.append(describe(activation[0], residual, addend))
+        return run(self, layer, state, x, residual, activation, promotes, addend)
+
+    monkeypatch.setattr(_passes, "forward", spy)
+    monkeypatch.setattr(_shortcut.Shortcut, "run", shortcut_spy)
+    return seen
 
 
 @pytest.fixture
 def calls(monkeypatch):
     """The activation of each forward call, and whether it had a residual."""
-    seen, forward, run = [], _passes.forward, _shortcut.Shortcut.run
-
-    def spy(settings, inputs, *rest, **options):
-        seen.append((settings.activation, inputs[3] is not None))
-        return forward(settings, inputs, *rest, **options)
-
-    def shortcut_spy(self, layer, state, x, residual, activation, promotes):
-        seen.append((activation[0], residual is not None))
-        return run(self, layer, state, x, residual, activation, promotes)
-
-    monkeypatch.setattr(_passes, "forward", spy)
-    monkeypatch.setattr(_shortcut.Shortcut, "run", shortcut_spy)
-    return seen
+    return spy_on_forward(monkeypatch, lambda name, residual, _: (name, residual is not None))
 
 
 def step(model, x):
@@ -84,6 +89,7 @@ def test_in_float64_the_gradients_are_pytorchs(name):
         ("transformers resnet", {("relu", False): 7, ("relu", True): 3, ("none", False): 2}),
         ("monai dynunet", {("leaky_relu", False): 7, ("leaky_relu", True): 3, ("none", False): 3}),
         ("diffusers vae", {("silu", False): 22, ("none", False): 2}),
+        ("transformers wav2vec2", {("gelu", False): 1, ("none", False): 6}),
     ],
 )
 def test_each_norm_is_fused_with_what_follows_it(name, expected, calls):
@@ -92,6 +98,40 @@ def test_each_norm_is_fused_with_what_follows_it(name, expected, calls):
     calls.clear()
     model(x)
     assert {call: calls.count(call) for call in calls} == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("diffusers vae", {"bias": 10}),
+        ("diffusers unet", {"embedding": 8, "skip": 8}),
+        ("monai unet", {"bias": 3}),
+        ("timm vit", {"skip": 6}),
+        ("torchvision vit", {"skip": 2}),
+        ("transformers llama", {"skip": 2}),
+        ("transformers gemma", {"skip": 2}),
+        ("transformers gpt2", {"skip": 2}),
+        ("transformers bert", {"skip": 4}),
+    ],
+)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_addition_before_a_norm_is_fused(name, expected, autocast, device, monkeypatch):
+    def describe(_activation, _residual, addend):
+        if addend is None:
+            return None
+        return "skip" if addend.shape[-1] > 1 else "bias" if len(addend) == 1 else "embedding"
+
+    theirs, x = zoo.build(name, device)
+    ours, _ = accelerated(theirs)
+    monkeypatch.setattr(_addends, "adds_bias_apart", lambda *_: True)
+    seen = spy_on_forward(monkeypatch, describe)
+    exact = step(theirs, x)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        actual, wanted = step(ours, x), step(theirs, x)
+    assert {one: seen.count(one) for one in seen if one} == expected
+    assert actual[0].dtype == wanted[0].dtype
+    for part in (0, 1):
+        assert error(actual[part], exact[part]) < 1e-3 + 1.5 * error(wanted[part], exact[part])
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)

@@ -1,6 +1,7 @@
 """SyncBatchNorm and DistributedDataParallel, across processes on this host."""
 
 import copy
+import functools
 
 import normd
 import normd.torch
@@ -10,6 +11,8 @@ import torch.distributed as dist
 from test_torch_modules import penalty_gradients, step
 from torch import nn
 from torch.testing import assert_close
+
+LENGTHS = torch.tensor([0, 4, 9, 1, 7, 0, 9])
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +30,13 @@ def run_rank(rank, addresses, folder):
     x, dy = x.split([2, 5])[rank], dy.split([2, 5])[rank]
     torch.save(step(layer, x, dy), folder / str(rank))
     torch.save(penalty_gradients(layer, x, dy)[1], folder / f"penalty{rank}")
+
+    layer.load_state_dict(state)
+    lengths = LENGTHS.split([2, 5])[rank]
+    layer.forward = functools.partial(layer.forward, lengths=lengths)
+    stepped = copy.deepcopy(step(layer, x, dy))
+    torch.save((stepped, penalty_gradients(layer, x, dy)[1]), folder / f"padded{rank}")
+    del layer.forward
 
     model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.GroupNorm(2, 4), nn.SiLU()).to(x.device)
     if x.is_cuda:
@@ -48,6 +58,20 @@ def test_two_processes_match_one_batch_norm(request, place, device, tmp_path):
     addresses = [request.getfixturevalue(name).address for name in servers]
     torch.multiprocessing.spawn(run_rank, (addresses, tmp_path), 2)
     (y0, grads0, state0), (y1, grads1, state1) = (torch.load(tmp_path / rank) for rank in "01")
+    padded = normd.torch.BatchNorm1d(4, client=normd.Local(), device=device)
+    padded.load_state_dict(whole.state_dict())
+    padded.forward = functools.partial(padded.forward, lengths=LENGTHS)
+    steps, penalties = zip(*(torch.load(tmp_path / f"padded{rank}") for rank in "01"), strict=True)
+    y, grads, state = step(padded, x, dy)
+    assert_close(
+        [torch.cat([one[0] for one in steps]), torch.cat([one[1][0] for one in steps])],
+        [y, grads[0]],
+        rtol=1e-4,
+        atol=1e-4,
+    )
+    assert_close(steps[1][2], state, rtol=1e-4, atol=1e-4)
+    assert_close(torch.cat(penalties), penalty_gradients(padded, x, dy)[1], rtol=1e-4, atol=1e-4)
+
     y, grads, state = step(whole, x, dy)
     joined = [torch.cat([grads0[0], grads1[0]]), grads0[1] + grads1[1], grads0[2] + grads1[2]]
     assert_close(

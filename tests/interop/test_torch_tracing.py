@@ -252,15 +252,22 @@ def test_a_fused_function_is_its_three_steps(name, activation, device, client):
     ],
 )
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_opcheck(fields, running, layout, device):
+@pytest.mark.parametrize("adds", [False, True])
+def test_opcheck(fields, running, layout, adds, device):
     x, residual = (torch.randn(3, 4, 5, 4, device=device).to(memory_format=layout) for _ in "xr")
     inputs = [x, torch.randn(4, device=device), torch.randn(4, device=device), residual]
     statistics = [torch.rand(4, device=device) if running else None for _ in "mv"]
     settings = Settings("local", epsilon=1e-5, dtype=torch.float32, **fields)
-    _, mean, inv_variance, *_ = torch.ops.normd.forward(*inputs, *statistics, *settings)
+    addend = torch.randn(x.shape[:2] + (1,) * (x.dim() - 2), device=device) if adds else None
+    padded = adds and not settings.axes
+    inputs += [addend, torch.arange(len(x), device=device) + 1 if padded else None]
+    settings = settings._replace(sums=adds)
+    _, _, mean, inv_variance, *_ = torch.ops.normd.forward(*inputs, *statistics, *settings)
     saved = (None if settings.kind == "rms" else mean, inv_variance)
-    torch.library.opcheck(torch.ops.normd.backward, (*inputs, *saved, x, [True] * 4, *settings))
-    inputs = [one.requires_grad_() for one in inputs]
+    arriving = (x, residual if adds else None, [True] * 4 + [adds])
+    torch.library.opcheck(torch.ops.normd.backward, (*inputs, *saved, *arriving, *settings))
+    for one in inputs[: 4 + adds]:
+        one.requires_grad_()
     torch.library.opcheck(torch.ops.normd.forward, (*inputs, *statistics, *settings))
 
 

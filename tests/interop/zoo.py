@@ -45,6 +45,13 @@ def hugging_face(name, call, **config):
     return Called(model, call)
 
 
+def small_vit():
+    model = torchvision.models.VisionTransformer(64, 16, 2, 2, 32, 48, num_classes=10)
+    # The head starts as zeros, which would hide all before it.
+    nn.init.normal_(model.heads.head.weight)
+    return model
+
+
 TEXT = {
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -67,6 +74,7 @@ ZOO = {
     "torchvision regnet": (torchvision.models.regnet_y_400mf, IMAGE),
     "torchvision densenet": (lambda: torchvision.models.DenseNet(8, (2, 2), 16), IMAGE),
     "torchvision convnext": (torchvision.models.convnext_tiny, (2, 3, 32, 32)),
+    "torchvision vit": (small_vit, IMAGE),
     "timm resnet": (lambda: timm.create_model("resnet14t", zero_init_last=False), IMAGE),
     "timm efficientnet": (lambda: timm.create_model("test_efficientnet"), IMAGE),
     "timm efficientnet_gn": (lambda: timm.create_model("test_efficientnet_gn"), IMAGE),
@@ -115,6 +123,14 @@ ZOO = {
     ),
     "monai segresnet": (lambda: monai_networks().SegResNet(), (2, 1, 16, 16, 16)),
     "transformers llama": (lambda: hugging_face("Llama", from_embeddings, **TEXT), (2, 5, 32)),
+    "transformers gemma": (
+        lambda: hugging_face("Gemma", from_embeddings, num_key_value_heads=2, **TEXT),
+        (2, 5, 32),
+    ),
+    "transformers gpt2": (
+        lambda: hugging_face("GPT2", from_embeddings, n_embd=32, n_layer=2, n_head=2),
+        (2, 5, 32),
+    ),
     "transformers bert": (lambda: hugging_face("Bert", from_embeddings, **TEXT), (2, 5, 32)),
     "transformers t5": (
         lambda: Called(

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <cstring>
 #include <thread>
 
@@ -49,6 +50,31 @@ std::string Call(const normd_descriptor& descriptor, const Tensors& planned, con
 
 std::string Call(const normd_descriptor& descriptor, const Tensors& tensors) {
   return Call(descriptor, tensors, tensors);
+}
+
+TEST(CApiTest, AddsAndLeavesPaddingOut) {
+  normd_descriptor descriptor = NORMD_DESCRIPTOR_INIT;
+  descriptor.kind = NORMD_KIND_INSTANCE;
+  descriptor.epsilon = 12;
+  descriptor.scale_offset = 1;
+  const Array x({1, 1, 3}, {1, 5, NAN}), addend({1, 1, 1}, {10}), scale({1}, {3});
+  const Array y({1, 1, 3}), sum({1, 1, 3});
+  int64_t length = 2, samples = 1;
+  const DLTensor lengths{&length, {kDLCPU, 0}, 1, {kDLInt, 64, 1}, &samples};
+  const Tensors tensors = {{NORMD_X, &x.tensor},         {NORMD_ADDEND, &addend.tensor},
+                           {NORMD_SCALE, &scale.tensor}, {NORMD_LENGTHS, &lengths},
+                           {NORMD_Y, &y.tensor},         {NORMD_SUM, &sum.tensor}};
+  ASSERT_EQ(Call(descriptor, tensors), "");
+  EXPECT_THAT(sum.values, ElementsAre(11, 15, 0));
+  EXPECT_THAT(y.values, ElementsAre(FloatEq(-2), FloatEq(2), 0));
+
+  // A caller that was built before scale_offset has no such field.
+  descriptor.size = offsetof(normd_descriptor, scale_offset);
+  ASSERT_EQ(Call(descriptor, tensors), "");
+  EXPECT_THAT(y.values, ElementsAre(FloatEq(-1.5), FloatEq(1.5), 0));
+  length = 4;
+  ASSERT_EQ(Call(descriptor, tensors), "");
+  EXPECT_THAT(y.values, testing::Each(testing::IsNan()));
 }
 
 TEST(CApiTest, TrainsAndUpdatesRunningStatisticsInPlace) {

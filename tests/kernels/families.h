@@ -61,8 +61,28 @@ inline std::vector<Example> ExamplesOfEachFamily() {
       Activation::kSilu;
   add(Kind::kRms, Layout::kChannelsFirst, {4, 40000}, {40000});
   add(Kind::kLayer, Layout::kChannelsFirst, {9, 24, 400}, {24, 1}).spec.norm.axes = {1};
+  // Each comes again with an addend: of the shape of x with padding where that can be, and small.
+  for (const Example& plain : std::vector(forward)) {
+    const TensorSpec& x = plain.inputs.at(kX).spec;
+    const Descriptor& norm = plain.spec.norm;
+    Example& full = forward.emplace_back(plain).Set(kAddend, x, Noise(24));
+    full.spec.outputs = {kY, kSum, kSavedInvVarianceOut};
+    if (norm.kind == Kind::kLayer || norm.kind == Kind::kRms) continue;
+    const bool last = norm.layout == Layout::kChannelsLast;
+    std::vector<int64_t> lengths(x.shape[0], x.shape[last ? 1 : 2] - 7);
+    lengths[0] = 3;
+    full.Pad(lengths);
+    forward.emplace_back(plain).Set(
+        kAddend, {x.dtype, last ? Dims{1, 1, x.shape[2]} : Dims{1, x.shape[1], 1}}, Noise(25));
+  }
   std::vector<Example> both = forward;
-  for (Example& example : forward) both.push_back(example.Saved().Backward(23));
+  for (Example& example : forward) {
+    const TensorSpec x = example.inputs.at(kX).spec;
+    const bool gave_sum = !std::exchange(example.spec.outputs, {}).empty();
+    example.Saved().Backward(23);
+    if (gave_sum) example.Set(kDsum, x, Noise(26));
+    both.push_back(example);
+  }
   return both;
 }
 

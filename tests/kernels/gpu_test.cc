@@ -150,6 +150,11 @@ TEST_F(GpuTest, PacketsHeldInRegistersChangeNoBit) {
       example.spec.norm.activation = seed % 3 == 0 ? Activation::kSilu : Activation::kRelu;
       example.Set(kResidual, example.inputs.at(kX).spec, Noise(seed + 200));
     }
+    if (seed % 3 == 1) {
+      const DType dtype = example.inputs.at(kX).spec.dtype;
+      example.Set(kAddend, {dtype, seed % 2 == 0 ? Dims{1, 1, 1, 32} : Dims{1, 32, 1, 1}},
+                  Noise(seed + 300));
+    }
     if (seed % 4 >= 2) example.Backward(seed + 100);
     const Problem problem = *Problem::Create(example.spec);
     const auto task = internal::FindTask(problem.form());

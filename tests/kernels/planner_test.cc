@@ -69,11 +69,14 @@ TEST(PlannerTest, OnlyFloat64TakesTheGeneralPath) {
     const Example example = RandomExample(30000 + seed, 20000, false);
     const Problem problem = *Problem::Create(example.spec);
     const bool float64 = std::ranges::any_of(AllOperands(), [&](Operand operand) {
-      return ShapeOf(operand) == OperandShape::kLikeX && problem.has(operand) &&
+      return internal::kElementwiseSet.has(operand) && problem.has(operand) &&
              problem.spec(operand).dtype == DType::kFloat64;
     });
     // Given its statistics and asked only for them, a call has nothing to tune.
     if (float64 || problem.elements() == 0 || !problem.form().applies()) continue;
+    // Nor has one whose lengths can only switch a sample's single position on or off.
+    const internal::Padding& padding = problem.form().padding;
+    if (padding.extent * padding.positions_per_step == 1) continue;
     EXPECT_NE(ScheduleOf(example.spec).tier, cuda::Tier::kGeneral) << example.Describe();
   }
 }
@@ -107,7 +110,7 @@ std::vector<std::string> LaunchesOf(const std::string& row, const char* pass, cu
     const auto* walk = std::get_if<internal::WalkLaunch>(&launch);
     if (walk == nullptr) continue;
     names.emplace_back(WalkName(walk->tiling));
-    for (const Operand operand : walk->operands& internal::OperandsOf(OperandShape::kLikeX))
+    for (const Operand operand : walk->operands& internal::kElementwiseSet)
       absl::StrAppend(&names.back(), " ", Name(operand));
   }
   return names;
@@ -136,6 +139,27 @@ TEST(PlannerTest, TheFormsThatModelsUseMoveEachTensorNoMoreThanTheyMust) {
                                 "backward", Tier::kSplit);
   EXPECT_EQ(split.front(), "interleaved x dy residual dresidual");
   EXPECT_THAT(split, testing::Contains("interleaved x dy dx dresidual"));
+}
+
+TEST(PlannerTest, AnAddendAndLengthsTakeNoPassOfTheirOwn) {
+  using cuda::Tier;
+  using testing::ElementsAre;
+  const char* skip = "a,rms,bfloat16,channels_last,8192x4096,,,+skip";
+  EXPECT_THAT(LaunchesOf(skip, "forward", Tier::kBlock),
+              ElementsAre(testing::EndsWith(" x y addend sum")));
+  EXPECT_THAT(LaunchesOf(skip, "backward", Tier::kBlock), ElementsAre("rows x dy dx dsum", "sum"));
+  EXPECT_THAT(LaunchesOf("a,group,float16,channels_last,2x320x64x64,32,,+embedding", "backward",
+                         Tier::kGrid),
+              ElementsAre("interleaved x dy dx addend daddend", "sum", "sum"));
+  EXPECT_THAT(
+      LaunchesOf("a,batch,float16,channels_first,32x512x375,,,+conv_bias", "forward", Tier::kBlock),
+      ElementsAre("runs x y addend"));
+  EXPECT_THAT(
+      LaunchesOf("a,batch,float16,channels_last,32x512x375,,,+lengths", "forward", Tier::kGrid),
+      ElementsAre("interleaved x y"));
+  EXPECT_THAT(
+      LaunchesOf("a,group,float16,channels_first,8x512x375,32,,+lengths", "forward", Tier::kBlock),
+      ElementsAre("runs x y"));
 }
 
 TEST(PlannerTest, RepackingKeepsToItsLimit) {

@@ -32,18 +32,32 @@ TEST(ReferenceTest, GradientsMatchFiniteDifferences) {
     if (example.spec.pass != Pass::kBackward || example.inputs.contains(kSavedInvVariance))
       continue;
     example.spec.norm.epsilon = 0.01;
+    // A sum that was rounded would have no slope.
+    example.spec.inputs[kX] = {DType::kFloat64};
+    if (!example.inputs.contains(kAddend)) example.Remove(kDsum);
     reference::Inputs inputs;
     for (const auto& [operand, tensor] : example.inputs) inputs[operand] = tensor.Values();
     const reference::Result gradients = reference::Compute(example.spec, inputs, false);
     if (!gradients.near_kink.empty()) continue;
     example.spec.pass = Pass::kForward;
     const auto loss = [&] {
-      const std::vector<double> y =
-          reference::Compute(example.spec, inputs, true).outputs.at(kY).array.values;
-      return std::inner_product(y.begin(), y.end(), inputs.at(kDy).values.begin(), 0.0);
+      const reference::Result result = reference::Compute(example.spec, inputs, true);
+      double total = 0;
+      for (const auto& [out, gradient] : {std::pair{kY, kDy}, {kSum, kDsum}}) {
+        if (!inputs.contains(gradient)) continue;
+        const std::vector<double>& values = result.outputs.at(out).array.values;
+        // Where an output is padding, its gradient is NaN.
+        total += std::inner_product(values.begin(), values.end(),
+                                    inputs.at(gradient).values.begin(), 0.0, std::plus(),
+                                    [](double a, double b) { return a == 0 ? 0 : a * b; });
+      }
+      return total;
     };
-    for (const auto& [in, out] :
-         {std::pair{kX, kDx}, {kScale, kDscale}, {kBias, kDbias}, {kResidual, kDresidual}}) {
+    for (const auto& [in, out] : {std::pair{kX, kDx},
+                                  {kScale, kDscale},
+                                  {kBias, kDbias},
+                                  {kResidual, kDresidual},
+                                  {kAddend, kDaddend}}) {
       for (size_t i = 0; inputs.contains(in) && i < inputs[in].values.size(); i += 3, ++compared) {
         constexpr double kStep = 1e-7;
         const double value = inputs[in].values[i];

@@ -70,6 +70,7 @@ class TransportTest : public BackendTest {
                       absl::StatusOr<Response> (client::Client::*method)(const Request&) const) {
     auto request = ToRequest<Request>(example);
     for (const auto& [operand, tensor] : example.inputs) {
+      if (operand == kLengths) continue;
       // A handle would be updated, though this call does not ask for that.
       const Operand updated = operand == kRunningMean ? kRunningMeanOut : kRunningVarianceOut;
       if ((operand == kRunningMean || operand == kRunningVariance) &&
@@ -107,6 +108,7 @@ class TransportTest : public BackendTest {
       file += bytes + std::string(8 - bytes.size() % 8, 'x');
     };
     for (const auto& [operand, tensor] : example.inputs) {
+      if (operand == kLengths) continue;
       wire::AddTensor(request, operand)->clear_data();
       place(operand, tensor.bytes, *wire::AddTensor(request, operand)->mutable_region());
     }

@@ -94,6 +94,25 @@ Example& Example::Affine(const Dims& shape, DType dtype) {
       .Set(kBias, {dtype, shape}, Noise(102, 0, 0.5));
 }
 
+Example& Example::Pad(const std::vector<int64_t>& lengths) {
+  const Dims shape = inputs.at(kX).spec.shape;
+  const size_t axis = spec.norm.layout == Layout::kChannelsLast ? 1 : 2;
+  const int64_t inner = TensorSpec{.shape = {shape.begin() + axis + 1, shape.end()}}.Elements();
+  for (auto& [operand, tensor] : inputs) {
+    const int64_t elements = tensor.spec.Elements();
+    // An element that is broadcast may be real somewhere else.
+    if (ShapeOf(operand) == OperandShape::kParameter || tensor.spec.shape != shape ||
+        std::ranges::count(tensor.spec.strides, 0) > 0) {
+      continue;
+    }
+    for (int64_t i = 0; i < elements; ++i) {
+      if (i / inner % shape[axis] >= lengths[i / (elements / shape[0])]) tensor.Set(i, NAN);
+    }
+  }
+  return Set(kLengths, {DType::kInt64, {std::ssize(lengths)}},
+             [&](int64_t i) { return static_cast<double>(lengths[i]); });
+}
+
 Example& Example::Backward(uint64_t seed) { return Backward(inputs.at(kX).spec, Noise(seed)); }
 
 Example& Example::Backward(const TensorSpec& dy, const Filler& fill) {
@@ -132,6 +151,7 @@ std::string Example::Describe() const {
       Name(spec.pass), " ", Name(norm.kind), norm.layout == Layout::kChannelsLast ? " last" : "",
       norm.mode == Mode::kInference ? " inference" : "", " groups=", norm.groups,
       " axes=", ToString(norm.axes), " activation=", static_cast<int>(norm.activation));
+  if (norm.scale_offset != 0) absl::StrAppend(&text, " scale_offset=", norm.scale_offset);
   if (norm.output_dtype) absl::StrAppend(&text, " to ", Name(*norm.output_dtype));
   for (const auto& [operand, tensor] : inputs) {
     absl::StrAppend(&text, " ", Name(operand), "=", Name(tensor.spec.dtype),

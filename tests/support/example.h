@@ -44,6 +44,8 @@ struct Example {
   Example& Remove(Operand operand);
   // Adds a random scale and bias of the given shape.
   Example& Affine(const Dims& shape, DType dtype = DType::kFloat32);
+  // Adds lengths, and makes NaN of the padding in x and in every input of its shape so far.
+  Example& Pad(const std::vector<int64_t>& lengths);
   // Makes it a backward problem with a random dy, which is 0 wherever either
   // branch of the activation would be right.
   Example& Backward(uint64_t seed);

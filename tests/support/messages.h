@@ -12,6 +12,8 @@ Request ToRequest(const Example& example) {
   Request request;
   *request.mutable_norm() = wire::ToProto(example.spec.norm);
   for (const auto& [operand, tensor] : example.inputs) {
+    for (int64_t i = 0; operand == kLengths && i < tensor.spec.Elements(); ++i)
+      request.add_lengths(static_cast<int64_t>(tensor.Get(i)));
     v1::Tensor* field = wire::AddTensor(request, operand);
     if (field == nullptr) continue;
     wire::Describe(tensor.spec, *field);

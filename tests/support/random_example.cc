@@ -10,7 +10,7 @@ namespace {
 class Generator {
  public:
   Generator(uint64_t seed, int64_t elements, bool packed)
-      : random_(seed), elements_(elements), packed_(packed) {}
+      : random_(seed), elements_(elements), packed_(packed), fuses_(seed % 3 == 2) {}
 
   Example Run() {
     backward_ = OneIn(2);
@@ -30,9 +30,12 @@ class Generator {
     if (!OneIn(4)) example_.Set(kBias, Small(ParameterShape()), Noise(random_()));
     if (OneIn(4)) example_.Set(kResidual, Like(), Noise(random_()));
     ChooseRunning();
+    if (fuses_) ChooseFusions();
     if (backward_) {
       if (OneIn(2)) example_.Saved();
       example_.Backward(Like(), Noise(random_(), Pick({0.0, 0.5})));
+      if (fuses_ && OneIn(3)) example_.Set(kDsum, Like(), Noise(random_()));
+      if (!lengths_.empty()) example_.Pad(lengths_);
     }
     ChooseOutputs();
     return example_;
@@ -162,13 +165,43 @@ class Generator {
     example_.Set(kRunningVariance, Small(shape), Uniform(random_(), 0.2, 3));
   }
 
+  void ChooseFusions() {
+    if (!norm_.activation_alpha && OneIn(4))
+      norm_.activation = Pick({Activation::kGelu, Activation::kGeluTanh});
+    if (example_.inputs.contains(kScale) && OneIn(3)) norm_.scale_offset = Pick({1.0, -0.3});
+    if (x_.dtype != DType::kInt8 && !OneIn(4)) example_.Set(kAddend, Addend(), Noise(random_(), 1));
+    if (by_axes() || norm_.kind == Kind::kBatchPerActivation || shape_.size() < 3 ||
+        shape_[0] == 0 || OneIn(2)) {
+      return;
+    }
+    const int64_t extent = shape_[norm_.layout == Layout::kChannelsLast ? 1 : 2];
+    for (int64_t n = 0; n < shape_[0]; ++n)
+      lengths_.push_back(OneIn(3) ? Pick<int64_t>({0, extent}) : UpTo(extent + 1) - 1);
+    example_.Pad(lengths_);
+  }
+
+  TensorSpec Addend() {
+    if (OneIn(by_axes() ? 2 : 4)) return Like();
+    const bool last = by_axes() || norm_.layout == Layout::kChannelsLast;
+    const bool any_axes = OneIn(packed_ ? 6 : 2);
+    Dims shape(shape_.size(), 1);
+    for (size_t i = 0; i < shape.size(); ++i) {
+      const bool channels = i == (last ? shape.size() - 1 : 1);
+      if (any_axes || i == 0 ? OneIn(2) : channels) shape[i] = shape_[i];
+    }
+    return {Like().dtype, shape, OneIn(5) ? Strides(shape, true, !packed_) : Dims{}};
+  }
+
   void ChooseOutputs() {
     if (!packed_ && OneIn(5)) example_.spec.output_strides = Strides(shape_, true, false);
-    if (!OneIn(4)) return;
+    const bool adds = example_.inputs.contains(kAddend);
+    if (!OneIn(adds ? 2 : 4)) return;
     const auto usual = Problem::Create(example_.spec);
     if (!usual.ok()) return;
     for (const Operand output : OutputOperands()) {
-      if ((usual->has(output) || (backward_ && output == kDresidual)) && OneIn(2))
+      const bool if_listed =
+          backward_ ? output == kDresidual || (adds && output == kDaddend) : adds && output == kSum;
+      if ((usual->has(output) || if_listed) && (adds ? !OneIn(4) : OneIn(2)))
         example_.spec.outputs.push_back(output);
     }
   }
@@ -176,12 +209,14 @@ class Generator {
   std::mt19937_64 random_;
   const int64_t elements_;
   const bool packed_;
+  const bool fuses_;
   Example example_;
   Descriptor& norm_ = example_.spec.norm;
   bool backward_ = false;
   bool mixed_ = false;
   Dims shape_;
   Dims parameter_shape_;
+  std::vector<int64_t> lengths_;
   TensorSpec x_;
 };
 

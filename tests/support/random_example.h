@@ -9,7 +9,8 @@ namespace normd::test {
 
 // A valid problem drawn from the whole cross of pass, kind, type, layout,
 // strides, mode, activation and outputs, with up to about `elements` in x.
-// `packed` keeps to what the tuned paths take with no repacking.
+// Every third seed also draws from GELU, scale_offset, the addend and lengths.
+// `packed` keeps to what the tuned paths mostly take with no repacking.
 Example RandomExample(uint64_t seed, int64_t elements, bool packed);
 
 }  // namespace normd::test

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kMaxThreads,
     const auto read = [&](int step, Slot slot, float(&x_hat)[kElements],
                           float(&gradient)[kElements]) {
       const auto [scale, bias] = walk.Parameters(step);
-      Move::Read(op.x, slot, x_hat);
+      Move::ReadSum(op, slot, slot, x_hat);
       Move::Read(op.dy, slot, gradient);
 #pragma unroll
       for (int j = 0; j < kElements; ++j) x_hat[j] = (x_hat[j] - mean[j]) * inv_variance[j];
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kMaxThreads,
       float z[kElements];
 #pragma unroll
       for (int j = 0; j < kElements; ++j) z[j] = fmaf(x_hat[j], scale, bias);
-      if (op.residual.data != nullptr) Move::AddResidual(op, slot, z);
+      if (op.residual.data != nullptr) Move::Add(op.residual, slot, z);
       ActivationGradient(op, z, gradient);
       return scale;
     };
@@ -129,8 +129,11 @@ __global__ void __launch_bounds__(kMaxThreads,
         for (int j = 0; j < kElements; ++j)
           gradient[j] =
               fmaf(gradient[j], scale, fmaf(x_hat[j], slope[j], offset[j])) * inv_variance[j];
+        if (op.dsum.data != nullptr) Move::Add(op.dsum, slot, gradient);
         if (op.out.data != nullptr)
           Move::Store(op, op.out, walk.Offset(tile, step), tile.mask, gradient);
+        if (op.daddend.data != nullptr)
+          Move::Store(op, op.daddend, walk.Offset(tile, step), tile.mask, gradient);
       }
       walk.Fetch(next, step, slot);
     });

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kMaxThreads,
     MomentSum<kTypes, kElements> sum;
     walk.ForEachStep([&](int /*step*/, Slot slot) {
       float x[kElements];
-      Move::Read(op.x, slot, x);
+      Move::ReadSum(op, slot, slot, x);
       sum.Add(x, tile.mask);
     });
     walk.template Merge<Moments>(
@@ -54,12 +54,13 @@ __global__ void __launch_bounds__(kMaxThreads,
       if (op.applies && tile.mask != 0) {
         const auto [scale, bias] = walk.Parameters(step);
         float y[kElements];
-        Move::Read(op.x, slot, y);
+        Move::ReadSum(op, slot, slot, y);
+        if (op.sum.data != nullptr) Move::Store(op, op.sum, walk.Offset(tile, step), tile.mask, y);
 #pragma unroll
         for (int j = 0; j < kElements; ++j) y[j] = fmaf((y[j] - mean[j]) * gain[j], scale, bias);
-        if (op.residual.data != nullptr) Move::AddResidual(op, slot, y);
+        if (op.residual.data != nullptr) Move::Add(op.residual, slot, y);
         Activate(op, y);
-        Move::Store(op, op.out, walk.Offset(tile, step), tile.mask, y);
+        if (op.out.data != nullptr) Move::Store(op, op.out, walk.Offset(tile, step), tile.mask, y);
       }
       walk.Fetch(next, step, slot);
     });

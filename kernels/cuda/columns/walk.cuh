@@ -59,7 +59,7 @@ class ColumnsWalk {
     for (int depth = static_cast<int>(threadIdx.x); depth < args_.depth; depth += Threads()) {
       const Pending scale(op_.scale, depth * op_.scale.depth_stride);
       const Pending bias(op_.bias, depth * op_.bias.depth_stride);
-      SharedAt<float2>(args_.shared.parameters)[depth] = {scale.Get(op_.scale, 1.0F),
+      SharedAt<float2>(args_.shared.parameters)[depth] = {ScaleFrom(op_, scale),
                                                           bias.Get(op_.bias)};
     }
     return first;
@@ -81,8 +81,12 @@ class ColumnsWalk {
     if (tile.mask == 0) return;
     Move::Fetch(op_, op_.x, Offset(tile, step), slot, op_.applies);
     if (kBackward) Move::Fetch(op_, op_.dy, Offset(tile, step), slot, true);
-    if (op_.residual.data != nullptr)
-      Move::Fetch(op_, op_.residual, Offset(tile, step), slot, true);
+    const auto fetch_if_given = [&](const FullOperand& input) {
+      if (input.data != nullptr) Move::Fetch(op_, input, Offset(tile, step), slot, true);
+    };
+    fetch_if_given(op_.residual);
+    fetch_if_given(op_.addend);
+    if (kBackward) fetch_if_given(op_.dsum);
   }
 
   // The scale and the bias of a step.

@@ -33,6 +33,11 @@ struct Lanes {
     return static_cast<const int8_t*>(data)[offset];
   }
 
+  NORMD_DEVICE static float RoundTo16Bits(DType dtype, float value) {
+    return dtype == DType::kFloat16 ? __half2float(__float2half_rn(value))
+                                    : __bfloat162float(__float2bfloat16_rn(value));
+  }
+
   NORMD_DEVICE static void Store(void* data, DType dtype, int64_t offset, double value) {
     const auto narrow = static_cast<float>(value);
     if (dtype == DType::kFloat32) {

@@ -5,6 +5,7 @@
 #include "kernels/cuda/plan/cost_weights.h"
 #include "kernels/cuda/plan/fit.h"
 #include "kernels/cuda/plan/sequence.h"
+#include "kernels/op/activations.h"
 
 namespace normd::internal {
 namespace {
@@ -127,10 +128,12 @@ Workload WorkloadOf(const Task& task, const ColumnsTiling& t, const Tiling& tili
 }
 
 // One thread's instructions for one step, counted from the disassembly.
-double Instructions(const Task& task, const Tiling& tiling, const Workload& w) {
+double StepInstructions(const Task& task, const Tiling& tiling, const Workload& w) {
   const int passes = task.reduces && task.applies && !tiling.frozen() ? 2 : 1;
   double per_element = tiling.frozen() ? 12 : task.backward ? 6 : 4;
-  if (task.form.settings.activation == Activation::kSilu) per_element += task.backward ? 9 : 3;
+  WithActivation(task.form.settings.activation, [&](auto function) {
+    per_element += task.backward ? function.kInstructions.gradient : function.kInstructions.value;
+  });
   const double per_packet =
       (w.ragged ? 55 : 22) + If(tiling.types == Types::kMixed, task.backward ? 30 : 16);
   return passes * w.packets_per_step * (per_element * PacketElements(tiling.types) + per_packet) +
@@ -191,7 +194,7 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
   const double again = elements * task.Bytes(task.reads - OperandSet{kResidual}) * w.dropped;
   const double again_live = launches > 1 ? again : again * std::min(1.0, places / blocks);
   const double moved = memory + again / bandwidth;
-  const double per_step = Instructions(task, tiling, w);
+  const double per_step = StepInstructions(task, tiling, w);
   const double issue = turns * warps * w.steps * per_step / kWarpInstructionsPerMicrosecond;
   const double in_flight = together * grid.threads * w.packets_in_flight * packet * read_bytes;
   const double segment = w.segment_packets * packet * task.x_bytes();

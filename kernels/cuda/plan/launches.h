@@ -37,13 +37,15 @@ struct ColumnSumLaunch {
   WalkLaunch walk;
 };
 
-// Adds up the parameter sums that blocks have left, into dscale, dbias or both.
+// Adds up the parameter sums that blocks have left, into dscale, dbias, both of those, or daddend.
 struct SumLaunch {
   SumShape shape;
   SumTerm term;
   OperandSet outputs;
   // If this is set, the terms are a repacked output, and the sums go to the caller's buffer.
   std::optional<size_t> repacked_offset;
+  // It follows another sum, which it does not depend on, and which has waited for all before.
+  bool runs_beside;
 
   // The threads that share the terms of one output. Each loads four terms at once.
   int sharers() const {

@@ -78,15 +78,16 @@ class RowsEnumerator {
   }
 
   void TryDirect() const {
-    if (task_.reads.has(kResidual)) return;
-    for (int per_thread = 1; per_thread <= DirectMostPackets(types_); ++per_thread) {
+    if (task_.reads.has(kResidual) || !task_.writes.has(kY)) return;
+    const bool adds = task_.reads.has(kAddend);
+    for (int per_thread = 1; per_thread <= DirectMostPackets(types_, adds); ++per_thread) {
       DirectTiling t{Share(packets_, per_thread)};
       if (t.packets_per_thread != per_thread) continue;
       ForEachBlockSize(t, [&](int threads) {
         if (threads > DirectMostThreads(per_thread)) return;
         const int shared_bytes = kMaxThreads / kWarp * kPartialBytes;
         const int resident =
-            ResidentBlocks(device_, threads, shared_bytes, DirectResidentThreads(per_thread));
+            ResidentBlocks(device_, threads, shared_bytes, DirectResidentThreads(per_thread, adds));
         const int64_t blocks = CeilDiv<int64_t>(task_.form.statistics, t.rows_per_step);
         visit_({Tier::kBlock, types_,
                 MakeGrid(task_, device_, blocks, threads, shared_bytes, resident), t});
@@ -160,7 +161,7 @@ class RowsEnumerator {
     };
     return task_.backward && form.has_parameter_gradients() && per_column(kDscale) &&
            per_column(kDbias) && form.settings.activation == Activation::kNone &&
-           types_ != Types::kMixed && !rows_.gapped && rows_.sets == 1 &&
+           types_ != Types::kMixed && !form.has(kAddend) && !rows_.gapped && rows_.sets == 1 &&
            rows_.rows_per_set <= kMaxRereadRows;
   }
 

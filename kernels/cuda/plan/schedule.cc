@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/plan/cost.h"
+#include "kernels/cuda/plan/fit.h"
 #include "kernels/cuda/plan/repack_tiling.h"
 #include "kernels/cuda/plan/sequence.h"
 
@@ -60,6 +61,7 @@ Schedule General(const Form& form, const cuda::DeviceInfo& device, Tier tier) {
 // The launch that makes one copy.
 std::optional<Launch> PlanCopy(const Copy& copy, const cuda::DeviceInfo& device) {
   if (!copy.sums()) return PlanRepack(copy, device);
+  if (copy.elements() > kMaxCount) return std::nullopt;
   SumLaunch sum{.term = SumTerm::kFloat, .outputs = {copy.operand}, .repacked_offset = copy.offset};
   for (const Copy::Axis& axis : copy.axes) sum.shape.AddAxis(axis.extent, axis.to);
   return sum;

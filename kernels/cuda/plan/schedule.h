@@ -32,6 +32,7 @@ struct Schedule {
   // These count from program_offset.
   size_t exchange;
   size_t parameter_sums;
+  size_t addend_sums;
 
   size_t workspace_bytes;
 };

@@ -10,6 +10,8 @@ namespace {
 
 using cuda::Tier;
 
+// Every launch that reads x needs these.
+constexpr OperandSet kMakingX = {kX, kAddend, kLengths};
 constexpr OperandSet kParameters = {kScale, kBias};
 constexpr OperandSet kParameterGradients = {kDscale, kDbias};
 constexpr OperandSet kSaved = {kSavedMean, kSavedInvVariance};
@@ -152,12 +154,22 @@ class Sequencer {
       launches_.emplace_back(ColumnSumLaunch{walk});
     }
     if (leaves_sums) SumParameters();
+    if (task_.small_addend() && form_.has(kDaddend)) {
+      launches_.emplace_back(SumLaunch{.shape = ShapeSums(form_, tiling_, kDaddend),
+                                       .term = SumTerm::kFloat,
+                                       .outputs = {kDaddend},
+                                       .runs_beside = leaves_sums});
+    }
   }
 
  private:
   WalkLaunch Whole() const {
-    return {tiling_,       task_.backward,           task_.reduces,
-            task_.applies, ExchangeOf(tiling_.tier), task_.reads | task_.writes | kParameters};
+    return {tiling_,
+            task_.backward,
+            task_.reduces,
+            task_.applies,
+            ExchangeOf(tiling_.tier),
+            task_.reads | task_.writes | kMakingX | kParameters | OperandSet{kDaddend}};
   }
 
   // The same launch, made to end once each block has left its partials.
@@ -166,13 +178,13 @@ class Sequencer {
     walk.applies = false;
     walk.writes_partials = !walk.tiling.collects();
     walk.exchange = walk.writes_partials ? Exchange::kDeferred : Exchange::kPost;
-    walk.operands -= task_.writes;
+    walk.operands -= task_.writes | OperandSet{kDsum, kDaddend};
     if (walk.stores_gradient) walk.operands.insert(kDresidual);
     return walk;
   }
 
   WalkLaunch Moments(const Tiling& tiling) const {
-    return ReducingHalf({.tiling = tiling, .operands = {kX}});
+    return ReducingHalf({.tiling = tiling, .operands = kMakingX});
   }
 
   void Add(WalkLaunch walk) {
@@ -240,7 +252,11 @@ Schedule Sequence(const Task& task, const Tiling& tiling, const std::optional<Ti
                                     ? task.form.statistics * tiling.team() * 3 * sizeof(float)
                                     : 0;
   s.parameter_sums = s.exchange + RoundUp<size_t>(exchange_bytes, 16);
-  s.workspace_bytes = s.parameter_sums + ParameterSumBytes(task, tiling);
+  s.workspace_bytes = s.addend_sums = s.parameter_sums + ParameterSumBytes(task, tiling);
+  if (task.small_addend() && task.form.has(kDaddend)) {
+    const auto [copies, summed, depth] = ParameterSumsOf(task.form, tiling);
+    s.workspace_bytes += copies * task.form.statistics * depth * sizeof(float);
+  }
   return s;
 }
 

@@ -15,8 +15,8 @@ void ForEachSlabTiling(const Task& task, const Dense& dense, const cuda::DeviceI
   const Form& form = task.form;
   const int packet = PacketElements(task.types());
   if (task.backward || !task.reduces || !task.applies || task.reads.has(kResidual) ||
-      form.has(kRunningMean) || task.types() == Types::kMixed || dense.depth % packet != 0 ||
-      dense.depth > kMaxWidth || form.statistics > kMaxCount) {
+      task.extends_tiles() || form.has(kRunningMean) || task.types() == Types::kMixed ||
+      dense.depth % packet != 0 || dense.depth > kMaxWidth || form.statistics > kMaxCount) {
     return;
   }
   // A full chip is bound by memory, and then neighbours must not share sectors.
@@ -34,6 +34,7 @@ void ForEachSlabTiling(const Task& task, const Dense& dense, const cuda::DeviceI
     SharedLayout layout(threads * t.steps * 16);
     t.table = layout.Take(2 * static_cast<int>(dense.depth) * 4);
     t.partials = layout.Take(kMaxThreads / kWarp * 16);
+    t.addend = layout.Take(dense.small_addend ? threads * 16 : 0);
     const int resident = ResidentBlocks(device, threads, layout.bytes(), 2 * kMaxThreads);
     if (resident == 0) return;
     return visit(

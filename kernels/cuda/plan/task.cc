@@ -12,6 +12,11 @@ bool AllAre(const Form& form, OperandSet tensors, DType dtype) {
   return true;
 }
 
+// Even a small addend is read in packets.
+OperandSet PacketsRead(const Task& task) {
+  return task.small_addend() ? task.reads | OperandSet{kAddend} : task.reads;
+}
+
 }  // namespace
 
 int Task::Bytes(OperandSet operands) const {
@@ -20,16 +25,23 @@ int Task::Bytes(OperandSet operands) const {
   return bytes;
 }
 
+bool Task::extends_tiles() const {
+  return form.has(kLengths) || (reads | writes).has_any({kAddend, kDsum, kSum, kDaddend});
+}
+
 Types Task::types() const {
-  if (AllAre(form, reads | writes, DType::kFloat32)) return Types::kFloat32;
-  if (AllAre(form, reads | writes, DType::kFloat16)) return Types::kFloat16;
-  return AllAre(form, reads | writes, DType::kBFloat16) ? Types::kBFloat16 : Types::kMixed;
+  const OperandSet tensors = PacketsRead(*this) | writes;
+  if (AllAre(form, tensors, DType::kFloat32)) return Types::kFloat32;
+  if (AllAre(form, tensors, DType::kFloat16)) return Types::kFloat16;
+  return AllAre(form, tensors, DType::kBFloat16) ? Types::kBFloat16 : Types::kMixed;
 }
 
 Types Task::tile_types() const {
-  if (!AllAre(form, writes, DType::kInt8)) return types();
+  if (extends_tiles() || !AllAre(form, writes, DType::kInt8)) return types();
   if (AllAre(form, reads, DType::kInt8)) return Types::kInt8;
-  return !writes.empty() && AllAre(form, reads, DType::kFloat16) ? Types::kFloat16ToInt8 : types();
+  return !writes.empty() && AllAre(form, PacketsRead(*this), DType::kFloat16)
+             ? Types::kFloat16ToInt8
+             : types();
 }
 
 bool Task::needs_frozen_kernel() const {
@@ -41,7 +53,8 @@ std::optional<Task> FindTask(const Form& form) {
   const bool reduces = form.backward() ? form.sums_gradients() || form.has_parameter_gradients()
                                        : form.settings.source == Source::kData;
   if (!layouts.any() || (!reduces && !form.applies())) return std::nullopt;
-  const OperandSet tensors = MovedTensors(form);
+  OperandSet tensors = MovedTensors(form);
+  if (layouts.dense && layouts.dense->small_addend) tensors -= kBroadcastSet;
   return Task{form,
               layouts,
               form.backward(),
@@ -52,7 +65,10 @@ std::optional<Task> FindTask(const Form& form) {
 }
 
 Task StatisticsTask(const Task& task) {
-  return {.form = task.form, .layouts = task.layouts, .reduces = true, .reads = {kX}};
+  return {.form = task.form,
+          .layouts = task.layouts,
+          .reduces = true,
+          .reads = task.reads & OperandSet{kX, kAddend}};
 }
 
 }  // namespace normd::internal

@@ -20,6 +20,10 @@ struct Task {
   OperandSet reads;
   OperandSet writes;
 
+  bool small_addend() const { return layouts.dense && layouts.dense->small_addend; }
+  // Whether the tile family needs TileCode::kExtended.
+  bool extends_tiles() const;
+
   // The bytes of one element of each of `operands`, together.
   int Bytes(OperandSet operands) const;
   int x_bytes() const { return Bytes({kX}); }

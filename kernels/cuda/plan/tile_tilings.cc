@@ -27,7 +27,7 @@ class TileEnumerator {
     TryRuns(dense);
     // Short runs side by side are also the columns of a wide row.
     if (dense.depth == 1 && dense.rows > 1 && dense.length <= kMaxWidth &&
-        dense.outer * dense.groups * dense.length <= kMaxCount) {
+        dense.lines_per_sample == 0 && dense.outer * dense.groups * dense.length <= kMaxCount) {
       std::swap(dense.depth, dense.length);
       TryInterleaved(dense);
     }
@@ -43,6 +43,7 @@ class TileEnumerator {
   Draft Start(const Dense& dense, TileWalk walk, int64_t width) const {
     Draft t{{.dense = dense, .walk = walk, .width = static_cast<int>(width)}};
     t.frozen = task_.needs_frozen_kernel();
+    t.extended = task_.extends_tiles();
     t.parts = static_cast<int>(CeilDiv(dense.depth, width));
     t.teams_per_outer =
         static_cast<int>(t.parts > 1 ? dense.groups : CeilDiv(dense.channels(), width));
@@ -101,6 +102,8 @@ class TileEnumerator {
   }
 
   int ChooseFold(const Dense& dense) const {
+    // A packet must be all real or all padding.
+    if (dense.lines_per_sample > 0) return 1;
     const int64_t channels = dense.channels();
     const auto fits = [&](int64_t fold, int threads) {
       const int64_t pitch = channels * fold;
@@ -238,12 +241,22 @@ class TileEnumerator {
     TileShared& shared = t.shared;
     // The spare places in both pitches spread neighbouring threads over the banks.
     shared.table_pitch = RoundUp(t.width + t.width / packet_ + 1, 4);
-    shared.table = layout.Take(kTableColumns * shared.table_pitch * 4);
+    shared.table =
+        layout.Take((kTableColumns + (t.dense.small_addend ? 1 : 0)) * shared.table_pitch * 4);
+    shared.addend = layout.Take(t.dense.small_addend ? t.threads * 16 : 0);
     shared.exact_table = layout.Take(t.frozen ? t.width * 4 * static_cast<int>(sizeof(double)) : 0);
-    if (!task_.reduces || t.frozen) return layout.bytes();
+    // The scratch memory also holds each thread's terms of a small daddend.
+    const bool sums_addend = task_.backward && t.dense.small_addend && task_.form.has(kDaddend);
+    const int addend_sum_bytes =
+        sums_addend ? t.threads * (t.walk == TileWalk::kRuns ? 1 : packet_) * 4 : 0;
+    if (!task_.reduces || t.frozen) {
+      shared.scratch = layout.Take(addend_sum_bytes);
+      return layout.bytes();
+    }
     shared.scratch_pitch = RoundUp(t.width - 4, 8) + 4;
     shared.scratch_plane = shared.scratch_pitch * t.interleaved.rows_per_step * t.interleaved.fold;
-    shared.scratch = layout.Take(2 * shared.scratch_plane * 4);
+    shared.scratch = layout.Take(std::max(2 * shared.scratch_plane * 4, addend_sum_bytes));
+    shared.counts = layout.Take(t.extended ? t.sharers() * 4 : 0);
     shared.partials = layout.Take(t.width * t.slices * kPartialBytes);
     shared.inbox =
         layout.Take(t.tier == Tier::kCluster ? t.groups() * t.team() * kPartialBytes : 0);

@@ -29,7 +29,8 @@ struct TileTiling {
   bool aligned;  // No packet straddles an edge.
   // On the split tier, the second launch merges the partials itself, so there is no third.
   bool collects;
-  bool frozen;  // The one-pass kernel for frozen statistics.
+  bool frozen;    // The one-pass kernel for frozen statistics.
+  bool extended;  // It needs TileCode::kExtended.
   struct {
     int threads_per_channel;
     int packets_per_run;
@@ -50,7 +51,7 @@ struct TileTiling {
                                    : interleaved.rows_per_step * interleaved.fold;
   }
   const SmallAxes& axes() const { return dense.axes; }
-  bool ragged() const { return !aligned || interleaved.fold > 1; }
+  bool ragged() const { return !aligned || interleaved.fold > 1 || extended; }
 };
 
 // A block takes one small channels-last statistic whole.
@@ -63,6 +64,7 @@ struct SlabTiling {
   // Byte offsets into shared memory.
   int table;
   int partials;
+  int addend;
 
   const SmallAxes& axes() const { return dense.axes; }
   static int team() { return 1; }
@@ -143,6 +145,10 @@ struct Tiling {
   }
   bool collects() const { return As<TileTiling>() != nullptr && As<TileTiling>()->collects; }
   bool frozen() const { return As<TileTiling>() != nullptr && As<TileTiling>()->frozen; }
+  bool small_addend() const {
+    if (const auto* tile = As<TileTiling>()) return tile->dense.small_addend;
+    return As<SlabTiling>() != nullptr && As<SlabTiling>()->dense.small_addend;
+  }
   // Whether a team posts its partials in the workspace, for all of its members to merge.
   bool exchanges_through_memory() const { return tier == cuda::Tier::kGrid || collects(); }
 };

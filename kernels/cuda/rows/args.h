@@ -7,14 +7,23 @@
 
 namespace normd::internal {
 
-// How much a rows kernel leaves out. Its time follows the length of its loop, and all three give
+// How much a rows kernel leaves out. Its time follows the length of its loop, and all four give
 // the same bits.
 enum class RowsCode : uint8_t {
   kAny,
   kPlain,  // There are no edges and no misaligned addresses.
-  // Besides, one launch does it all, there is no residual, and the statistics are packed float32.
+  // Besides, one launch does it all, the statistics are packed float32, and the only large tensors
+  // are x, dy and the output.
   kUsual,
+  // This is kUsual with a transformer's skip: an addend and perhaps the sum, or backward dsum.
+  kSkip,
 };
+inline constexpr RowsCode kRowsCodes[] = {RowsCode::kAny, RowsCode::kPlain, RowsCode::kUsual,
+                                          RowsCode::kSkip};
+
+NORMD_HOST_DEVICE constexpr bool IsUsual(RowsCode code) {
+  return code == RowsCode::kUsual || code == RowsCode::kSkip;
+}
 
 // A tensor's strides on the kept axes, in elements.
 struct RowStrides {
@@ -43,13 +52,14 @@ struct RowsArgs {
   Operation op;
   // These count only if the rows are gapped.
   RowStrides x_strides, dy_strides, residual_strides, out_strides;
+  RowStrides addend_strides, dsum_strides, daddend_strides;
 };
 
 // These give null for a kernel that is not built. A plain kernel also needs parameters that are
 // packed, aligned and not float64.
 const void* RowsForwardKernel(Types types, RowsCode code);
 const void* RowsBackwardKernel(Types types, RowsCode code);
-const void* DirectForwardKernel(Types types, int packets_per_thread, bool plain);
+const void* DirectForwardKernel(Types types, int packets_per_thread, bool plain, bool adds);
 const void* ColumnSumKernel(Types types);
 
 }  // namespace normd::internal

@@ -7,7 +7,7 @@ namespace normd::internal {
 namespace {
 
 // The loads of a row's statistics.
-template <RowsCode kCode>
+template <bool kPackedFloats>
 class PendingStatistics {
  public:
   NORMD_DEVICE void Ask(const Operation& op, int statistic) {
@@ -25,7 +25,7 @@ class PendingStatistics {
 };
 
 template <>
-class PendingStatistics<RowsCode::kUsual> {
+class PendingStatistics<true> {
  public:
   NORMD_DEVICE void Ask(const Operation& op, int statistic) {
     if (op.mean.data != nullptr) mean_ = static_cast<const float*>(op.mean.data)[statistic];
@@ -80,7 +80,7 @@ NORMD_DEVICE void ReportColumns(const RowsArgs& args, const WalkT& walk,
 template <Types kTypes, RowsCode kCode>
 __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThreads)
     RowsBackward(const __grid_constant__ RowsArgs given) {
-  const RowsArgs& args = Narrowed<kCode>(given);
+  const RowsArgs& args = Narrowed<kCode, true>(given);
   constexpr bool kPlain = kCode != RowsCode::kAny;
   using Move = Mover<kTypes, kPlain>;
   using WalkT = RowsWalk<kTypes, kCode, true>;
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
   WalkT walk(args);
   walk.Start();
   // A row's statistics are asked for one row ahead.
-  PendingStatistics<kCode> next;
+  PendingStatistics<IsUsual(kCode)> next;
   const auto ask = [&](int statistic) {
     if (walk.Exists(statistic)) next.Ask(op, statistic);
   };
@@ -109,14 +109,14 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
       bias(0, i) = Floats::Pack({four[0], four[1], four[2], four[3]});
     }
   }
-  walk.LoadParameters(op.scale, 1, scale);
+  walk.LoadScale(scale);
   Sums columns[kPackets][kElements] = {};
 
   walk.ForEachRow([&](const typename WalkT::Row& row) {
     const float mean = next.Mean(op);
     const float inv_variance = next.InvVariance(op);
     typename WalkT::PerColumn x_hat, gradient;
-    walk.Read(op.x, row, x_hat);
+    walk.ReadX(row, x_hat);
     walk.Read(op.dy, row, gradient);
     walk.ForEachPacket([&](int k) {
 #pragma unroll
@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
 #pragma unroll
           for (int i = 0; i < 4; ++i) z[j + i] = fmaf(x_hat[k][j + i], scale[k][j + i], four[i]);
         }
-        if (op.residual.data != nullptr) Move::AddResidual(op, walk.SlotOf(row.stage, k), z);
+        if (op.residual.data != nullptr) Move::Add(op.residual, walk.SlotOf(row.stage, k), z);
         ActivationGradient(op, z, gradient[k]);
       });
     }
@@ -162,8 +162,7 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
     }
     const float offset = op.centered ? total.gradient * -op.share : 0;
     const float slope = total.moment * -op.share;
-    if (op.dresidual.data != nullptr) walk.Store(op.dresidual, row, gradient);
-    if (op.out.data == nullptr) return;
+    if (op.dresidual.data != nullptr) walk.Store(op.dresidual, args.out_strides, row, gradient);
     walk.ForEachPacket([&](int k) {
 #pragma unroll
       for (int j = 0; j < kElements; ++j) {
@@ -171,7 +170,9 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
             fmaf(gradient[k][j], scale[k][j], fmaf(x_hat[k][j], slope, offset)) * inv_variance;
       }
     });
-    walk.Store(op.out, row, gradient);
+    walk.Add(op.dsum, row, gradient);
+    if (op.out.data != nullptr) walk.Store(op.out, args.out_strides, row, gradient);
+    if (op.daddend.data != nullptr) walk.Store(op.daddend, args.daddend_strides, row, gradient);
   });
   if (op.parameter_sums != nullptr) ReportColumns(args, walk, columns);
 }

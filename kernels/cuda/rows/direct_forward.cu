@@ -48,9 +48,9 @@ class PendingParameters {
   uint32_t word_[kElements] = {};
 };
 
-template <Types kTypes, int kPackets, bool kPlain>
+template <Types kTypes, int kPackets, bool kPlain, bool kAdds>
 __global__ void __launch_bounds__(DirectMostThreads(kPackets),
-                                  kPlain ? BlocksFor(DirectResidentThreads(kPackets),
+                                  kPlain ? BlocksFor(DirectResidentThreads(kPackets, kAdds),
                                                      DirectMostThreads(kPackets))
                                          : 1) DirectForward(const __grid_constant__ RowsArgs args) {
   using Move = Mover<kTypes, kPlain>;
@@ -72,13 +72,18 @@ __global__ void __launch_bounds__(DirectMostThreads(kPackets),
       visit(k);
     }
   };
-  RawPacket x[kPackets] = {};
-  Move::LoadEach(op.x, [&](const auto& load) {
+  const auto load_row = [&](const FullOperand& input, int64_t start,
+                            RawPacket(&packets)[kPackets]) {
+    Move::LoadEach(input, [&](const auto& load) {
 #pragma unroll
-    for (int k = 0; k < kPackets; ++k) {
-      if (column(k) < width) x[k] = load(x_start + column(k));
-    }
-  });
+      for (int k = 0; k < kPackets; ++k) {
+        if (column(k) < width) packets[k] = load(start + column(k));
+      }
+    });
+  };
+  RawPacket x[kPackets] = {}, addend[kPackets] = {};
+  load_row(op.x, x_start, x);
+  if constexpr (kAdds) load_row(op.addend, RowStart(args, args.addend_strides, statistic), addend);
   const Position at(op, statistic, 0);
   using Parameters = PendingParameters<kElements, kPlain>;
   const auto load = [&](const SmallOperand& operand, int k) {
@@ -91,6 +96,8 @@ __global__ void __launch_bounds__(DirectMostThreads(kPackets),
       bias[k] = load(op.bias, k);
     });
   }
+
+  if constexpr (kAdds) for_each_packet([&](int k) { Move::AddRaw(op, addend[k], x[k]); });
 
   RowMoments<kTypes> moments;
   float count = 0;
@@ -108,6 +115,10 @@ __global__ void __launch_bounds__(DirectMostThreads(kPackets),
   }
   for_each_packet([&](int k) {
     if (!kConvertsOnce) unpack(k);
+    if (kAdds && op.sum.data != nullptr) {
+      Move::Store(op, op.sum, RowStart(args, args.out_strides, statistic) + column(k),
+                  kFullMask<kElements>, converted[k]);
+    }
     if (k == 0) moments.SetPivot(converted[k]);
     moments.Add(converted[k]);
     count += kElements;
@@ -129,6 +140,8 @@ __global__ void __launch_bounds__(DirectMostThreads(kPackets),
     for (float& value : y) value = (value - mean) * (inv_variance * unit);
     if (op.scale.data != nullptr) {
       (kLoadsAhead ? scale[k] : load(op.scale, k)).Get(op.scale, other);
+#pragma unroll
+      for (int j = 0; j < kElements && op.scale_offset != 0; ++j) other[j] += op.scale_offset;
 #pragma unroll
       for (int j = 0; j < kElements; ++j) y[j] *= other[j];
     }
@@ -153,13 +166,16 @@ __global__ void __launch_bounds__(DirectMostThreads(kPackets),
 
 }  // namespace
 
-const void* DirectForwardKernel(Types types, int packets_per_thread, bool plain) {
+const void* DirectForwardKernel(Types types, int packets_per_thread, bool plain, bool adds) {
   return PickTypes(types, [&]<typename T>(T) {
     return PickBool(plain, [&]<typename P>(P) {
-      constexpr int kMost = DirectMostPackets(T::value);
-      return PickAmong<kDirectFewPackets, 2 * kDirectFewPackets, kMost>(
-          DirectKernelPackets(packets_per_thread),
-          []<typename N>(N) { return EntryPoint(DirectForward<T::value, N::value, P::value>); });
+      return PickBool(adds, [&]<typename A>(A) {
+        constexpr int kMost = DirectMostPackets(T::value, A::value);
+        return PickAmong<kDirectFewPackets, 2 * kDirectFewPackets, kMost>(
+            DirectKernelPackets(packets_per_thread), []<typename N>(N) {
+              return EntryPoint(DirectForward<T::value, N::value, P::value, A::value>);
+            });
+      });
     });
   });
 }

@@ -30,7 +30,13 @@ RowsArgs MakeArgs(const RowShare& t, const BoundLaunch& bound) {
   args.x_strides = StridesOf(form, t.rows, kX);
   args.dy_strides = StridesOf(form, t.rows, kDy);
   args.residual_strides = StridesOf(form, t.rows, kResidual);
-  args.out_strides = StridesOf(form, t.rows, form.has(kDresidual) ? kDresidual : form.out());
+  // These outputs all have the same strides.
+  for (const Operand output : {kY, kSum, kDx, kDresidual}) {
+    if (form.has(output)) args.out_strides = StridesOf(form, t.rows, output);
+  }
+  args.addend_strides = StridesOf(form, t.rows, kAddend);
+  args.dsum_strides = StridesOf(form, t.rows, kDsum);
+  args.daddend_strides = StridesOf(form, t.rows, kDaddend);
   // Gapped rows are whole packets, so no packet reaches past the end of its tensor.
   args.op.elements = std::numeric_limits<int64_t>::max();
   if (bound.addresses_aligned()) args.op.last_whole_packet = args.op.elements;
@@ -77,7 +83,9 @@ RowsCode CodeOf(const RowsTiling& t, const BoundLaunch& bound) {
                op.dresidual.data == nullptr && op.partials == nullptr && op.given_sums == nullptr;
   for (const SmallOperand& operand : {op.mean, op.inv_variance, op.mean_out, op.inv_variance_out})
     usual &= IsPacked(op, operand, bound.form.statistics);
-  return usual ? RowsCode::kUsual : RowsCode::kPlain;
+  if (!usual || op.daddend.data != nullptr || (bound.launch.backward && op.adds()))
+    return RowsCode::kPlain;
+  return op.adds() || op.dsum.data != nullptr ? RowsCode::kSkip : RowsCode::kUsual;
 }
 
 }  // namespace
@@ -90,8 +98,9 @@ absl::Status Enqueue(const RowsTiling& t, BoundLaunch& bound) {
 
 absl::Status Enqueue(const DirectTiling& t, BoundLaunch& bound) {
   RowsArgs args = MakeArgs(t, bound);
-  return bound.enqueue(
-      DirectForwardKernel(bound.tiling().types, t.packets_per_thread, IsPlain(t, bound)), &args);
+  return bound.enqueue(DirectForwardKernel(bound.tiling().types, t.packets_per_thread,
+                                           IsPlain(t, bound), bound.op.adds()),
+                       &args);
 }
 
 absl::Status EnqueueColumnSum(const RowsTiling& t, BoundLaunch& bound) {
@@ -100,12 +109,14 @@ absl::Status EnqueueColumnSum(const RowsTiling& t, BoundLaunch& bound) {
 }
 
 void ListRowsKernels(Types types, bool plain, std::vector<const void*>& kernels) {
-  for (const RowsCode code : {RowsCode::kAny, RowsCode::kPlain, RowsCode::kUsual}) {
+  for (const RowsCode code : kRowsCodes) {
     kernels.push_back(RowsForwardKernel(types, code));
     kernels.push_back(RowsBackwardKernel(types, code));
   }
-  for (int packets = 1; packets <= DirectMostPackets(types); ++packets)
-    kernels.push_back(DirectForwardKernel(types, packets, plain));
+  for (const bool adds : {false, true}) {
+    for (int packets = 1; packets <= DirectMostPackets(types, adds); ++packets)
+      kernels.push_back(DirectForwardKernel(types, packets, plain, adds));
+  }
 }
 
 }  // namespace normd::internal

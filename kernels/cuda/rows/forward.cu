@@ -36,7 +36,7 @@ NORMD_DEVICE Moments OwnMoments(const WalkT& walk, typename WalkT::PerColumn& x)
 template <Types kTypes, RowsCode kCode>
 __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThreads)
     RowsForward(const __grid_constant__ RowsArgs given) {
-  const RowsArgs& args = Narrowed<kCode>(given);
+  const RowsArgs& args = Narrowed<kCode, false>(given);
   constexpr bool kPlain = kCode != RowsCode::kAny;
   using Move = Mover<kTypes, kPlain>;
   using WalkT = RowsWalk<kTypes, kCode, false>;
@@ -45,12 +45,13 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
   WalkT walk(args);
   walk.Start();
   typename WalkT::PerColumn scale, bias;
-  walk.LoadParameters(op.scale, 1, scale);
+  walk.LoadScale(scale);
   walk.LoadParameters(op.bias, 0, bias);
 
   walk.ForEachRow([&](const typename WalkT::Row& row) {
     typename WalkT::PerColumn values;
-    walk.Read(op.x, row, values);
+    walk.ReadX(row, values);
+    if (op.sum.data != nullptr && row.exists) walk.Store(op.sum, args.out_strides, row, values);
     const float unit = Move::Unit(op);
     float mean = 0, inv_variance = 0;
     if (op.reduces) {
@@ -64,17 +65,17 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
       mean = Move::InSteps(op, given_mean);
     }
     if (!row.exists) return;
-    if (op.applies) {
+    if (op.applies && (op.sum.data == nullptr || op.out.data != nullptr)) {
       walk.ForEachPacket([&](int k) {
 #pragma unroll
         for (int j = 0; j < kElements; ++j)
           values[k][j] =
               fmaf((values[k][j] - mean) * (inv_variance * unit), scale[k][j], bias[k][j]);
       });
-      walk.AddResidual(row, values);
+      walk.Add(op.residual, row, values);
       if (op.activation != Activation::kNone)
         walk.ForEachPacket([&](int k) { Activate(op, values[k]); });
-      walk.Store(op.out, row, values);
+      walk.Store(op.out, args.out_strides, row, values);
     }
     if (walk.lane == 0 && walk.part == 0) {
       Put(op.mean_out, walk.PlaceIn(op.mean_out, row.statistic), mean * unit);

@@ -9,13 +9,15 @@ namespace normd::internal {
 
 // The same arguments, with what `kCode` promises of them written as constants. The compiler then
 // drops the branches on those.
-template <RowsCode kCode>
+template <RowsCode kCode, bool kBackward>
 NORMD_DEVICE decltype(auto) Narrowed(const RowsArgs& given) {
-  if constexpr (kCode == RowsCode::kUsual) {
+  if constexpr (IsUsual(kCode)) {
     RowsArgs args = given;
     Operation& op = args.op;
     op.reduces = op.applies = true;
-    op.residual.data = op.dresidual.data = nullptr;
+    op.residual.data = op.dresidual.data = op.daddend.data = nullptr;
+    if (kCode == RowsCode::kUsual) op.sum.data = op.dsum.data = nullptr;
+    if (kCode == RowsCode::kUsual || kBackward) op.addend = {};
     op.partials = nullptr;
     op.given_sums = nullptr;
     return args;
@@ -82,7 +84,7 @@ class RowsWalk {
 
   // Where a row's value lies in a tensor of statistics.
   NORMD_DEVICE int PlaceIn(const SmallOperand& operand, int statistic) const {
-    return kCode == RowsCode::kUsual ? statistic : Position(op_, statistic, 0).In(operand);
+    return IsUsual(kCode) ? statistic : Position(op_, statistic, 0).In(operand);
   }
 
   // Calls visit(k) for each packet that this thread holds.
@@ -101,13 +103,22 @@ class RowsWalk {
     });
   }
 
-  NORMD_DEVICE void AddResidual(const Row& of, PerColumn& values) const {
-    if (op_.residual.data == nullptr) return;
-    ForEachPacket([&](int k) { Move::AddResidual(op_, SlotOf(of.stage, k), values[k]); });
+  // Reads x + addend.
+  NORMD_DEVICE void ReadX(const Row& of, PerColumn& values) const {
+    if (!op_.adds()) return Read(op_.x, of, values);
+    ForEachPacket(
+        [&](int k) { Move::ReadSum(op_, SlotOf(of.stage, k), SlotOf(of.stage, k), values[k]); });
   }
 
-  NORMD_DEVICE void Store(const FullOperand& output, const Row& of, const PerColumn& values) const {
-    const int64_t start = RowStart(args_, args_.out_strides, of.statistic);
+  // Adds an input, if the launch has it.
+  NORMD_DEVICE void Add(const FullOperand& input, const Row& of, PerColumn& values) const {
+    if (input.data == nullptr) return;
+    ForEachPacket([&](int k) { Move::Add(input, SlotOf(of.stage, k), values[k]); });
+  }
+
+  NORMD_DEVICE void Store(const FullOperand& output, const RowStrides& strides, const Row& of,
+                          const PerColumn& values) const {
+    const int64_t start = RowStart(args_, strides, of.statistic);
     Move::StoreEach(op_, output, [&](const auto& store) {
       ForEachPacket([&](int k) { store(start + Column(k), Mask(k), values[k]); });
     });
@@ -148,7 +159,7 @@ class RowsWalk {
       if (stages <= 2) AwaitCopies<1>();
       if (stages <= 1) AwaitCopies<0>();
       // The longer loops have no registers for what follows from the column and the masks.
-      if constexpr (kCode != RowsCode::kUsual) {
+      if constexpr (!IsUsual(kCode)) {
         Forget(column_);
         Forget(masks_);
       }
@@ -192,6 +203,14 @@ class RowsWalk {
     WithParameterType(operand, [&]<typename T>(T) { LoadAs<T>(operand, values); });
   }
 
+  NORMD_DEVICE void LoadScale(PerColumn& scale) const {
+    LoadParameters(op_.scale, 1, scale);
+    if (op_.scale_offset == 0) return;
+#pragma unroll
+    for (int i = 0; i < kPackets * kElements; ++i)
+      scale[i / kElements][i % kElements] += op_.scale_offset;
+  }
+
   int set;
   int split;
   int part;
@@ -220,6 +239,9 @@ class RowsWalk {
     if (Exists(statistic)) {
       Fetch(op_.x, args_.x_strides, statistic, stage);
       if (kBackward) Fetch(op_.dy, args_.dy_strides, statistic, stage);
+      if (op_.adds()) Fetch(op_.addend, args_.addend_strides, statistic, stage);
+      if (kBackward && op_.dsum.data != nullptr)
+        Fetch(op_.dsum, args_.dsum_strides, statistic, stage);
       if (op_.residual.data != nullptr)
         Fetch(op_.residual, args_.residual_strides, statistic, stage);
     }
@@ -262,7 +284,7 @@ class RowsWalk {
 template <typename Pick>
 const void* PickRows(Types types, RowsCode code, const Pick& pick) {
   return PickTypes(types, [&](auto some_types) {
-    return PickAmong<RowsCode::kAny, RowsCode::kPlain, RowsCode::kUsual>(
+    return PickAmong<RowsCode::kAny, RowsCode::kPlain, RowsCode::kUsual, RowsCode::kSkip>(
         code, [&](auto a_code) { return pick(some_types, a_code); });
   });
 }

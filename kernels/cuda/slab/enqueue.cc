@@ -4,6 +4,7 @@
 namespace normd::internal {
 
 absl::Status Enqueue(const SlabTiling& t, BoundLaunch& bound) {
+  bound.PlaceSmallAddend(t.addend);
   SlabArgs args{.writers = Divisor::Of(t.writers),
                 .groups = Divisor::Of(t.dense.groups),
                 .threads_per_row = Divisor::Of(t.threads_per_row),

@@ -41,13 +41,22 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   for (int i = 0; i < steps; ++i)
     Move::Fetch(op, op.x, first + i * args.step_pitch, slots + i * slot_pitch, true);
   CommitCopies();
+  // The addend has the type of x, and each thread loads the packet of its own columns.
+  using Bits = std::conditional_t<kElements == 4, uint32_t, uint16_t>;
+  Bits addend[kElements];
+  if (op.adds()) {
+    const Bits* from = static_cast<const Bits*>(op.small_addend.data) +
+                       Position(op, statistic, column).In(op.small_addend);
+#pragma unroll
+    for (int j = 0; j < kElements; ++j) addend[j] = from[j * op.small_addend.depth_stride];
+  }
   // The last threads have the fewest steps.
 #pragma unroll 1
   for (int channel = Threads() - 1 - thread; channel < args.depth; channel += Threads()) {
     const Position at(op, statistic, channel);
     const Pending scale(op.scale, at);
     const Pending bias(op.bias, at);
-    scales[channel] = scale.Get(op.scale, 1.0F);
+    scales[channel] = ScaleFrom(op, scale);
     biases[channel] = bias.Get(op.bias);
   }
   // These addresses are worked out while x is on its way.
@@ -57,12 +66,21 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   Forget(mean_offset);
   Forget(inv_variance_offset);
   AwaitCopies<0>();
+  if (op.adds()) {
+    uint32_t words[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      words[i] = kElements == 4
+                     ? addend[i]
+                     : addend[2 * i % kElements] | uint32_t{addend[(2 * i + 1) % kElements]} << 16;
+    StoreShared(slots + op.addend.shared_offset, words);
+  }
 
   MomentSum<kTypes, 1> sum;
 #pragma unroll 1
   for (int i = 0; i < steps; ++i) {
     float x[kElements];
-    Move::Read(op.x, slots + i * slot_pitch, x);
+    Move::ReadSum(op, slots + i * slot_pitch, slots, x);
     sum.Add(x, kMask);
   }
   Moments* warps = SharedAt<Moments>(args.partials);
@@ -87,7 +105,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 #pragma unroll 1
   for (int i = writer; i < steps; i += args.writers.value) {
     float y[kElements];
-    Move::Read(op.x, slots + i * slot_pitch, y);
+    Move::ReadSum(op, slots + i * slot_pitch, slots, y);
 #pragma unroll
     for (int j = 0; j < kElements; ++j) y[j] = fmaf(y[j] - mean, gain[j], bias[j]);
     Activate(op, y);

@@ -1,4 +1,4 @@
-// The arguments of the kernel that adds up dscale and dbias.
+// The arguments of the kernel that adds up dscale, dbias and daddend.
 
 #ifndef KERNELS_CUDA_SUM_ARGS_H_
 #define KERNELS_CUDA_SUM_ARGS_H_
@@ -51,9 +51,11 @@ struct SumArgs {
   static constexpr int kSharedOutputs = 8;
 
   const void* terms;
-  float* dscale;
-  float* dbias;
-  bool shares;  // A block has kSharedOutputs outputs, and not one for each thread.
+  // The sums of each pair's two values go here, unless the pointer is null.
+  float* firsts;
+  float* seconds;
+  bool shares;       // A block has kSharedOutputs outputs, and not one for each thread.
+  bool runs_beside;  // As in SumLaunch.
   SumShape shape;
 };
 

@@ -1,4 +1,4 @@
-// Adds up dscale and dbias where several blocks each saw a part of them.
+// Adds up dscale, dbias and daddend where several blocks each saw a part of them.
 
 #include "kernels/cuda/pick.h"
 #include "kernels/cuda/reduce.cuh"
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ Sum
       at += shape.summed[i].extent.Peel(index) * shape.summed[i].stride;
     return AsPair(exists ? at[index * last_stride] : Term{});
   };
-  AwaitPredecessor();
+  if (!args.runs_beside) AwaitPredecessor();
   AdmitSuccessor();
 
   double2 sum{};
@@ -53,6 +53,8 @@ __global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ Sum
     sum.x += (a.x + b.x) + (c.x + d.x);
     sum.y += (a.y + b.y) + (c.y + d.y);
   }
+  // Whatever follows this kernel counts on the one before it having ended too.
+  if (args.runs_beside) AwaitPredecessor();
   const auto merge_warp = [&] {
     for (int distance = kShared; distance < kWarp; distance *= 2) {
       sum.x += __shfl_xor_sync(kAllLanes, sum.x, distance);
@@ -73,8 +75,8 @@ __global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ Sum
     merge_warp();
   }
   if ((args.shares && thread >= kShared) || output >= shape.outputs) return;
-  if (args.dbias != nullptr) args.dbias[out_offset] = static_cast<float>(sum.x);
-  if (args.dscale != nullptr) args.dscale[out_offset] = static_cast<float>(sum.y);
+  if (args.firsts != nullptr) args.firsts[out_offset] = static_cast<float>(sum.x);
+  if (args.seconds != nullptr) args.seconds[out_offset] = static_cast<float>(sum.y);
 }
 
 }  // namespace

@@ -7,6 +7,14 @@
 
 namespace normd::internal {
 
+// How much a tile kernel leaves out. All three give the same bits.
+enum class TileCode : uint8_t {
+  kPlain,  // There are no edges and no misaligned addresses.
+  kEdges,
+  // This also has padding, and the tensors of the shape of x that come with an addend.
+  kExtended,
+};
+
 // The names are those of TileTiling and Dense. Pitches count elements.
 struct TileArgs {
   Divisor team, teams_per_outer, splits, depth, width;
@@ -50,17 +58,27 @@ struct TileArgs {
   void* exchange_pairs;    // [statistic][member]
   float* exchange_counts;  // [statistic][member]
   int64_t all_channels;    // Of all outer indices.
+  int32_t addend_shift;    // As channel_shift, for the terms of a small daddend.
+
+  struct Lines {
+    const int64_t* lengths;  // Null if there is no padding.
+    Padding padding;
+    ExactDivisor pitch;
+    Divisor per_sample, statistics_per_sample;
+    bool biased_running_variance;
+  } lines;
 
   FullOperand dy_on_way_back;
   Operation op;
   double exact_epsilon;
   double exact_alpha;
+  double exact_scale_offset;
 };
 
 // These give null for a kernel that is not built. Only plain kernels hold packets in registers.
-const void* TileForwardKernel(TileWalk walk, Types types, bool plain, Hold hold);
-const void* TileBackwardKernel(TileWalk walk, Types types, bool plain, Hold hold);
-const void* TileFrozenKernel(TileWalk walk, Types types, bool plain);
+const void* TileForwardKernel(TileWalk walk, Types types, TileCode code, Hold hold);
+const void* TileBackwardKernel(TileWalk walk, Types types, TileCode code, Hold hold);
+const void* TileFrozenKernel(TileWalk walk, Types types, TileCode code);
 
 }  // namespace normd::internal
 

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/tile/loop.cuh"
 #include "kernels/cuda/tile/ring.cuh"
+#include "kernels/cuda/tile/step.cuh"
 #include "kernels/cuda/tile/walks.cuh"
 
 namespace normd::internal {
@@ -35,7 +36,7 @@ template <typename WalkT>
 NORMD_DEVICE void KeepChannel(const Operation& op, const WalkT& walk, const Tile::Channel& channel,
                               const PendingChannel& pending) {
   const float inv_variance = pending.InvVariance(op);
-  const float scale = pending.scale.Get(op.scale, 1.0F);
+  const float scale = ScaleFrom(op, pending.scale);
   walk.Table(kBiasColumn, channel.index) = pending.bias.Get(op.bias);
   walk.Table(kMeanColumn, channel.index) = pending.mean.Get(op.mean);
   walk.Table(kGainColumn, channel.index) = scale * inv_variance;
@@ -46,9 +47,8 @@ NORMD_DEVICE void KeepChannel(const Operation& op, const WalkT& walk, const Tile
 // `total` is this launch's own sums over the channel's statistic.
 template <Types kTypes, typename WalkT>
 NORMD_DEVICE void FinishChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel,
-                                Sums total) {
+                                Sums total, float share) {
   const Operation& op = tile.op;
-  float share = op.share;
   if (op.given_sums != nullptr) {
     const Partial given = op.given_sums[tile.first_statistic + channel.group];
     total = {static_cast<float>(given.first), static_cast<float>(given.second)};
@@ -82,12 +82,12 @@ template <typename Move, int kChannels>
 struct StepReader {
   float mean[kChannels], gain[kChannels], bias[kChannels];
 
-  template <typename Loop>
-  NORMD_DEVICE void Read(Loop loop, const Operation& op, Slot slot, Slot residual_slot,
+  template <typename Loop, typename Step>
+  NORMD_DEVICE void Read(Loop loop, const Operation& op, const Step& step, Slot residual_slot,
                          bool activates, typename Move::Values& gap,
                          typename Move::Values& gradient) const {
-    Move::Read(op.x, slot, gap);
-    Move::Read(op.dy, slot, gradient);
+    step.ReadX(gap);
+    step.ReadDy(gradient);
 #pragma unroll
     for (int j = 0; j < Move::kElements; ++j) gap[j] -= mean[j % kChannels];
     if (!activates || !loop.Activates(op)) return;
@@ -95,16 +95,16 @@ struct StepReader {
 #pragma unroll
     for (int j = 0; j < Move::kElements; ++j)
       z[j] = fmaf(gap[j], gain[j % kChannels], bias[j % kChannels]);
-    if (Loop::kGeneral && op.residual.data != nullptr) Move::AddResidual(op, residual_slot, z);
+    if (Loop::kGeneral && op.residual.data != nullptr) Move::Add(op.residual, residual_slot, z);
     loop.ActivationGradient(op, z, gradient);
   }
 };
 
-template <TileWalk kWalk, Types kTypes, bool kPlain, Hold kHold>
+template <TileWalk kWalk, Types kTypes, TileCode kCode, Hold kHold>
 __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes, kHold, true))
     TileBackward(const __grid_constant__ TileArgs args) {
-  using Move = Mover<kTypes, kPlain>;
-  using WalkT = WalkOf<kWalk, kTypes, kPlain>;
+  using WalkT = WalkOf<kWalk, kTypes, kCode>;
+  using Move = Mover<kTypes, WalkT::kPlain>;
   using Cursor = typename WalkT::Cursor;
   constexpr int kElements = Move::kElements;
   constexpr int kChannels = WalkT::kChannels;
@@ -114,34 +114,34 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   Ring<Move, true, WalkT, kHold> ring(args, walk);
   ring.Anticipate();
   tile.Enter();
+  const Pending addend = AskForAddend(tile);
   tile.LoadChannels(
       true, [&] { ring.Start(); },
       [&](const Tile::Channel& channel, const PendingChannel& pending) {
         KeepChannel(op, walk, channel, pending);
       });
+  KeepAddend<Move>(tile, walk, ring.first(), addend);
   __syncthreads();
 
-  StepReader<Move, kChannels> step;
-  walk.ReadTable(kMeanColumn, step.mean);
-  walk.ReadTable(kGainColumn, step.gain);
-  walk.ReadTable(kBiasColumn, step.bias);
+  StepReader<Move, kChannels> reader;
+  walk.ReadTable(kMeanColumn, reader.mean);
+  walk.ReadTable(kGainColumn, reader.gain);
+  walk.ReadTable(kBiasColumn, reader.bias);
 
   SlicePartial* partials = SharedAt<SlicePartial>(args.shared.partials);
   const Sums* totals = nullptr;
   if (op.reduces) {
     Sums sums[kChannels] = {};
-    ring.Down(PickLoop<kPlain>{args}, [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
-                                                         Slot residual_slot) {
+    ring.Down(PickLoop<WalkT::kPlain>{args}, [&]<typename Loop>(Loop loop, const Cursor& at,
+                                                                Slot slot, Slot residual_slot) {
       float gap[kElements], gradient[kElements];
-      step.Read(loop, op, slot, residual_slot, true, gap, gradient);
+      const TileStep<Move, WalkT> step(args, walk, at, slot, ring.first());
+      reader.Read(loop, op, step, residual_slot, true, gap, gradient);
       if (Loop::kGeneral && args.stores_gradient) {
-        Move::Store(op, op.dresidual, walk.Offset(at), walk.Mask(at), gradient);
+        step.Store(op.dresidual, gradient);
         Move::Replace(op.dy, slot, gradient);
       }
-      if (const uint32_t mask = walk.Mask(at); kChannels == 1 && mask != kFullMask<kElements>) {
-        Blank(mask, 0, gap);
-        Blank(mask, 0, gradient);
-      }
+      step.KeepReal(gap, gradient);
       Sums subtotal{};
 #pragma unroll
       for (int j = 0; j < kElements; ++j) {
@@ -163,35 +163,38 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   if (tile.Pools()) totals = tile.Collect<Sums>(false);
 
   if (op.applies) {
+    const Shares<WalkT> shares(args);
     tile.ForEachChannel([&](const Tile::Channel& channel) {
-      FinishChannel<kTypes>(tile, walk, channel,
-                            totals != nullptr ? totals[channel.group] : Sums{});
+      FinishChannel<kTypes>(tile, walk, channel, totals != nullptr ? totals[channel.group] : Sums{},
+                            shares.Of(tile.first_statistic + channel.group));
     });
     __syncthreads();
+    AddendSums<WalkT, kElements>::Start(args);
     float offset[kChannels], slope[kChannels];
     walk.ReadTable(kOffsetColumn, offset);
     walk.ReadTable(kSlopeColumn, slope);
-    ring.Back(PickLoop<kPlain>{args},
+    ring.Back(PickLoop<WalkT::kPlain>{args},
               [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot, Slot residual_slot) {
                 float gap[kElements], gradient[kElements];
                 const bool stored = Loop::kGeneral && args.stores_gradient;
-                step.Read(loop, op, slot, residual_slot, !stored, gap, gradient);
+                const TileStep<Move, WalkT> step(args, walk, at, slot, ring.first());
+                reader.Read(loop, op, step, residual_slot, !stored, gap, gradient);
                 if (Loop::kGeneral && op.dresidual.data != nullptr && !stored)
-                  Move::Store(op, op.dresidual, walk.Offset(at), walk.Mask(at), gradient);
+                  step.Store(op.dresidual, gradient);
                 if (Loop::kGeneral && op.frozen) {
 #pragma unroll
-                  for (int j = 0; j < kElements; ++j) gradient[j] *= step.gain[j % kChannels];
+                  for (int j = 0; j < kElements; ++j) gradient[j] *= reader.gain[j % kChannels];
                 } else {
 #pragma unroll
                   for (int j = 0; j < kElements; ++j) {
                     const float pull = fmaf(gap[j] * (1 / kSlopeScale<kTypes>),
                                             slope[j % kChannels], offset[j % kChannels]);
-                    gradient[j] = fmaf(gradient[j], step.gain[j % kChannels], pull);
+                    gradient[j] = fmaf(gradient[j], reader.gain[j % kChannels], pull);
                   }
                 }
-                if (!Loop::kGeneral || op.out.data != nullptr)
-                  Move::Store(op, op.out, walk.Offset(at), walk.Mask(at), gradient);
+                step.StoreDx(!Loop::kGeneral, gradient);
               });
+    AddendSums<WalkT, kElements>::Report(tile, walk);
   }
   ReportChannels(tile, partials);
   if (totals == nullptr) return;
@@ -202,17 +205,17 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
 }
 
 template <Types kTypes>
-const void* Pick(TileWalk walk, bool plain, Hold hold) {
-  return PickTile<CanHold(kTypes)>(
-      walk, plain, hold, []<typename W, typename P, typename H>(W, P, H) {
-        return EntryPoint(TileBackward<W::value, kTypes, P::value, H::value>);
+const void* Pick(TileWalk walk, TileCode code, Hold hold) {
+  return PickTile<kTypes, CanHold(kTypes)>(
+      walk, code, hold, []<typename W, typename C, typename H>(W, C, H) {
+        return EntryPoint(TileBackward<W::value, kTypes, C::value, H::value>);
       });
 }
 
 }  // namespace
 
-const void* TileBackwardKernel(TileWalk walk, Types types, bool plain, Hold hold) {
-  return PickTypes(types, [&]<typename T>(T) { return Pick<T::value>(walk, plain, hold); });
+const void* TileBackwardKernel(TileWalk walk, Types types, TileCode code, Hold hold) {
+  return PickTypes(types, [&]<typename T>(T) { return Pick<T::value>(walk, code, hold); });
 }
 
 }  // namespace normd::internal

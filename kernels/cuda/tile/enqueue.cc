@@ -50,31 +50,49 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
         static_cast<float*>(args.exchange_pairs) + 2 * bound.form.statistics * t.team();
   }
   args.all_channels = dense.outer * dense.channels();
+  args.addend_shift = MergeShift(threads, t.width, t.sharers());
+  if (const Form& form = bound.form; form.has(kLengths)) {
+    const int64_t samples = form.padding.spans_samples ? 1 : form.padding.samples;
+    args.lines = {.lengths = bound.lengths,
+                  .padding = form.padding,
+                  .pitch = ExactDivisor::Of(dense.length > 1 ? dense.length : dense.channels()),
+                  .per_sample = Divisor::Of(dense.lines_per_sample),
+                  .statistics_per_sample = Divisor::Of(form.statistics / samples),
+                  .biased_running_variance = form.settings.biased_running_variance};
+  }
   bound.StageInputs(threads * t.slots);
+  bound.PlaceSmallAddend(t.shared.addend);
   args.op = bound.op;
   args.stores_gradient = bound.launch.stores_gradient;
   args.residual_on_way_back =
       args.op.applies && args.op.residual.data != nullptr && !args.stores_gradient && !t.frozen;
   args.usual = args.op.residual.data == nullptr && args.op.dresidual.data == nullptr &&
-               !(bound.launch.backward && args.op.frozen);
+               !(bound.launch.backward && args.op.frozen) &&
+               (args.op.out.data != nullptr || !args.op.applies);
   args.dy_on_way_back = args.op.dy;
   if (args.stores_gradient) args.dy_on_way_back.data = args.op.dresidual.data;
   args.exact_epsilon = bound.form.settings.epsilon;
   args.exact_alpha = bound.form.settings.alpha;
+  args.exact_scale_offset = bound.form.settings.scale_offset;
 
   const Types types = bound.tiling().types;
   const bool plain = !t.ragged() && bound.addresses_aligned();
-  if (t.frozen) return bound.enqueue(TileFrozenKernel(t.walk, types, plain), &args);
+  const TileCode code = t.extended ? TileCode::kExtended
+                        : plain    ? TileCode::kPlain
+                                   : TileCode::kEdges;
+  if (t.frozen) return bound.enqueue(TileFrozenKernel(t.walk, types, code), &args);
   const auto kernel = bound.launch.backward ? TileBackwardKernel : TileForwardKernel;
-  return bound.enqueue(kernel(t.walk, types, plain, HoldOf(t, threads)), &args);
+  return bound.enqueue(kernel(t.walk, types, code, HoldOf(t, threads)), &args);
 }
 
 void ListTileKernels(Types types, bool plain, std::vector<const void*>& kernels) {
   for (const TileWalk walk : {TileWalk::kRuns, TileWalk::kInterleaved}) {
-    kernels.push_back(TileFrozenKernel(walk, types, plain));
-    for (const Hold hold : kHolds) {
-      kernels.push_back(TileForwardKernel(walk, types, plain, hold));
-      kernels.push_back(TileBackwardKernel(walk, types, plain, hold));
+    for (const TileCode code : {plain ? TileCode::kPlain : TileCode::kEdges, TileCode::kExtended}) {
+      kernels.push_back(TileFrozenKernel(walk, types, code));
+      for (const Hold hold : kHolds) {
+        kernels.push_back(TileForwardKernel(walk, types, code, hold));
+        kernels.push_back(TileBackwardKernel(walk, types, code, hold));
+      }
     }
   }
 }

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/tile/loop.cuh"
 #include "kernels/cuda/tile/ring.cuh"
+#include "kernels/cuda/tile/step.cuh"
 #include "kernels/cuda/tile/walks.cuh"
 #include "kernels/general/formulas.h"
 
@@ -32,8 +33,17 @@ NORMD_DEVICE void KeepChannel(const Tile& tile, const WalkT& walk, const Tile::C
     walk.Table(kOldMeanColumn, channel.index) = pending.mean.Get(op.old_mean);
     walk.Table(kOldVarianceColumn, channel.index) = pending.spread.Get(op.old_variance);
   }
-  walk.Table(kGainColumn, channel.index) = gain * pending.scale.Get(op.scale, 1.0F);
+  walk.Table(kGainColumn, channel.index) = gain * ScaleFrom(op, pending.scale);
   walk.Table(kBiasColumn, channel.index) = pending.bias.Get(op.bias);
+}
+
+// What goes under the root, in real units.
+template <typename Move, typename WalkT>
+NORMD_DEVICE float SpreadOf(const TileArgs& args, const Moments& total) {
+  const Operation& op = args.op;
+  const bool padded = WalkT::kExtended && args.lines.lengths != nullptr;
+  const float share = padded ? FastReciprocal(fmaxf(total.count, 1)) : op.share;
+  return total.Spread(op, share) * Move::Unit(op) * Move::Unit(op);
 }
 
 // Writes a statistic out, and moves its running values toward it.
@@ -43,25 +53,31 @@ NORMD_DEVICE void Report(const Tile& tile, const WalkT& walk, const Tile::Channe
   const Operation& op = tile.op;
   const Position at = tile.PositionOf(channel);
   const float mean = total.mean * Move::Unit(op);
-  const float spread = total.Spread(op) * Move::Unit(op) * Move::Unit(op);
+  const float spread = SpreadOf<Move, WalkT>(tile.args, total);
   Put(op.mean_out, at, mean);
   Put(op.inv_variance_out, at, FastInverseDeviation(spread, op.epsilon));
   if (op.partials != nullptr) {
     op.partials[tile.first_statistic + channel.group] = total.Widen(op.x_quant_scale);
   } else if (op.old_mean.data != nullptr) {
-    PutAnyType(op.new_mean, at,
-               Blend(walk.Table(kOldMeanColumn, channel.index), mean, op.keep, op.momentum));
-    PutAnyType(op.new_variance, at,
-               Blend(walk.Table(kOldVarianceColumn, channel.index), spread * op.unbias, op.keep,
-                     op.momentum));
+    const bool padded = WalkT::kExtended && tile.args.lines.lengths != nullptr;
+    const float target =
+        padded ? RunningTarget(spread, total.count, tile.args.lines.biased_running_variance)
+               : spread * op.unbias;
+    const auto update = [&](const SmallOperand& out, Column column, float toward) {
+      const float old = walk.Table(column, channel.index);
+      PutAnyType(out, at,
+                 padded && total.count == 0 ? old : Blend(old, toward, op.keep, op.momentum));
+    };
+    update(op.new_mean, kOldMeanColumn, mean);
+    update(op.new_variance, kOldVarianceColumn, target);
   }
 }
 
-template <TileWalk kWalk, Types kTypes, bool kPlain, Hold kHold>
+template <TileWalk kWalk, Types kTypes, TileCode kCode, Hold kHold>
 __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes, kHold, false))
     TileForward(const __grid_constant__ TileArgs args) {
-  using Move = Mover<kTypes, kPlain>;
-  using WalkT = WalkOf<kWalk, kTypes, kPlain>;
+  using WalkT = WalkOf<kWalk, kTypes, kCode>;
+  using Move = Mover<kTypes, WalkT::kPlain>;
   using Cursor = typename WalkT::Cursor;
   constexpr int kElements = Move::kElements;
   constexpr int kChannels = WalkT::kChannels;
@@ -71,19 +87,22 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   Ring<Move, false, WalkT, kHold> ring(args, walk);
   ring.Anticipate();
   tile.Enter();
+  const Pending addend = AskForAddend(tile);
   tile.LoadChannels(
       op.applies, [&] { ring.Start(); },
       [&](const Tile::Channel& channel, const PendingChannel& pending) {
         KeepChannel<Move>(tile, walk, channel, pending);
       });
+  KeepAddend<Move>(tile, walk, ring.first(), addend);
 
   const Moments* totals = nullptr;
   if (op.reduces) {
     MomentSum<kTypes, kChannels> sum;
     ring.Down(OneLoop(), [&](auto /*loop*/, const Cursor& at, Slot slot, Slot /*residual_slot*/) {
+      const TileStep<Move, WalkT> step(args, walk, at, slot, ring.first());
       float x[kElements];
-      Move::Read(op.x, slot, x);
-      sum.Add(x, walk.Mask(at));
+      step.ReadX(x);
+      if (!WalkT::kExtended || step.real() != 0) sum.Add(x, step.real());
     });
     Moments* partials = SharedAt<Moments>(args.shared.partials);
     walk.template Gather<Moments>(
@@ -98,7 +117,7 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
       const Moments total = totals[channel.group];
       walk.Table(kMeanColumn, channel.index) = op.centered ? total.mean : 0;
       walk.Table(kGainColumn, channel.index) *=
-          FastInverseDeviation(total.Spread(op) * Move::Unit(op) * Move::Unit(op), op.epsilon);
+          FastInverseDeviation(SpreadOf<Move, WalkT>(args, total), op.epsilon);
     });
   }
   __syncthreads();
@@ -112,33 +131,38 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   walk.ReadTable(kMeanColumn, mean);
   walk.ReadTable(kGainColumn, gain);
   walk.ReadTable(kBiasColumn, bias);
-  ring.Back(PickLoop<kPlain>{args},
+  ring.Back(PickLoop<WalkT::kPlain>{args},
             [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot, Slot residual_slot) {
+              const TileStep<Move, WalkT> step(args, walk, at, slot, ring.first());
               float y[kElements];
-              Move::Read(op.x, slot, y);
+              step.ReadX(y);
+              if (WalkT::kExtended && op.sum.data != nullptr) {
+                step.Store(op.sum, y);
+                if (op.out.data == nullptr) return;
+              }
 #pragma unroll
               for (int j = 0; j < kElements; ++j) {
                 y[j] = fmaf(y[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
               }
               if (Loop::kGeneral && args.residual_on_way_back)
-                Move::AddResidual(op, residual_slot, y);
+                Move::Add(op.residual, residual_slot, y);
               loop.Activate(op, y);
-              Move::Store(op, op.out, walk.Offset(at), walk.Mask(at), y);
+              step.Store(op.out, y);
             });
 }
 
 template <Types kTypes>
-const void* Pick(TileWalk walk, bool plain, Hold hold) {
-  return PickTile<CanHold(kTypes)>(
-      walk, plain, hold, []<typename W, typename P, typename H>(W, P, H) {
-        return EntryPoint(TileForward<W::value, kTypes, P::value, H::value>);
+const void* Pick(TileWalk walk, TileCode code, Hold hold) {
+  return PickTile<kTypes, CanHold(kTypes)>(
+      walk, code, hold, []<typename W, typename C, typename H>(W, C, H) {
+        return EntryPoint(TileForward<W::value, kTypes, C::value, H::value>);
       });
 }
 
 }  // namespace
 
-const void* TileForwardKernel(TileWalk walk, Types types, bool plain, Hold hold) {
-  const auto pick = [&]<typename T>(T) { return Pick<T::value>(walk, plain, hold); };
+const void* TileForwardKernel(TileWalk walk, Types types, TileCode code, Hold hold) {
+  const auto pick = [&]<typename T>(T) { return Pick<T::value>(walk, code, hold); };
   const void* kernel = PickTypes(types, pick);
   return kernel != nullptr ? kernel : PickAmong<Types::kInt8, Types::kFloat16ToInt8>(types, pick);
 }

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/tile/loop.cuh"
 #include "kernels/cuda/tile/ring.cuh"
+#include "kernels/cuda/tile/step.cuh"
 #include "kernels/cuda/tile/walks.cuh"
 
 namespace normd::internal {
@@ -46,7 +47,8 @@ NORMD_DEVICE void KeepChannel(const Tile& tile, const WalkT& walk, const Tile::C
                               const PendingChannel& pending) {
   const Operation& op = tile.op;
   ExactChannel exact{pending.mean.Get<double>(op.mean), pending.spread.Get<double>(op.inv_variance),
-                     pending.scale.Get(op.scale, 1.0), pending.bias.Get<double>(op.bias)};
+                     pending.scale.Get(op.scale, 1.0) + tile.args.exact_scale_offset,
+                     pending.bias.Get<double>(op.bias)};
   if (op.variance.data != nullptr) {
     const double sum = pending.spread.Get<double>(op.variance) + tile.args.exact_epsilon;
     exact.inv_variance = sum > 0 && sum < INFINITY ? rsqrt(sum) : NAN;
@@ -92,11 +94,11 @@ NORMD_DEVICE void ReportChannels(const Tile& tile, const WalkT& walk,
       });
 }
 
-template <TileWalk kWalk, Types kTypes, bool kPlain>
+template <TileWalk kWalk, Types kTypes, TileCode kCode>
 __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThreads)
     TileFrozen(const __grid_constant__ TileArgs args) {
-  using Move = Mover<kTypes, kPlain>;
-  using WalkT = WalkOf<kWalk, kTypes, kPlain>;
+  using WalkT = WalkOf<kWalk, kTypes, kCode>;
+  using Move = Mover<kTypes, WalkT::kPlain>;
   constexpr int kElements = Move::kElements;
   constexpr int kChannels = WalkT::kChannels;
   const Operation& op = args.op;
@@ -105,11 +107,13 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
   Ring<Move, true, WalkT, Hold::kNone> ring(args, walk);
   ring.Anticipate();
   tile.Enter();
+  const Pending addend = AskForAddend(tile);
   tile.LoadChannels(
       true, [&] { ring.Start(); },
       [&](const Tile::Channel& channel, const PendingChannel& pending) {
         KeepChannel(tile, walk, channel, pending);
       });
+  KeepAddend<Move>(tile, walk, ring.first(), addend);
   __syncthreads();
 
   float mean[kChannels], gain[kChannels], bias[kChannels];
@@ -117,12 +121,14 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
   walk.ReadTable(kGainColumn, gain);
   walk.ReadTable(kBiasColumn, bias);
   WideSums sums[kChannels] = {};
+  AddendSums<WalkT, kElements>::Start(args);
   ring.Down(OneLoop(), [&](auto /*loop*/, const typename WalkT::Cursor& at, Slot slot,
                            Slot residual_slot) {
-    const uint32_t mask = walk.Mask(at);
+    const TileStep<Move, WalkT> step(args, walk, at, slot, ring.first());
+    const uint32_t mask = step.real();
     float x[kElements], gradient[kElements];
-    Move::Read(op.x, slot, x);
-    Move::Read(op.dy, slot, gradient);
+    step.ReadX(x);
+    step.ReadDy(gradient);
     const auto add = [&](int j, double term) {
       WideSums& sum = sums[j % kChannels];
       sum = {sum.gradient + term, fma(term, double{x[j]}, sum.moment)};
@@ -132,7 +138,7 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
 #pragma unroll
       for (int j = 0; j < kElements; ++j)
         z[j] = fmaf(x[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
-      if (op.residual.data != nullptr) Move::AddResidual(op, residual_slot, z);
+      if (op.residual.data != nullptr) Move::Add(op.residual, residual_slot, z);
       ActivationGradient(op, z, gradient);
     }
     uint32_t far = 0;
@@ -156,31 +162,28 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
       add(j, exact - gradient[j]);
     }
 
-    if (op.dresidual.data != nullptr)
-      Move::Store(op, op.dresidual, walk.Offset(at), mask, gradient);
+    if (op.dresidual.data != nullptr) step.Store(op.dresidual, gradient);
     float dx[kElements];
 #pragma unroll
     for (int j = 0; j < kElements; ++j) dx[j] = gradient[j] * gain[j % kChannels];
-    if (op.out.data != nullptr) Move::Store(op, op.out, walk.Offset(at), mask, dx);
+    step.StoreDx(false, dx);
     if (op.parameter_sums == nullptr) return;
-    if (kChannels == 1 && mask != kFullMask<kElements>) {
-      Blank(mask, 0, x);
-      Blank(mask, 0, gradient);
-    }
+    step.KeepReal(x, gradient);
 #pragma unroll
     for (int j = 0; j < kElements; ++j) add(j, gradient[j]);
   });
   if (op.parameter_sums != nullptr) ReportChannels(tile, walk, sums);
+  AddendSums<WalkT, kElements>::Report(tile, walk);
 }
 
 }  // namespace
 
-const void* TileFrozenKernel(TileWalk walk, Types types, bool plain) {
+const void* TileFrozenKernel(TileWalk walk, Types types, TileCode code) {
   return PickTypes(types, [&]<typename T>(T) {
-    return PickTile<false>(walk, plain, Hold::kNone,
-                           []<typename W, typename P, typename H>(W, P, H) {
-                             return EntryPoint(TileFrozen<W::value, T::value, P::value>);
-                           });
+    return PickTile<T::value, false>(walk, code, Hold::kNone,
+                                     []<typename W, typename C, typename H>(W, C, H) {
+                                       return EntryPoint(TileFrozen<W::value, T::value, C::value>);
+                                     });
   });
 }
 

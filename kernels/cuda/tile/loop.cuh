@@ -46,7 +46,8 @@ struct UsualLoop {
   }
 };
 
-// Calls body with the loop that suits a launch. Only plain kernels have the usual ones.
+// Calls body with the loop that suits a launch. Only plain kernels have the usual ones, and only
+// for activations that are short enough for a branch to matter.
 template <bool kPlain>
 struct PickLoop {
   const TileArgs& args;
@@ -54,10 +55,16 @@ struct PickLoop {
   template <typename Body>
   NORMD_DEVICE void operator()(const Body& body) const {
     if constexpr (kPlain) {
+      bool done = false;
       if (args.usual) {
-        return WithActivation(args.op.activation,
-                              [&]<typename Function>(Function) { body(UsualLoop<Function>()); });
+        WithActivation(args.op.activation, [&]<typename Function>(Function) {
+          if constexpr (Function::kInstructions.value < 8) {
+            body(UsualLoop<Function>());
+            done = true;
+          }
+        });
       }
+      if (done) return;
     }
     body(GeneralLoop());
   }

@@ -34,6 +34,8 @@ class Ring {
         first_kept_(op_.applies ? walk.steps - args.slots : walk.steps),
         ahead_(walk.At(op_.reduces ? 0 : max(walk.steps - 1, 0))) {}
 
+  NORMD_DEVICE Slot first() const { return first_; }
+
   // This comes before Enter. Asking for more steps gains nothing.
   NORMD_DEVICE void Anticipate() const {
     if (!IsEarly(op_) || !op_.reduces) return;
@@ -138,6 +140,7 @@ class Ring {
     // A step that stays on the chip is not fetched again, so L2 can drop it.
     const bool stays = step >= first_kept_ || (StashT::kExists && step < held());
     Move::Fetch(op_, op_.x, offset, slot, stays);
+    FetchExtended(offset, slot, stays);
     if (kBackward)
       Move::Fetch(op_, op_.dy, offset, slot, stays || (kGeneral && args_.stores_gradient));
     if (kBackward && kGeneral && op_.residual.data != nullptr) {
@@ -149,8 +152,16 @@ class Ring {
 
   NORMD_DEVICE void FetchBack(Slot slot) {
     Move::Fetch(op_, op_.x, walk_.Offset(ahead_), slot, true);
+    FetchExtended(walk_.Offset(ahead_), slot, true);
     if (kBackward) Move::Fetch(op_, args_.dy_on_way_back, walk_.Offset(ahead_), slot, true);
     walk_.Retreat(ahead_);
+  }
+
+  NORMD_DEVICE void FetchExtended(int64_t offset, Slot slot, bool last_use) const {
+    if constexpr (WalkT::kExtended) {
+      if (op_.addend.data != nullptr) Move::Fetch(op_, op_.addend, offset, slot, last_use);
+      if (kBackward && op_.dsum.data != nullptr) Move::Fetch(op_, op_.dsum, offset, slot, last_use);
+    }
   }
 
   NORMD_DEVICE void FetchLastResiduals(typename WalkT::Cursor past_end) const {

@@ -89,6 +89,12 @@ struct Tile {
     }
   }
 
+  NORMD_DEVICE Channel ChannelAt(int index) const {
+    int group = first_depth + index;
+    const int depth = args.depth.Peel(group);
+    return {index, group, depth};
+  }
+
   NORMD_DEVICE Position PositionOf(const Channel& channel) const {
     return {op, first_statistic + channel.group, channel.depth};
   }
@@ -179,12 +185,6 @@ struct Tile {
   }
 
  private:
-  NORMD_DEVICE Channel ChannelAt(int index) const {
-    int group = first_depth + index;
-    const int depth = args.depth.Peel(group);
-    return {index, group, depth};
-  }
-
   NORMD_DEVICE int64_t FirstExchanged() const { return int64_t{first_statistic} * team(); }
   NORMD_DEVICE int team() const { return args.team.value; }
   NORMD_DEVICE Inbox inbox() const { return {args.shared.inbox, args.shared.arrivals}; }

@@ -7,6 +7,8 @@
 //   steps         how many packets this thread takes
 //   Cursor        a step's place: At, Advance and Retreat make one, Offset says
 //                 where its packet lies, and Mask which elements are ours
+//   Line          under padding, the number of a step's line, and RealMask, which of our elements
+//                 lie within so many real positions
 //   Table         a per-channel value in shared memory, which one thread works
 //                 out, and ReadTable copies for all the threads on that channel
 //   Share         which of the tile's channels a thread's number c is, or -1, and which of the
@@ -32,10 +34,11 @@ NORMD_DEVICE float* TableColumn(const TileArgs& args, int column) {
 }
 
 // In channels first, several threads share the runs of one channel.
-template <int kElements, bool kIsPlain>
+template <int kElements, TileCode kCode>
 class RunsWalk {
  public:
-  static constexpr bool kPlain = kIsPlain;
+  static constexpr bool kPlain = kCode == TileCode::kPlain;
+  static constexpr bool kExtended = kCode == TileCode::kExtended;
   static constexpr int kChannels = 1;
 
   struct Cursor {
@@ -87,6 +90,12 @@ class RunsWalk {
                   : MaskOf<kElements>(0, left) & (at.packet == 0 ? ~0U << phase : ~0U);
   }
 
+  NORMD_DEVICE int Line(const Cursor& at) const { return args_.lines.pitch.Divide(at.run); }
+  NORMD_DEVICE uint32_t RealMask(const Cursor& at, int /*line_in_sample*/, int positions) const {
+    const int phase = static_cast<int>(at.run) & (kElements - 1);
+    return MaskOf<kElements>(at.packet * kElements - phase, positions);
+  }
+
   NORMD_DEVICE float& Table(int column, int channel) const {
     return TableColumn(args_, column)[channel];
   }
@@ -125,10 +134,11 @@ class RunsWalk {
 
 // In channels last, some threads lie across a row, and the block moves down
 // `rows_per_step` rows at a time.
-template <int kElements, bool kIsPlain>
+template <int kElements, TileCode kCode>
 class InterleavedWalk {
  public:
-  static constexpr bool kPlain = kIsPlain;
+  static constexpr bool kPlain = kCode == TileCode::kPlain;
+  static constexpr bool kExtended = kCode == TileCode::kExtended;
   static constexpr int kChannels = kElements;
 
   using Cursor = int64_t;
@@ -141,6 +151,7 @@ class InterleavedWalk {
         (int64_t{tile.outer} * shape().rows + begin + row_) * args_.row_pitch + tile.first_channel;
     column_ = lane * kElements - (kPlain ? 0 : static_cast<int>(start) & (kElements - 1));
     offset_ = start + column_;
+    in_line_ = tile.first_channel + column_;
     mask_ = kPlain ? (column_ < tile.width ? kFullMask<kElements> : 0)
                    : MaskOf<kElements>(column_, tile.width * shape().fold);
     if (row_ >= shape().rows_per_step.value) mask_ = 0;
@@ -152,6 +163,11 @@ class InterleavedWalk {
   NORMD_DEVICE void Retreat(Cursor& at) const { at -= args_.step_pitch; }
   NORMD_DEVICE int64_t Offset(Cursor at) const { return at; }
   NORMD_DEVICE uint32_t Mask(Cursor) const { return mask_; }
+
+  NORMD_DEVICE int Line(Cursor at) const { return args_.lines.pitch.Divide(at - in_line_); }
+  NORMD_DEVICE uint32_t RealMask(Cursor, int line_in_sample, int positions) const {
+    return line_in_sample < positions ? mask_ : 0;
+  }
 
   // Where a thread reads one value at a time, gaps keep it off others' banks.
   NORMD_DEVICE float& Table(int column, int channel) const {
@@ -186,6 +202,7 @@ class InterleavedWalk {
   template <typename P, typename Own, typename Post>
   NORMD_DEVICE void Gather(const Tile& tile, Own own, Post post) const {
     float* scratch = SharedAt<float>(args_.shared.scratch);
+    float* counts = SharedAt<float>(args_.shared.counts);
     const int pitch = args_.shared.scratch_pitch;
     const int plane = args_.shared.scratch_plane;
     float firsts[kElements], seconds[kElements];
@@ -199,6 +216,7 @@ class InterleavedWalk {
       float* to = scratch + sharer * pitch + channel;
       to[0] = pair.x;
       to[plane] = pair.y;
+      if (kExtended) counts[sharer] = own(j).Count();
     }
     if (kPlain && mask_ != 0) {
       *reinterpret_cast<Floats*>(scratch + row_ * pitch + column_) = Floats::Pack(firsts);
@@ -221,13 +239,22 @@ class InterleavedWalk {
       const int longer_left = longer - slice;
       const float* from = scratch + slice * pitch + channel;
       typename P::Merger merger;
-      merger.Start(P::FromPair(longer_left > 0 ? most : most - 1, {from[0], from[plane]}));
+      const auto part = [&](int k) {
+        const int row = k * args_.slices.value;
+        const float count = kExtended ? counts[slice + row] : row < longer_left ? most : most - 1;
+        return P::FromPair(count, {from[0], from[plane]});
+      };
+      merger.Start(part(0));
 #pragma unroll
       for (int k = 1; k < kRowsPerSlice; ++k) {
         if (k * args_.slices.value >= left) break;
         from += args_.slices.value * pitch;
-        merger.AddAfterStart(P::FromPair(k * args_.slices.value < longer_left ? most : most - 1,
-                                         {from[0], from[plane]}));
+        // Padding can leave the first rows empty.
+        if (kExtended) {
+          merger.Add(part(k));
+        } else {
+          merger.AddAfterStart(part(k));
+        }
       }
       post(item, channel, merger.Result());
     }
@@ -250,15 +277,15 @@ class InterleavedWalk {
 
   const TileArgs& args_;
   int row_;
-  int column_;  // Of the packet's first element; negative if that is not ours.
+  int column_;   // Of the packet's first element; negative if that is not ours.
+  int in_line_;  // The same, counted from the start of the whole row.
   uint32_t mask_;
   int64_t offset_;
 };
 
-template <TileWalk kWalk, Types kTypes, bool kPlain>
-using WalkOf =
-    std::conditional_t<kWalk == TileWalk::kRuns, RunsWalk<PacketElements(kTypes), kPlain>,
-                       InterleavedWalk<PacketElements(kTypes), kPlain>>;
+template <TileWalk kWalk, Types kTypes, TileCode kCode>
+using WalkOf = std::conditional_t<kWalk == TileWalk::kRuns, RunsWalk<PacketElements(kTypes), kCode>,
+                                  InterleavedWalk<PacketElements(kTypes), kCode>>;
 
 // A tile kernel's launch bounds ask for this many blocks on a multiprocessor.
 constexpr int LeastBlocks(TileWalk walk, Types types, Hold hold, bool backward) {
@@ -266,19 +293,26 @@ constexpr int LeastBlocks(TileWalk walk, Types types, Hold hold, bool backward) 
   return TileResidentThreads(walk, backward, PacketElements(types)) / kMaxThreads;
 }
 
-// Returns pick(walk, plain, hold), with each as a constant.
-template <bool kCanHold, typename Pick>
-const void* PickTile(TileWalk walk, bool plain, Hold hold, const Pick& pick) {
+// Returns pick(walk, code, hold), with each as a constant.
+template <Types kTypes, bool kCanHold, typename Pick>
+const void* PickTile(TileWalk walk, TileCode code, Hold hold, const Pick& pick) {
   return PickAmong<TileWalk::kRuns, TileWalk::kInterleaved>(walk, [&](auto a_walk) {
     if constexpr (kCanHold) {
-      if (plain && hold != Hold::kNone) {
-        return PickAmong<Hold::kWideBlock, Hold::kNarrowBlock>(
-            hold, [&](auto a_hold) { return pick(a_walk, std::true_type(), a_hold); });
+      if (code == TileCode::kPlain && hold != Hold::kNone) {
+        return PickAmong<Hold::kWideBlock, Hold::kNarrowBlock>(hold, [&](auto a_hold) {
+          return pick(a_walk, std::integral_constant<TileCode, TileCode::kPlain>(), a_hold);
+        });
       }
     }
-    return PickBool(plain, [&](auto is_plain) {
-      return pick(a_walk, is_plain, std::integral_constant<Hold, Hold::kNone>());
-    });
+    const auto without_hold = [&](auto a_code) {
+      return pick(a_walk, a_code, std::integral_constant<Hold, Hold::kNone>());
+    };
+    // The extended code leaves int8 to the kernel for mixed types.
+    if constexpr (kTypes == Types::kInt8 || kTypes == Types::kFloat16ToInt8) {
+      return PickAmong<TileCode::kPlain, TileCode::kEdges>(code, without_hold);
+    } else {
+      return PickAmong<TileCode::kPlain, TileCode::kEdges, TileCode::kExtended>(code, without_hold);
+    }
   });
 }
 

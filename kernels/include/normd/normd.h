@@ -60,6 +60,8 @@ typedef enum normd_activation {
   NORMD_ACTIVATION_RELU = 1,
   NORMD_ACTIVATION_LEAKY_RELU = 2,
   NORMD_ACTIVATION_SILU = 3,
+  NORMD_ACTIVATION_GELU = 4,
+  NORMD_ACTIVATION_GELU_TANH = 5,
 } normd_activation;
 
 // The part that a tensor plays in a call. docs/semantics.md gives the shapes and types.
@@ -84,6 +86,12 @@ typedef enum normd_operand {
   NORMD_DSCALE = 14,
   NORMD_DBIAS = 15,
   NORMD_SHARD = 20,
+  NORMD_ADDEND = 21,
+  NORMD_DSUM = 22,
+  // This is dense int64 [N], on the device of x. A bad length makes NaN of its sample.
+  NORMD_LENGTHS = 23,
+  NORMD_SUM = 24,
+  NORMD_DADDEND = 25,
 } normd_operand;
 
 typedef struct normd_tensor {
@@ -113,6 +121,7 @@ typedef struct normd_descriptor {
   // Set this if other streams run long kernels. The plan then never waits for the whole GPU.
   int32_t shared_gpu;
   int32_t cpu_threads;  // 0 is the same as 1. The results do not depend on it.
+  double scale_offset;  // It is added to the scale.
 } normd_descriptor;
 
 #define NORMD_DESCRIPTOR_INIT \

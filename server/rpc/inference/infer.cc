@@ -113,6 +113,16 @@ absl::StatusOr<Operand> FindOperand(const std::string& name, bool input) {
                  names);
 }
 
+absl::StatusOr<DType> FindType(Operand operand, const std::string& name) {
+  static constexpr std::array kLengthTypes = {DType::kInt64};
+  const bool lengths = operand == kLengths;
+  for (const DType dtype : lengths ? std::span<const DType>(kLengthTypes) : kDTypes) {
+    if (name == TypeName(dtype)) return dtype;
+  }
+  return Invalid(Name(operand), " has datatype ", Quote(name), "; expected ",
+                 lengths ? "INT64" : "FP32, FP16, BF16, FP64 or INT8");
+}
+
 absl::StatusOr<engine::Payload> FromContents(const oip::InferTensorContents& contents, DType dtype,
                                              const char* name, RequestData& data) {
   const auto copy = [&](const auto& numbers) -> engine::Payload {
@@ -121,6 +131,7 @@ absl::StatusOr<engine::Payload> FromContents(const oip::InferTensorContents& con
   };
   if (dtype == DType::kFloat32) return copy(contents.fp32_contents());
   if (dtype == DType::kFloat64) return copy(contents.fp64_contents());
+  if (dtype == DType::kInt64) return copy(contents.int64_contents());
   if (dtype != DType::kInt8)
     return Invalid(name, " is ", Name(dtype), ", which must come in raw_input_contents");
   std::string& bytes = data.made.emplace_back();
@@ -142,19 +153,17 @@ absl::Status ReadInputs(const oip::ModelInferRequest& message, RequestData& data
     NORMD_ASSIGN_OR_RETURN(const Operand operand, FindOperand(input.name(), /*input=*/true));
     const char* name = Name(operand);
     if (request.spec.inputs[operand]) return Invalid("input ", name, " came twice");
-    const auto* type = std::find_if(kDTypes.begin(), kDTypes.end(), [&](DType dtype) {
-      return input.datatype() == TypeName(dtype);
-    });
-    if (type == kDTypes.end())
-      return Invalid(name, " has datatype ", Quote(input.datatype()),
-                     "; expected FP32, FP16, BF16, FP64 or INT8");
+    NORMD_ASSIGN_OR_RETURN(const DType dtype, FindType(operand, input.datatype()));
     TensorSpec& spec = request.spec.inputs[operand].emplace();
-    spec = {*type, {input.shape().begin(), input.shape().end()}};
+    spec = {dtype, {input.shape().begin(), input.shape().end()}};
     NORMD_RETURN_IF_ERROR(ReadNumber(input.parameters(), "quant_scale", spec.quant_scale));
     NORMD_ASSIGN_OR_RETURN(const bool shared, Bind(operand, input.parameters(), request));
     if (input.has_contents() && (shared || !raw.empty()))
       return Invalid(name,
                      " has contents beside shared memory or raw_input_contents; expected one");
+    if (shared && operand == kLengths)
+      return Invalid(
+          "lengths is in shared memory; expected it in the request, where it is checked");
     if (shared) continue;
     if (raw.empty()) {
       NORMD_ASSIGN_OR_RETURN(request.payloads[operand],

@@ -12,6 +12,7 @@ from ._kernels import CPU, Layout, kernels
 from ._tensors import DTYPES, element_strides, type_number
 
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
+_LENGTH = np.dtype(np.int64)
 _DLPACK_CUDA = 2
 _DLPACK_ON_GPU = (_DLPACK_CUDA, 13)
 # DLPack's number for CUDA's default stream.
@@ -35,7 +36,11 @@ def span(layout: Layout) -> int:
     """The bytes from the first element to the end of the furthest."""
     dtype, shape, strides = layout
     last = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
-    return 0 if 0 in shape else (last + 1) * _DTYPES[dtype].itemsize
+    return 0 if 0 in shape else (last + 1) * _DTYPES.get(dtype, _LENGTH).itemsize
+
+
+def _dense_lengths(lengths: Any) -> Layout:
+    return _LENGTH.name, tuple(lengths.shape), (1,) * len(lengths.shape)
 
 
 class Library(ABC):
@@ -56,6 +61,12 @@ class Library(ABC):
         capsule = array.__dlpack__(**options)
         address, device, layout = kernels().describe(capsule, name)
         return View(address, device, layout, capsule)
+
+    def view_lengths(self, lengths: Any) -> View:
+        """Puts them on the device of x if the library can, as dense int64."""
+        if not isinstance(lengths, np.ndarray):
+            return self.view(lengths, "lengths")
+        return View(lengths.ctypes.data, CPU, _dense_lengths(lengths), lengths)
 
     @abstractmethod
     def empty(self, layout: Layout, device: int) -> Any: ...
@@ -112,6 +123,14 @@ class _PyTorch(Library):
         layout = (dtype, tuple(array.shape), array.stride())
         return View(array.data_ptr(), array.get_device(), layout, array)
 
+    def view_lengths(self, lengths: Any) -> View:
+        torch = sys.modules["torch"]
+        lengths = torch.as_tensor(lengths, device=self.x.device)
+        if lengths.is_floating_point() or lengths.dtype == torch.bool:
+            raise TypeError(f"lengths is {lengths.dtype}; expected whole numbers")
+        lengths = lengths.long().contiguous()
+        return View(lengths.data_ptr(), lengths.get_device(), _dense_lengths(lengths), lengths)
+
     def empty(self, layout: Layout, device: int) -> Any:
         dtype = getattr(sys.modules["torch"], layout[0])
         return self.x.new_empty_strided(layout[1], layout[2], dtype=dtype)
@@ -131,6 +150,15 @@ class _CuPy(Library):
         return View(
             array.data.ptr, array.device.id, (array.dtype.name, array.shape, strides), array
         )
+
+    def view_lengths(self, lengths: Any) -> View:
+        cupy = sys.modules["cupy"]
+        with self.x.device:
+            lengths = cupy.asarray(lengths)
+            if lengths.dtype.kind not in "iu":
+                raise TypeError(f"lengths is {lengths.dtype}; expected whole numbers")
+            lengths = lengths.astype(_LENGTH, order="C", copy=False)
+        return View(lengths.data.ptr, lengths.device.id, _dense_lengths(lengths), lengths)
 
     def empty(self, layout: Layout, device: int) -> Any:
         cupy = sys.modules["cupy"]

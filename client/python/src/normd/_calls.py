@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
+from ._errors import make_error
 from ._proto import enum_value, field_numbers, message_class
 from ._tensors import (
     Array,
@@ -15,6 +16,7 @@ from ._tensors import (
     Tensor,
     as_bytes,
     as_input,
+    as_lengths,
     decode,
     describe_place,
     flatten,
@@ -38,10 +40,11 @@ class Norm:
     mode: Literal["training", "inference"] | None = None
     momentum: float | None = None
     biased_running_variance: bool | None = None
-    activation: Literal["relu", "leaky_relu", "silu"] | None = None
+    activation: Literal["relu", "leaky_relu", "silu", "gelu", "gelu_tanh"] | None = None
     activation_alpha: float | None = None
     output_dtype: Literal["float32", "float16", "bfloat16", "float64", "int8"] | None = None
     output_quant_scale: float | None = None
+    scale_offset: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.axes, int | np.integer):
@@ -66,6 +69,9 @@ class Arguments(TypedDict, total=False):
     scale: Tensor | None
     bias: Tensor | None
     residual: Tensor | None
+    addend: Tensor | None
+    dsum: Tensor | None
+    lengths: Sequence[int] | Array | None
     running_mean: Tensor | None
     running_variance: Tensor | None
     saved_mean: Tensor | None
@@ -122,6 +128,8 @@ _SHARDS = {
     "moments": ("mean", "centered_sum_of_squares"),
     "gradient_sums": ("sum_dy", "sum_dy_x_hat"),
 }
+#: The outputs that have the shape of x, and so take `output_strides`.
+FULL_OUTPUTS = ("y", "sum", "dx", "dresidual")
 
 
 def _encode_shard(name: str, shard: Array) -> dict[str, Any]:
@@ -149,6 +157,7 @@ class Call:
         if unknown := given.keys() - field_numbers(f"{method}Request").keys():
             raise TypeError(f"{method} takes no {', '.join(sorted(unknown))}")
         self.stateful = "sync" in given
+        self._samples = "lengths" in given and any(given["x"].shape[:1])
         self.data: dict[str, Data] = {}
         self._inputs: list[Array] = []
         fields = {name: self._encode(name, value) for name, value in given.items()}
@@ -159,6 +168,10 @@ class Call:
             if value is not None
         }
         self.request = message_class(f"{method}Request")(**fields)
+        # An older server would ignore these.
+        self._to_apply = [name for name in ("addend", "dsum", "lengths") if fields.get(name)]
+        if norm.scale_offset:
+            self._to_apply.append("scale_offset")
         for name in keep:
             self._place(name).keep.SetInParent()
         for name, target in self._out.items():
@@ -169,6 +182,11 @@ class Call:
             return [enum_value("Output", output) for output in value]
         if name == "output_strides":
             return value
+        if name == "lengths":
+            lengths = as_lengths(value).tolist()
+            if not lengths and self._samples:
+                raise ValueError("lengths is empty; expected one length for each sample")
+            return lengths
         if name == "sync":
             return dataclasses.asdict(value)
         if name in _SHARDS:
@@ -194,11 +212,11 @@ class Call:
             raise TypeError(f"{name} goes into a {type(target).__name__}; expected a NumPy array")
         if isinstance(target, np.ndarray) and not target.flags.writeable:
             raise ValueError(f"the array for {name} is read-only; expected one to write to")
-        if name not in ("y", "dx", "dresidual"):
+        if name not in FULL_OUTPUTS:
             if isinstance(target, InRegion):
                 raise TypeError(f"out[{name!r}] is an InRegion; expected an array")
             return
-        dtype = norm.output_dtype or x.dtype.name
+        dtype = (name != "sum" and norm.output_dtype) or x.dtype.name
         if (target.shape, target.dtype.name) != (x.shape, dtype):
             raise ValueError(
                 f"out for {name} is {target.dtype} {target.shape}; expected {dtype} {x.shape}"
@@ -216,7 +234,7 @@ class Call:
             int(np.prod(place.shape[i + 1 :])) for i in range(len(place.shape))
         )
         if self.request.output_strides and tuple(self.request.output_strides) != strides:
-            raise ValueError("out has dx and dresidual with different strides; expected the same")
+            raise ValueError(f"out for {name} has strides of its own; expected those of the other")
         self.request.output_strides[:] = strides
         region = self._place(name).region
         region.name, region.offset = place.region, place.offset
@@ -246,6 +264,13 @@ class Call:
 
     def finish(self, response: Any, data: Mapping[str, Data]) -> Result:
         """`data` has the bytes of the outputs that do not hold their own."""
+        for name in self._to_apply:
+            if name not in response.applied:
+                raise make_error(
+                    "UNIMPLEMENTED",
+                    f"the server did not apply {name}, so its answer is wrong; expected a newer "
+                    "server",
+                )
         result = Result({}, {}, response.timing)
         for field, value in response.ListFields():
             name, target = field.name, self._out.get(field.name)
@@ -254,7 +279,7 @@ class Call:
                 result.arrays[name] = np.array(
                     [[value.count] * len(first), first, second], np.float64
                 ).T
-            elif name == "timing":
+            elif name in ("timing", "applied"):
                 continue
             elif value.handle:
                 result.handles[name] = to_handle(value, self._places.delete)

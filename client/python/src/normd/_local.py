@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ._arrays import Library, View, library_of
-from ._calls import Norm, Result
+from ._calls import FULL_OUTPUTS, Norm, Result
 from ._errors import InvalidArgumentError
 from ._kernels import CPU, Layout, device_name, kernels
 from ._operations import Operations
-from ._tensors import as_input
+from ._tensors import as_input, as_lengths
 
 _RUNNING = ("running_mean", "running_variance")
 _SHARDS = {"ComputeMoments": "moments", "ComputeGradientSums": "gradient_sums"}
@@ -92,7 +92,10 @@ class Local(Operations[Any, Result]):
         for name in given.keys() & _SHARDS.values():
             given[name] = merge_shards(name, given[name])
         library = library_of(given["x"])
+        lengths = given.pop("lengths", None)
         views = {name: library.view(as_input(value, name), name) for name, value in given.items()}
+        if lengths is not None:
+            views["lengths"] = library.view_lengths(_checked(lengths, norm, views["x"].layout[1]))
         device = views["x"].device
         out = {name: _view_target(library, target, name) for name, target in targets.items()}
         for name, view in (*views.items(), *out.items()):
@@ -107,7 +110,7 @@ class Local(Operations[Any, Result]):
             for name, view in out.items()
             if view and not any(_overlap(view, other) for other in views.values())
         }
-        full = next((direct[name] for name in ("y", "dx", "dresidual") if name in direct), None)
+        full = next((direct[name] for name in FULL_OUTPUTS if name in direct), None)
         plan, outputs, workspace_bytes, _ = _plan(
             device,
             method,
@@ -145,6 +148,22 @@ class Local(Operations[Any, Result]):
         return pick(Result(arrays, {}, None))
 
 
+def _checked(lengths: Any, norm: Norm, shape: Sequence[int]) -> Any:
+    """Another library's lengths may be on a GPU, where reading them would mean a wait."""
+    if hasattr(lengths, "__dlpack__") and not isinstance(lengths, np.ndarray):
+        return lengths
+    lengths = as_lengths(lengths)
+    if len(shape) >= 3:
+        extent = shape[1 if norm.layout == "channels_last" else 2]
+        for sample in np.flatnonzero((lengths < 0) | (lengths > extent)):
+            raise InvalidArgumentError(
+                "INVALID_ARGUMENT",
+                f"lengths[{sample}] is {lengths[sample]}; expected 0 to {extent}, the extent of "
+                "the first spatial axis of x",
+            )
+    return lengths
+
+
 def _view_target(library: Library, target: Any, name: str) -> View | None:
     """None if the kernels cannot write to it where it is."""
     if not hasattr(target, "__dlpack__"):
@@ -161,7 +180,7 @@ def _overlap(one: View, other: View) -> bool:
 
 
 def _check_target(name: str, layout: Layout, targets: Mapping[str, Any]) -> None:
-    if name in targets and name in ("y", "dx", "dresidual"):
+    if name in targets and name in FULL_OUTPUTS:
         dtype, shape, _ = library_of(targets[name]).view(targets[name], name).layout
         if (dtype, shape) != layout[:2]:
             raise ValueError(f"out for {name} is {dtype} {shape}; expected {layout[0]} {layout[1]}")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # How an array and a Result come back: as they are, as a future or as an awaitable.
 ArrayT = TypeVar("ArrayT")
 ResultT = TypeVar("ResultT")
+Lengths = Sequence[int] | Array | None
 
 
 def last_axes(shape: Sequence[int], normalized_shape: int | Sequence[int]) -> range:
@@ -38,7 +39,8 @@ def rms_epsilon(eps: float | None, float64: bool) -> float:
 class Operations(ABC, Generic[ArrayT, ResultT]):
     """The five norms take the arguments of torch.nn.functional's, and `out` for y.
 
-    Every call also takes `timeout` and `request_id`, which Arguments describes.
+    Every call also takes `timeout` and `request_id`, which Arguments describes. Batch, group and
+    instance norm take `lengths`, which says how much of each sample's axis 2 is not padding.
     """
 
     @abstractmethod
@@ -70,12 +72,18 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         return self._result("Backward", norm, x, dy=dy, **arguments)
 
     def moments(
-        self, norm: Norm, x: Tensor, *, timeout: float | None = None, request_id: str | None = None
+        self,
+        norm: Norm,
+        x: Tensor,
+        *,
+        addend: Tensor | None = None,
+        lengths: Lengths = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
     ) -> ArrayT:
         """This rank's share of a synchronized batch norm's statistics."""
-        return self._array(
-            "ComputeMoments", "moments", norm, x, timeout=timeout, request_id=request_id
-        )
+        rest = {"addend": addend, "lengths": lengths, "timeout": timeout, "request_id": request_id}
+        return self._array("ComputeMoments", "moments", norm, x, **rest)
 
     def gradient_sums(
         self, norm: Norm, x: Tensor, dy: Tensor, **arguments: "Unpack[Arguments]"
@@ -93,6 +101,7 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         timeout: float | None,
         request_id: str | None,
         running: tuple[Tensor | None, Tensor | None] = (None, None),
+        lengths: Lengths = None,
     ) -> ArrayT:
         if norm.mode == "inference" and any(tensor is None for tensor in running):
             raise ValueError(
@@ -111,6 +120,7 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
             "x": x,
             "scale": weight,
             "bias": bias,
+            "lengths": lengths,
             "out": targets,
             "outputs": list({"y": None, **targets}),
             "timeout": timeout,
@@ -138,6 +148,7 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         momentum: float = 0.1,
         eps: float = 1e-5,
         *,
+        lengths: Lengths = None,
         out: Array | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
@@ -147,7 +158,15 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
             "batch", epsilon=eps, momentum=momentum, mode="training" if training else "inference"
         )
         return self._y(
-            norm, input, weight, bias, out, timeout, request_id, (running_mean, running_var)
+            norm,
+            input,
+            weight,
+            bias,
+            out,
+            timeout,
+            request_id,
+            (running_mean, running_var),
+            lengths,
         )
 
     def instance_norm(
@@ -161,6 +180,7 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         momentum: float = 0.1,
         eps: float = 1e-5,
         *,
+        lengths: Lengths = None,
         out: Array | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
@@ -173,7 +193,15 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
             mode="training" if use_input_stats else "inference",
         )
         return self._y(
-            norm, input, weight, bias, out, timeout, request_id, (running_mean, running_var)
+            norm,
+            input,
+            weight,
+            bias,
+            out,
+            timeout,
+            request_id,
+            (running_mean, running_var),
+            lengths,
         )
 
     def group_norm(
@@ -184,6 +212,7 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         bias: Tensor | None = None,
         eps: float = 1e-5,
         *,
+        lengths: Lengths = None,
         out: Array | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
@@ -196,6 +225,7 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
             out,
             timeout,
             request_id,
+            lengths=lengths,
         )
 
     def layer_norm(

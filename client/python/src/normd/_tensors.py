@@ -76,7 +76,8 @@ def as_input(value: Any, name: str) -> Any:
         return value
     if np.ma.is_masked(value):
         raise ValueError(
-            f"{name} has masked values, which would count in the statistics; leave them out"
+            f"{name} has masked values, which would count in the statistics; leave them out, or "
+            "pass lengths if they are padding"
         )
     if isinstance(value, Handle | InRegion) or (
         hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
@@ -86,6 +87,15 @@ def as_input(value: Any, name: str) -> Any:
     if array.dtype.kind not in "iub" or array.dtype == np.int8:
         return array
     return array.astype(np.float32 if array.itemsize <= 2 else np.float64)
+
+
+def as_lengths(value: Any) -> Array:
+    lengths = np.asarray(value)
+    if lengths.size and lengths.dtype.kind not in "iu":
+        raise TypeError(f"lengths is {lengths.dtype}; expected whole numbers")
+    if lengths.ndim != 1:
+        raise ValueError(f"lengths has shape {lengths.shape}; expected one length for each sample")
+    return np.ascontiguousarray(lengths, np.int64)
 
 
 def to_numpy(value: Any, name: str) -> Array:

@@ -59,6 +59,8 @@ inline double LoadElement(const void* data, DType dtype, int64_t offset) {
       return BFloat16ToFloat(static_cast<const uint16_t*>(data)[offset]);
     case DType::kFloat64:
       return static_cast<const double*>(data)[offset];
+    case DType::kInt64:
+      return static_cast<double>(static_cast<const int64_t*>(data)[offset]);
     default:
       return static_cast<const int8_t*>(data)[offset];
   }
@@ -78,6 +80,9 @@ inline void StoreElement(void* data, DType dtype, int64_t offset, double value) 
       break;
     case DType::kFloat64:
       static_cast<double*>(data)[offset] = value;
+      break;
+    case DType::kInt64:
+      static_cast<int64_t*>(data)[offset] = static_cast<int64_t>(value);
       break;
     default:
       static_cast<int8_t*>(data)[offset] = RoundToInt8(value);

@@ -15,11 +15,14 @@ inline constexpr int kMaxAxes = kMaxRank + 1;
 
 // A pseudo-operand whose "offset" numbers the statistics in memory order.
 inline constexpr int kStatisticId = kNumOperands;
+// Under kLengths, this one numbers a sample's spatial positions in row-major order.
+inline constexpr int kPosition = kNumOperands + 1;
+inline constexpr int kNumStrides = kNumOperands + 2;
 
 struct Axis {
   int64_t extent;
   // In elements. 0 where an operand is absent or does not vary on this axis.
-  int64_t stride[kNumOperands + 1];
+  int64_t stride[kNumStrides];
   // Whether one statistic spans this axis.
   bool reduced;
 };
@@ -32,6 +35,7 @@ struct Settings {
   double epsilon;
   double momentum;
   double alpha;
+  double scale_offset;
   double x_quant_scale;    // 1 unless x is int8.
   double out_quant_scale;  // 1 unless y is int8.
   Pass pass;
@@ -46,6 +50,22 @@ struct Settings {
   bool uniform_scale;
 };
 
+// How kLengths cuts samples short. A step is one index of the first spatial axis.
+struct Padding {
+  int64_t samples;
+  int64_t extent;  // The steps of a whole sample.
+  int64_t positions_per_step;
+  int64_t count_per_step;  // What one step of one sample adds to the count of a statistic.
+  bool spans_samples;      // Whether each statistic covers all samples.
+
+  NORMD_HOST_DEVICE bool Allows(int64_t length) const { return length >= 0 && length <= extent; }
+  // A sample with a bad length counts as whole, and its x and dy as NaN.
+  NORMD_HOST_DEVICE int64_t Steps(int64_t length) const { return Allows(length) ? length : extent; }
+  NORMD_HOST_DEVICE int64_t Positions(int64_t length) const {
+    return Steps(length) * positions_per_step;
+  }
+};
+
 // Axes are in the memory order of x, outermost first, with those of extent 1
 // dropped and neighbours merged where every operand allows it.
 struct Form {
@@ -54,8 +74,9 @@ struct Form {
   DType dtype[kNumOperands];
   int rank;
   int64_t statistics;  // How many there are,
-  int64_t count;       // and how many elements each covers.
+  int64_t count;       // and how many elements each covers, with any padding.
   int64_t most_repacked_bytes;
+  Padding padding;
   Axis axes[kMaxAxes];
 
   NORMD_HOST_DEVICE bool has(Operand operand) const { return ((present >> operand) & 1U) != 0; }
@@ -65,12 +86,16 @@ struct Form {
   }
   // The output that has the shape of x.
   NORMD_HOST_DEVICE Operand out() const { return backward() ? kDx : kY; }
-  NORMD_HOST_DEVICE bool applies() const { return has(kY) || has(kDx) || has(kDresidual); }
+  // Whether the call works out the gradient of x, which daddend is made of too.
+  NORMD_HOST_DEVICE bool finds_dx() const { return has(kDx) || has(kDaddend); }
+  NORMD_HOST_DEVICE bool applies() const {
+    return has(kY) || has(kSum) || finds_dx() || has(kDresidual);
+  }
   NORMD_HOST_DEVICE bool has_parameter_gradients() const { return has(kDscale) || has(kDbias); }
   // Whether dx or the shard needs this call's own sums over dy.
   NORMD_HOST_DEVICE bool sums_gradients() const {
     return settings.pass == Pass::kGradientSums ||
-           (has(kDx) && !settings.frozen && !has(kGlobalSums));
+           (finds_dx() && !settings.frozen && !has(kGlobalSums));
   }
 };
 

@@ -31,17 +31,18 @@ struct Descriptor {
   std::optional<double> activation_alpha;  // kLeakyRelu only; default 0.01.
   std::optional<DType> output_dtype;       // Default: that of x.
   std::optional<double> output_quant_scale;
+  double scale_offset = 0;  // It is added to the scale, which the call must have.
 };
 
 struct ProblemSpec {
   Pass pass = Pass::kForward;
   Descriptor norm;
-  // The index is an Operand.
-  std::array<std::optional<TensorSpec>, kNumInputs> inputs;
+  // The index is an Operand, and the places of outputs stay empty.
+  std::array<std::optional<TensorSpec>, kNumOperands> inputs;
   // An empty list asks for the pass's usual outputs.
   std::vector<Operand> outputs;
-  // These are the strides of y, dx and dresidual. With none, those outputs are dense, in the stride
-  // order of x.
+  // These are the strides of the outputs that have the shape of x. With none, those outputs are
+  // dense, in the stride order of x.
   Dims output_strides;
   // The new running statistics get the types and strides of the old ones, and may then be given the
   // same addresses.
@@ -72,6 +73,10 @@ class Problem {
 
   // Checks that every operand with any bytes has an aligned address.
   absl::Status CheckBuffers(const Buffers& buffers) const;
+
+  // Checks the values of kLengths, for a caller that has them on the host. The kernels do not
+  // refuse a bad length: they take its sample to be whole and full of NaN.
+  absl::Status CheckLengths(std::span<const int64_t> lengths) const;
 
   const internal::Form& form() const { return form_; }
 

@@ -19,7 +19,8 @@ namespace normd {
 
 inline constexpr int kMaxRank = 8;
 
-enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64, kInt8 };
+enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64, kInt8, kInt64 };
+// The types of tensors that hold values. kInt64 is only for kLengths.
 inline constexpr std::array kDTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
                                        DType::kFloat64, DType::kInt8};
 
@@ -42,6 +43,8 @@ NORMD_HOST_DEVICE constexpr DTypeInfo InfoOf(DType dtype) {
       return {"float64", 8, 52};
     case DType::kInt8:
       return {"int8", 1, 0};
+    case DType::kInt64:
+      return {"int64", 8, 0};
   }
   return {"", 1, 0};
 }
@@ -62,9 +65,10 @@ inline constexpr std::array kKinds = {Kind::kBatch, Kind::kBatchPerActivation,
 
 enum class Layout : uint8_t { kChannelsFirst, kChannelsLast };
 enum class Mode : uint8_t { kTraining, kInference };
-enum class Activation : uint8_t { kNone, kRelu, kLeakyRelu, kSilu };
-inline constexpr std::array kActivations = {Activation::kNone, Activation::kRelu,
-                                            Activation::kLeakyRelu, Activation::kSilu};
+enum class Activation : uint8_t { kNone, kRelu, kLeakyRelu, kSilu, kGelu, kGeluTanh };
+inline constexpr std::array kActivations = {Activation::kNone,      Activation::kRelu,
+                                            Activation::kLeakyRelu, Activation::kSilu,
+                                            Activation::kGelu,      Activation::kGeluTanh};
 
 enum class Pass : uint8_t {
   kForward,
@@ -101,11 +105,19 @@ enum Operand : uint8_t {
   kRunningVarianceOut,
   // One Partial per channel: float64 [C, 3].
   kShardOut,
+
+  // The statistics are those of x + kAddend. kSum gives that sum, and kDsum is its gradient.
+  kAddend,
+  kDsum,
+  // How much of each sample's first spatial axis is real: dense int64 [N].
+  kLengths,
+  kSum,
+  kDaddend,
 };
 
 // The inputs that are numbered before the first output. InputOperands lists all inputs.
 inline constexpr int kNumInputs = 11;
-inline constexpr int kNumOperands = 21;
+inline constexpr int kNumOperands = 26;
 
 // What an operand has one value for.
 enum class OperandShape : uint8_t {
@@ -114,6 +126,8 @@ enum class OperandShape : uint8_t {
   kStatistic,  // Each statistic.
   kRunning,    // Each statistic or, in instance norm, each channel.
   kShard,      // Each channel, as a Partial.
+  kBroadcast,  // Each element of x, except along the axes where it has extent 1.
+  kSample,     // Each sample.
 };
 
 std::span<const Operand> AllOperands();

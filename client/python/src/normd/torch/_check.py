@@ -45,6 +45,7 @@ def _copy(module: nn.Module, tensor: Callable[[Any], Any], parameter: Callable[[
             fields[name] = OrderedDict()
         elif name not in ("forward", "_compiled_call_impl"):
             fields[name] = copy.copy(value) if isinstance(value, list | dict) else value
+    fields["_is_sample"] = True
     fields["_parameters"] = {name: parameter(one) for name, one in module._parameters.items()}
     fields["_buffers"] = {name: tensor(one) for name, one in module._buffers.items()}
     fields["_modules"] = {
@@ -52,6 +53,10 @@ def _copy(module: nn.Module, tensor: Callable[[Any], Any], parameter: Callable[[
         for name, child in module._modules.items()
     }
     return twin
+
+
+def is_sample(module: nn.Module) -> bool:
+    return "_is_sample" in vars(module)
 
 
 def sample_of(module: nn.Module) -> Any:
@@ -110,7 +115,13 @@ def configuration(module: nn.Module) -> tuple[object, ...]:
         (
             name,
             type(part),
-            repr([item for item in vars(part).items() if isinstance(item[1], simple)]),
+            repr(
+                [
+                    (key, value)
+                    for key, value in vars(part).items()
+                    if isinstance(value, simple) and key != "layer_idx"
+                ]
+            ),
             repr([(key, _shape_of(one)) for key, one in part._parameters.items()]),
         )
         for name, part in module.named_modules()

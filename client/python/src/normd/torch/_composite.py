@@ -29,13 +29,56 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.apply(dy, ctx.group), None
 
 
-def _mean(x: torch.Tensor, axes: Sequence[int], group: dist.ProcessGroup | None) -> torch.Tensor:
-    if group is None:
-        return x.mean(tuple(axes), keepdim=True)
-    count = x.new_full((), math.prod(x.shape[axis] for axis in axes))
-    total: torch.Tensor = _SumOverRanks.apply(x.sum(tuple(axes), keepdim=True), group)
-    ranks_count: torch.Tensor = _SumOverRanks.apply(count, group)
-    return total / ranks_count
+class _Average:
+    """Averages over the elements of each statistic. `real` marks those that are not padding."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        x: torch.Tensor,
+        real: OptionalTensor,
+        group: dist.ProcessGroup | None,
+    ) -> None:
+        self._settings, self._group = settings, group
+        self._real = None if real is None else self.grouped(real.expand_as(x))
+        x = self.grouped(x)
+        self._axes = settings.axes or (0,) * (settings.kind == "batch") + tuple(range(2, x.dim()))
+        if self._real is not None:
+            self.count = self._sum(self._real.to(torch.int64))
+        elif group is not None:
+            count = x.new_full((), math.prod(x.shape[axis] for axis in self._axes))
+            self.count = _SumOverRanks.apply(count, group)
+
+    def grouped(self, x: torch.Tensor) -> torch.Tensor:
+        groups = self._settings.groups
+        return x.unflatten(1, (groups, x.shape[1] // groups)) if groups else x
+
+    def _sum(self, x: torch.Tensor) -> torch.Tensor:
+        total = x.sum(self._axes, keepdim=True)
+        return total if self._group is None else _SumOverRanks.apply(total, self._group)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if self._real is None and self._group is None:
+            return x.mean(self._axes, keepdim=True)
+        return self._sum(_cleared(x, self._real)) / self.count.clamp(min=1)
+
+
+def _cleared(x: torch.Tensor, real: OptionalTensor) -> torch.Tensor:
+    return x if real is None else torch.where(real, x, 0)
+
+
+def _sum_and_mask(inputs: Sequence[OptionalTensor]) -> tuple[torch.Tensor, OptionalTensor]:
+    """Gives x + addend, and a mask of what is not padding."""
+    x, _, _, _, addend, lengths = inputs
+    assert x is not None
+    total = x if addend is None else (x + addend).to(x.dtype)
+    if lengths is None:
+        return total, None
+    trailing = (1,) * (x.dim() - 3)
+    lengths = lengths.reshape(-1, 1, 1, *trailing)
+    bad = (lengths < 0) | (lengths > x.shape[2])
+    real = bad | (torch.arange(x.shape[2], device=x.device).reshape(-1, *trailing) < lengths)
+    return _cleared(total, real) * torch.where(bad, torch.nan, 1).to(x.dtype), real
 
 
 def activate(z: torch.Tensor, activation: str, alpha: float) -> torch.Tensor:
@@ -43,13 +86,25 @@ def activate(z: torch.Tensor, activation: str, alpha: float) -> torch.Tensor:
         return z
     if activation == "leaky_relu":
         return F.leaky_relu(z, alpha)
-    result: torch.Tensor = {"relu": F.relu, "silu": F.silu}[activation](z)
+    if activation == "gelu_tanh":
+        return F.gelu(z, approximate="tanh")
+    result: torch.Tensor = getattr(F, activation)(z)
     return result
 
 
-def _finish(settings: Settings, y: torch.Tensor, residual: OptionalTensor) -> torch.Tensor:
-    z = y if residual is None else y + residual
-    return activate(z, settings.activation, settings.alpha).to(settings.dtype)
+def _finish(
+    settings: Settings, y: torch.Tensor, residual: OptionalTensor, real: OptionalTensor = None
+) -> torch.Tensor:
+    z = _cleared(y if residual is None else y + residual, real)
+    return _cleared(activate(z, settings.activation, settings.alpha), real).to(settings.dtype)
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _scale(settings: Settings, weight: torch.Tensor) -> torch.Tensor:
+    return _widened(weight) + settings.scale_offset if settings.scale_offset else weight
 
 
 def differentiable(
@@ -57,11 +112,11 @@ def differentiable(
     inputs: Sequence[OptionalTensor],
     statistics: Sequence[OptionalTensor],
     group: dist.ProcessGroup | None,
-) -> torch.Tensor:
-    """Gives y again. `statistics` are the saved pair, which counts only if it is frozen."""
-    x, weight, bias, residual = inputs
-    assert x is not None
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Gives y and the sum again. `statistics` are the saved pair, which counts only if frozen."""
+    weight, bias, residual = inputs[1:4]
+    x, real = _sum_and_mask(inputs)
+    wide = _widened(x)
     spatial = (1,) * (x.dim() - 2)
     if settings.frozen:
         mean, inv_variance = (
@@ -69,19 +124,35 @@ def differentiable(
         )
         y = (wide - mean) * inv_variance
     else:
-        if settings.kind == "group":
-            wide = wide.unflatten(1, (settings.groups, x.shape[1] // settings.groups))
-        axes = settings.axes or [0] * (settings.kind == "batch") + list(range(2, wide.dim()))
+        average = _Average(settings, wide, real, group)
+        wide = average.grouped(wide)
         if settings.kind != "rms":
-            wide = wide - _mean(wide, axes, group)
-        y = wide * torch.rsqrt(_mean(wide.square(), axes, group) + settings.epsilon)
-        y = y.reshape(x.shape)
+            wide = wide - average(wide)
+        y = (wide * torch.rsqrt(average(wide.square()) + settings.epsilon)).reshape(x.shape)
     trailing = () if settings.axes else spatial
     if weight is not None:
-        y = y * weight.reshape(weight.shape + trailing)
+        y = y * _scale(settings, weight).reshape(weight.shape + trailing)
     if bias is not None:
         y = y + bias.reshape(bias.shape + trailing)
-    return _finish(settings, y, residual)
+    return _finish(settings, y, residual, real), x
+
+
+@torch.no_grad()
+def _track_padded(
+    settings: Settings,
+    inputs: Sequence[OptionalTensor],
+    running: Sequence[torch.Tensor],
+    group: dist.ProcessGroup | None,
+) -> None:
+    x, real = _sum_and_mask(inputs)
+    average = _Average(settings, x, real, group)
+    mean, count = average(_widened(x)), average.count
+    variance = average((x - mean).square()) * count / (count - 1).clamp(min=1)
+    # A sample with no elements has 0 for both, and stays out of instance norm's average.
+    samples = (count > 0).sum(0).flatten()
+    for old, new in zip(running, (mean, variance), strict=True):
+        moved = old + settings.momentum * (new.sum(0).flatten() / samples - old)
+        old.copy_(torch.where(samples > 0, moved, old))
 
 
 def fallback(
@@ -89,24 +160,31 @@ def fallback(
     inputs: Sequence[OptionalTensor],
     running_mean: OptionalTensor,
     running_var: OptionalTensor,
-) -> torch.Tensor:
+    group: dist.ProcessGroup | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The whole forward pass, for a call that the kernels cannot take."""
-    x, weight, bias, residual = inputs
-    assert x is not None
-    if settings.kind in ("batch", "instance"):
+    _, weight, bias, residual, _, lengths = inputs
+    if settings.kind in ("batch", "instance") and lengths is None:
+        x, _ = _sum_and_mask(inputs)
         function = F.batch_norm if settings.kind == "batch" else F.instance_norm
         uses_input = not settings.frozen
         y = function(
             x,
             running_mean,
             running_var,
-            weight,
+            None if weight is None else _scale(settings, weight).to(weight.dtype),
             bias,
             uses_input,
             settings.momentum,
             settings.epsilon,
         )
-        return _finish(settings, y, residual)
-    y = differentiable(settings, inputs, (), None)
+        return _finish(settings, y, residual), x
+    statistics: Sequence[torch.Tensor] = ()
+    if running_mean is not None and running_var is not None:
+        if settings.frozen:
+            statistics = running_mean, torch.rsqrt(_widened(running_var) + settings.epsilon)
+        else:
+            _track_padded(settings, inputs, (running_mean, running_var), group)
+    y, x = differentiable(settings, inputs, statistics, group)
     # Under vmap, PyTorch can make nothing but a contiguous tensor.
-    return y.contiguous() if memory_format(settings, x) == torch.contiguous_format else y
+    return (y.contiguous() if memory_format(settings, x) == torch.contiguous_format else y), x

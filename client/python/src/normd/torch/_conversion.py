@@ -33,7 +33,7 @@ class Report:
     replaced: list[str] = field(default_factory=list)
     #: The norms that run as they did.
     left: list[str] = field(default_factory=list)
-    #: The blocks that fuse their norms with what follows.
+    #: The blocks that fuse their norms with what surrounds them.
     fused: list[str] = field(default_factory=list)
     #: Why a norm was left or a block was not fused, and anything else to know of a module.
     reasons: dict[str, str] = field(default_factory=dict)
@@ -149,7 +149,7 @@ def convert(model: ModuleT, client: Client | Local | None = None) -> ModuleT:
 
 
 def accelerate(model: nn.Module, keep_dtype: bool = False, channels_last: bool = False) -> Report:
-    """Has the model's norms run in this process, fused with what follows them where that can be.
+    """Has the model's norms run in this process, fused with their neighbours where that can be.
 
     It changes the model in place, and `restore` undoes that. With `keep_dtype`, a norm's output has
     its input's type even under autocast. `channels_last` converts the convolutions' layout.

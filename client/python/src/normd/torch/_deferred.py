@@ -12,11 +12,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from . import _shortcut
+from . import _addends, _shortcut
 from ._function import route
 from ._layer import Layer, State
+from ._lazy import Lazy, resolved
 from ._settings import NO_ACTIVATION, Activation
 
 
@@ -34,12 +34,17 @@ def _silu(input: Any, inplace: bool = False) -> tuple[Any, Activation, bool]:
     return input, ("silu", 0.01), inplace
 
 
+def _gelu(input: Any, approximate: str = "none") -> tuple[Any, Activation, bool]:
+    return input, ({"none": "gelu", "tanh": "gelu_tanh"}[approximate], 0.01), False
+
+
 # Each of these takes its function's arguments, and says what they ask for.
 _ACTIVATIONS: dict[Any, Callable[..., tuple[Any, Activation, bool]]] = {
     F.relu: _relu,
     torch.relu: _relu,
     F.leaky_relu: _leaky_relu,
     F.silu: _silu,
+    F.gelu: _gelu,
 }
 
 # The modules that do nothing but call one of those, with what each asks for.
@@ -47,32 +52,52 @@ _ACTIVATION_MODULES: dict[type, Callable[[Any], Activation]] = {
     nn.ReLU: lambda _: ("relu", 0.01),
     nn.LeakyReLU: lambda module: ("leaky_relu", module.negative_slope),
     nn.SiLU: lambda _: ("silu", 0.01),
+    nn.GELU: lambda module: _gelu(None, module.approximate)[1],
 }
 
 # Other libraries' modules of these names are given the Deferred, and call one of the functions.
-_ACTIVATION_NAMES = {"ReLU", "LeakyReLU", "SiLU", "SiLUActivation"}
+_ACTIVATION_NAMES = {
+    "ReLU",
+    "LeakyReLU",
+    "SiLU",
+    "SiLUActivation",
+    "GELU",
+    "GELUActivation",
+    "GELUTanh",
+}
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
-class Deferred:
+class Deferred(Lazy):
     def __init__(
-        self, layer: Layer, state: State, x: torch.Tensor, shortcut: _shortcut.Shortcut | None
+        self,
+        layer: Layer,
+        state: State,
+        x: torch.Tensor,
+        shortcut: _shortcut.Shortcut | None,
+        source: _addends.Sum | None,
     ) -> None:
+        """`source` holds an addend for x."""
+        self._source = source
         self._layer, self._state, self._x, self._shortcut = layer, state, x, shortcut
         self._residual: torch.Tensor | None = None
         self._promotes = False
-        self._value: torch.Tensor | None = None
         # Copies share this, so that however often the norm runs, it updates its statistics once.
         self._runs = [0]
 
     def _run(self, activation: Activation) -> torch.Tensor:
         self._runs[0] += 1
-        call = (self._state, self._x, self._residual, activation, self._promotes)
+        source = self._source
+        addend = None if source is None else source.addend
+        call = (self._state, self._x, self._residual, activation, self._promotes, addend)
         first = self._runs[0] == 1
-        if first and self._shortcut is not None:
-            return self._shortcut.run(self._layer, *call)
-        return self._layer._normalize("kernels", *call, tracks=first)
+        if not first or self._shortcut is None:
+            return self._layer._normalize("kernels", *call, tracks=first)
+        y, total = self._shortcut.run(self._layer, *call)
+        if source is not None and source._value is None:
+            source._value = total
+        return y
 
     def _activate(self, activation: Activation, in_place: bool) -> torch.Tensor:
         y = self._run(activation)
@@ -80,10 +105,8 @@ class Deferred:
             self._value = y
         return y
 
-    def resolve(self) -> torch.Tensor:
-        if self._value is None:
-            self._value = self._run(NO_ACTIVATION)
-        return self._value
+    def _compute(self) -> torch.Tensor:
+        return self._run(NO_ACTIVATION)
 
     def _can_add(self, other: Any) -> bool:
         return (
@@ -116,41 +139,15 @@ class Deferred:
         vars(twin).update(vars(self))
         return twin
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.resolve(), name)
-
     @classmethod
     def __torch_function__(
-        cls, function: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
         if function in _ACTIVATIONS:
-            deferred, activation, in_place = _ACTIVATIONS[function](*args, **kwargs)
+            deferred, activation, in_place = _ACTIVATIONS[function](*args, **kwargs or {})
             if deferred._value is None:
                 return deferred._activate(activation, in_place)
-        if function is torch.Tensor.add and len(args) == 2 and not kwargs:
-            return args[1] + args[0] if isinstance(args[1], Deferred) else args[0] + args[1]
-        args, kwargs = tree_map_only(Deferred, Deferred.resolve, (args, kwargs))
-        return function(*args, **kwargs)
-
-
-def _pass_on(name: str) -> None:
-    def method(self: Deferred, *others: Any) -> Any:
-        return getattr(self.resolve(), name)(*map(resolved, others))
-
-    setattr(Deferred, name, method)
-
-
-# Python looks operators up on the class, past __getattr__.
-for _name in ("sub", "mul", "truediv", "pow", "matmul"):
-    for _form in ("", "r", "i"):
-        _pass_on(f"__{_form}{_name}__")
-for _name in ("neg", "getitem", "setitem", "len", "lt", "le", "gt", "ge"):
-    _pass_on(f"__{_name}__")
-
-
-def resolved(value: Any) -> Any:
-    return value.resolve() if type(value) is Deferred else value
+        return super().__torch_function__(function, types, args, kwargs)
 
 
 def is_unobserved(module: nn.Module) -> bool:
@@ -198,13 +195,17 @@ class Block:
         return tuple(map(resolved, result)) if type(result) is tuple else resolved(result)
 
 
-def defer(layer: Layer, x: torch.Tensor) -> Any:
+def defer(layer: Layer, given: Any) -> Any:
+    source = given if type(given) is _addends.Sum else None
+    x = resolved(given) if source is None else source.x
     shortcut, state = _shortcut.find(layer, x)
+    if source is not None and not (shortcut is not None and source.suits(shortcut.settings)):
+        return defer(layer, source.resolve())
     if shortcut is None:
         way, state = layer._route(x)
         if way != "kernels":
             return layer._forward(x)
-    value = Deferred(layer, state, x, shortcut)
+    value = Deferred(layer, state, x, shortcut, source)
     for module in layer._tail():
         value = call_module(module, value)
     return value
@@ -216,17 +217,25 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return module(*map(resolved, args), **{name: resolved(one) for name, one in kwargs.items()})
     (value,) = args
     if isinstance(module, Layer):
-        return defer(module, resolved(value)) if is_unobserved(module) else module(resolved(value))
+        return defer(module, value) if is_unobserved(module) else module(resolved(value))
     if isinstance(module, Block) and is_unobserved(module):
         return module._run(value)
     if type(value) is not Deferred:
-        return module(value)
+        return module(resolved(value))
     if is_unobserved(module):
         kind = type(module)
         if kind in _ACTIVATION_MODULES and value._value is None:
-            return value._activate(_ACTIVATION_MODULES[kind](module), bool(module.inplace))
+            in_place = bool(module.__dict__.get("inplace"))
+            return value._activate(_ACTIVATION_MODULES[kind](module), in_place)
         if _does_nothing(module):
             return value
         if kind.__name__ in _ACTIVATION_NAMES:
             return module.forward(value)
     return module(value.resolve())
+
+
+def call_before_norm(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """As call_module, for a part whose output reaches a norm, perhaps by way of an addition."""
+    if type(module) in _addends.CONVOLUTIONS and len(args) == 1 and is_unobserved(module):
+        return _addends.convolve(module, resolved(args[0]))
+    return _addends.awaiting_addend(call_module(module, *args, **kwargs))

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from . import _composite, _passes
 from ._operators import backward_operator, forward_operator
-from ._passes import OptionalTensor
+from ._passes import OptionalTensor, Outputs
 from ._settings import DTYPE_NAMES, Settings
 
 Route = Literal["kernels", "operator", "pytorch"]
@@ -83,58 +83,96 @@ def _is_traceable(tensor: torch.Tensor) -> bool:
     )
 
 
+def save(
+    ctx: Any, inputs: Sequence[Any], total: OptionalTensor, *statistics: OptionalTensor
+) -> None:
+    """Keeps the BACKWARD_INPUTS that come before dy."""
+    x, weight, bias, residual, addend, lengths = inputs
+    # The gradient of such an addend is dx, and the sum can take the place of it and of x.
+    ctx.whole_addend = addend is not None and addend.shape == x.shape
+    if total is not None:
+        ctx.set_materialize_grads(False)
+        if ctx.whole_addend:
+            x, addend = total, None
+    ctx.save_for_backward(x, weight, bias, residual, addend, lengths, *statistics)
+
+
+def needed_gradients(ctx: Any) -> list[bool]:
+    needed = list(ctx.needs_input_grad[:5])
+    if ctx.whole_addend:
+        needed[0], needed[4] = needed[0] or needed[4], False
+    return needed
+
+
 def _differentiable_gradients(
-    ctx: Any, saved: Sequence[OptionalTensor], dy: torch.Tensor, needed: Sequence[bool]
+    ctx: Any, tensors: Sequence[OptionalTensor], needed: Sequence[bool]
 ) -> list[OptionalTensor]:
     keeps_history = torch.is_grad_enabled()
+    dy, dsum = tensors[8:]
     with torch.enable_grad():
         # Aliases keep each gradient to its own path, even if one input was computed from another.
-        inputs = [None if one is None else one.view_as(one) for one in saved[:4]]
-        y = _composite.differentiable(ctx.settings, inputs, saved[4:], ctx.group)
+        inputs = [None if one is None else one.view_as(one) for one in tensors[:6]]
+        if needed[0] and inputs[0] is not None and not inputs[0].requires_grad:
+            # Only the addend needs this gradient.
+            inputs[0].requires_grad_()
+        y, total = _composite.differentiable(ctx.settings, inputs, tensors[6:8], ctx.group)
+    outputs: list[Any] = [y, total] if dsum is not None and total.requires_grad else [y]
+    arriving: list[Any] = [dy, dsum][: len(outputs)]
     wanted = cast(list[torch.Tensor], list(itertools.compress(inputs, needed)))
-    results = iter(torch.autograd.grad(y, wanted, dy, create_graph=keeps_history))
+    results = iter(torch.autograd.grad(outputs, wanted, arriving, create_graph=keeps_history))
     return [next(results) if one else None for one in needed]
 
 
-def gradients(ctx: Any, saved: Sequence[Any], dy: torch.Tensor) -> list[OptionalTensor]:
-    """Those of x, weight, bias and residual, which were saved before the two statistics."""
-    settings = ctx.settings
-    needed = list(ctx.needs_input_grad[:4])
-    way = route(settings.client, (dy, *saved))
+def gradients(
+    ctx: Any, saved: Sequence[Any], dy: OptionalTensor, dsum: OptionalTensor
+) -> list[OptionalTensor]:
+    """Those of the inputs that have one, from what `save` kept."""
+    settings, needed = ctx.settings, needed_gradients(ctx)
+    if dy is None:
+        dy = torch.zeros_like(saved[0], dtype=settings.dtype)
+    tensors = (*saved, dy, dsum)
+    way = route(settings.client, (*tensors[:5], *tensors[6:]))
     # Under create_graph the gradients need a history, which the kernels' results lack.
     if torch.is_grad_enabled() or way == "pytorch":
-        return _differentiable_gradients(ctx, saved, dy, needed)
-    if way == "kernels" or ctx.group is not None:
-        return _passes.backward(settings, saved[:4], saved[4], saved[5], dy, ctx.group, needed)
-    results = backward_operator(*saved, dy, needed, *settings)
-    return [result if one else None for result, one in zip(results, needed, strict=True)]
+        results = _differentiable_gradients(ctx, tensors, needed)
+    elif way == "kernels" or ctx.group is not None:
+        results = _passes.backward(settings, tensors, ctx.group, needed)
+    else:
+        given = backward_operator(*tensors, needed, *settings)
+        results = [result if one else None for result, one in zip(given, needed, strict=True)]
+    return [*results[:4], results[0 if ctx.whole_addend else 4]]
 
 
 class _Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+    def forward(ctx: Any, *arguments: Any) -> Outputs:
         *inputs, (settings, running_mean, running_var, group) = arguments
-        y, mean, inv_variance = _passes.forward(
+        y, total, mean, inv_variance = _passes.forward(
             settings, inputs, running_mean, running_var, group, saves=True
         )
-        ctx.save_for_backward(*inputs, mean, inv_variance)
+        save(ctx, inputs, total, mean, inv_variance)
         ctx.settings, ctx.group = settings, group
-        return y
+        return y, total
 
     @staticmethod
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[OptionalTensor, ...]:
-        return *gradients(ctx, ctx.saved_tensors, dy), None
+    def backward(ctx: Any, dy: OptionalTensor, dsum: OptionalTensor) -> tuple[OptionalTensor, ...]:
+        return *gradients(ctx, ctx.saved_tensors, dy, dsum), None, None
 
 
 def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
-    ctx.settings, ctx.group = Settings(*inputs[6:]), None
-    _, mean, inv_variance, *_ = output
-    ctx.save_for_backward(*inputs[:4], None if ctx.settings.kind == "rms" else mean, inv_variance)
-    ctx.mark_non_differentiable(*output[1:])
+    settings = Settings(*inputs[8:])
+    ctx.settings, ctx.group = settings, None
+    _, total, mean, inv_variance, *_ = output
+    statistics = None if settings.kind == "rms" else mean, inv_variance
+    save(ctx, inputs[:6], total if settings.sums else None, *statistics)
+    ctx.mark_non_differentiable(*output[2 if settings.sums else 1 :])
 
 
-def _operator_gradients(ctx: Any, dy: torch.Tensor, *_unused: Any) -> tuple[OptionalTensor, ...]:
-    return *gradients(ctx, ctx.saved_tensors, dy), *[None] * (len(ctx.needs_input_grad) - 4)
+def _operator_gradients(
+    ctx: Any, dy: OptionalTensor, dsum: OptionalTensor, *_unused: Any
+) -> tuple[OptionalTensor, ...]:
+    results = gradients(ctx, ctx.saved_tensors, dy, dsum if ctx.settings.sums else None)
+    return *results, *[None] * (len(ctx.needs_input_grad) - len(results))
 
 
 forward_operator.register_autograd(_operator_gradients, setup_context=_save_for_operator)
@@ -147,17 +185,17 @@ def normalize(
     running_mean: OptionalTensor = None,
     running_var: OptionalTensor = None,
     group: dist.ProcessGroup | None = None,
-) -> torch.Tensor:
-    """`inputs` are x, weight, bias and residual, and only the kernels can take a `group`."""
+) -> Outputs:
+    """`inputs` are the INPUTS of _passes.py. An operator cannot take a `group`."""
     if way == "pytorch":
-        return _composite.fallback(settings, inputs, running_mean, running_var)
-    if way == "operator":
-        y, _, _, new_mean, new_var = forward_operator(*inputs, running_mean, running_var, *settings)
+        y, total = _composite.fallback(settings, inputs, running_mean, running_var, group)
+    elif way == "operator":
+        y, total, _, _, *new = forward_operator(*inputs, running_mean, running_var, *settings)
         if running_mean is not None and running_var is not None and not settings.frozen:
-            running_mean.copy_(new_mean)
-            running_var.copy_(new_var)
-        return cast(torch.Tensor, y)
-    if torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in inputs):
-        rest = (settings, running_mean, running_var, group)
-        return cast(torch.Tensor, _Normalize.apply(*inputs, rest))
-    return _passes.forward(settings, inputs, running_mean, running_var, group, saves=False)[0]
+            running_mean.copy_(new[0])
+            running_var.copy_(new[1])
+    elif torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in inputs):
+        y, total = _Normalize.apply(*inputs, (settings, running_mean, running_var, group))
+    else:
+        return _passes.forward(settings, inputs, running_mean, running_var, group, saves=False)[:2]
+    return y, total if settings.sums else None

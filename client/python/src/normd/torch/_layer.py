@@ -14,7 +14,7 @@ from .._operations import last_axes
 from . import _shortcut
 from ._function import Route, normalize, route
 from ._passes import OptionalTensor
-from ._settings import NO_ACTIVATION, Activation, Settings, rms_epsilon
+from ._settings import NO_ACTIVATION, Activation, Lengths, Settings, as_lengths, rms_epsilon
 
 #: Weight, bias, running mean and running variance.
 State = tuple[OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor]
@@ -86,9 +86,19 @@ class Layer:
     def _forward(self, x: torch.Tensor) -> torch.Tensor:
         shortcut, state = _shortcut.find(self, x)
         if shortcut is not None:
-            return self._run_tail(shortcut.run(self, state, x, None, NO_ACTIVATION, False))
+            return self._run_tail(shortcut.run(self, state, x, None, NO_ACTIVATION, False)[0])
         way, state = self._route(x)
         return self._original(x) if way == "pytorch" else self._unfused(way, state, x)
+
+    def _forward_padded(self, x: torch.Tensor, lengths: Lengths) -> torch.Tensor:
+        """The original layer cannot stand in here, since it knows no lengths."""
+        state = self._state(x)
+        way = route(self._key(), (x, *state))
+        if way == "operator" and self._group() is not None:
+            way = "pytorch"
+        if not self._takes(x):
+            return self._original(x)
+        return self._normalize(way, state, x, lengths=lengths)
 
     def _settings(self, x: torch.Tensor, weight: OptionalTensor) -> Settings:
         return Settings(self._key(), dtype=self._dtype(x, weight), **self._fields(x))
@@ -137,15 +147,17 @@ class Layer:
         residual: OptionalTensor = None,
         activation: Activation = NO_ACTIVATION,
         promotes: bool = False,
+        addend: OptionalTensor = None,
         tracks: bool = True,
+        lengths: Lengths = None,
     ) -> torch.Tensor:
         """`promotes` lets the residual widen y. Without `tracks`, running statistics stay."""
         weight, bias, running_mean, running_var = state
         settings = self._settings(x, weight).fused(residual, activation, promotes)
         if not (tracks or settings.frozen):
             running_mean = running_var = None
-        inputs = (x, weight, bias, residual)
-        return normalize(way, settings, inputs, running_mean, running_var, self._group())
+        inputs = (x, weight, bias, residual, addend, as_lengths(lengths, x))
+        return normalize(way, settings, inputs, running_mean, running_var, self._group())[0]
 
     def _group(self) -> dist.ProcessGroup | None:
         """The processes that share their statistics."""
@@ -225,8 +237,15 @@ class SyncBatchLayer(BatchLayer):
             return y
         return super()._forward(x)
 
+    def _forward_padded(self, x: torch.Tensor, lengths: Lengths) -> torch.Tensor:
+        if torch.compiler.is_dynamo_compiling() and self._group() is not None:
+            y: torch.Tensor = _padded_outside_the_graph(self, x, lengths)
+            return y
+        return super()._forward_padded(x, lengths)
+
 
 _forward_outside_the_graph = torch.compiler.disable(Layer._forward)
+_padded_outside_the_graph = torch.compiler.disable(Layer._forward_padded)
 
 
 class InstanceLayer(_TrackingLayer):

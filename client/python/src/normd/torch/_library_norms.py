@@ -16,8 +16,9 @@ from torch import nn
 
 from . import _check, _layer
 from ._adapted import adapted_class, library_of
-from ._deferred import defer, may_fuse, resolved
+from ._deferred import defer, may_fuse
 from ._layer import Layer, State, tensor_of, tracked_state
+from ._lazy import resolved
 
 LIBRARIES = ("diffusers", "monai", "timm", "torchvision", "transformers")
 
@@ -47,6 +48,7 @@ class Recipe(NamedTuple):
     weight: str | None = None
     bias: str | None = None
     epsilon: str | float = "eps"
+    scale_offset: float = 0.0
 
 
 class _LibraryLayer(Layer):
@@ -119,6 +121,7 @@ class AxesNorm(_LibraryLayer):
             "epsilon": self._epsilon(),
             "last_axes": recipe.last_axes,
             "channels_last": recipe.channels_last,
+            "scale_offset": recipe.scale_offset,
         }
 
 
@@ -169,8 +172,9 @@ def _candidates(module: Any) -> Iterator[tuple[type, Recipe, tuple[int, ...]]]:
     fixed = (shape,) if isinstance(shape, int) else tuple(shape)
     extents = fixed or (8,)
     channels = (torch.Size(extents).numel(),)
-    for kind in ("layer", "rms"):
-        recipe = Recipe((), fixed, kind, len(extents), False, weight, bias, epsilon)
+    # Some layers, such as Gemma's, store their weight about 0.
+    for offset, kind in itertools.product((0.0, 1.0) if weight else (0.0,), ("layer", "rms")):
+        recipe = Recipe((), fixed, kind, len(extents), False, weight, bias, epsilon, offset)
         # An axis of extent 1 would not show whether the norm runs along it.
         if 1 not in extents:
             yield AxesNorm, recipe, extents

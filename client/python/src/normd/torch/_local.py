@@ -44,7 +44,7 @@ def _plan(
     for name, (own_dtype, own_device, _, _) in given.items():
         if own_device != device:
             raise ValueError(f"{name} is on {own_device}; expected the input's device, {device}")
-        if own_dtype not in DTYPE_NAMES:
+        if own_dtype not in DTYPE_NAMES and name != "lengths":
             raise TypeError(f"{name} is {own_dtype}; expected a float type of 16 to 64 bits")
     x = torch.empty_strided(shape, strides, device="meta")
     index = CPU if device.type == "cpu" else device.index
@@ -52,7 +52,7 @@ def _plan(
         index,
         method,
         vars(settings.to_norm(dtype)),
-        [(name, (DTYPE_NAMES[one[0]], *one[2:])) for name, one in given.items()],
+        [(name, (str(one[0]).removeprefix("torch."), *one[2:])) for name, one in given.items()],
         outputs + ("running_mean", "running_variance") * updates,
         output_strides(settings, x, method == "Backward"),
         0,

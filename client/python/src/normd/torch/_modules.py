@@ -11,6 +11,7 @@ from torch import nn
 from .._client import Client
 from .._local import Local
 from . import _layer
+from ._settings import Lengths
 
 #: What `convert` and `accelerate` add to a layer.
 OWN_ATTRIBUTES = ("client", "_accelerated", "_keep_dtype", "_recipe")
@@ -25,19 +26,25 @@ class _Twin(_layer.Layer):
         return self._forward(input)
 
 
-class BatchNorm1d(_Twin, _layer.BatchLayer, nn.BatchNorm1d):
+class _PaddedTwin(_Twin):
+    def forward(self, input: torch.Tensor, lengths: Lengths = None) -> torch.Tensor:
+        """`lengths` says how much of each sample's first spatial axis is not padding."""
+        return self._forward(input) if lengths is None else self._forward_padded(input, lengths)
+
+
+class BatchNorm1d(_PaddedTwin, _layer.BatchLayer, nn.BatchNorm1d):
     pass
 
 
-class BatchNorm2d(_Twin, _layer.BatchLayer, nn.BatchNorm2d):
+class BatchNorm2d(_PaddedTwin, _layer.BatchLayer, nn.BatchNorm2d):
     pass
 
 
-class BatchNorm3d(_Twin, _layer.BatchLayer, nn.BatchNorm3d):
+class BatchNorm3d(_PaddedTwin, _layer.BatchLayer, nn.BatchNorm3d):
     pass
 
 
-class SyncBatchNorm(_Twin, _layer.SyncBatchLayer, nn.SyncBatchNorm):
+class SyncBatchNorm(_PaddedTwin, _layer.SyncBatchLayer, nn.SyncBatchNorm):
     """Ranks may use different servers, and have different sizes.
 
     It also runs on the CPU, but DistributedDataParallel accepts it only on a GPU.
@@ -56,19 +63,19 @@ class SyncBatchNorm(_Twin, _layer.SyncBatchLayer, nn.SyncBatchNorm):
         return result
 
 
-class InstanceNorm1d(_Twin, _layer.InstanceLayer, nn.InstanceNorm1d):
+class InstanceNorm1d(_PaddedTwin, _layer.InstanceLayer, nn.InstanceNorm1d):
     pass
 
 
-class InstanceNorm2d(_Twin, _layer.InstanceLayer, nn.InstanceNorm2d):
+class InstanceNorm2d(_PaddedTwin, _layer.InstanceLayer, nn.InstanceNorm2d):
     pass
 
 
-class InstanceNorm3d(_Twin, _layer.InstanceLayer, nn.InstanceNorm3d):
+class InstanceNorm3d(_PaddedTwin, _layer.InstanceLayer, nn.InstanceNorm3d):
     pass
 
 
-class GroupNorm(_Twin, _layer.GroupLayer, nn.GroupNorm):
+class GroupNorm(_PaddedTwin, _layer.GroupLayer, nn.GroupNorm):
     pass
 
 
@@ -82,4 +89,6 @@ class RMSNorm(_Twin, _layer.RmsLayer, nn.RMSNorm):
 
 
 #: Our class for each of torch.nn's.
-TWINS: dict[type, type] = {ours.__bases__[-1]: ours for ours in _Twin.__subclasses__()}
+TWINS: dict[type, type] = {
+    ours.__bases__[-1]: ours for ours in (*_PaddedTwin.__subclasses__(), LayerNorm, RMSNorm)
+}

@@ -13,7 +13,9 @@ from ._settings import Settings, memory_format
 
 _TYPES = {str: "str", float: "float", int: "int", bool: "bool", torch.dtype: "ScalarType"}
 _SETTINGS = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in Settings.__annotations__.items())
-_INPUTS = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual"
+_INPUTS = (
+    "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? addend, Tensor? lengths"
+)
 
 
 def _or_empty(x: torch.Tensor, *tensors: OptionalTensor) -> tuple[torch.Tensor, ...]:
@@ -32,11 +34,11 @@ def _copies_to_update(settings: Settings, *running: OptionalTensor) -> list[Opti
     "normd::forward",
     mutates_args=(),
     schema=f"({_INPUTS}, Tensor? running_mean, Tensor? running_var, {_SETTINGS})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 def forward_operator(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
-    """Gives y, the saved mean and inverse variance, and the new running mean and variance."""
-    inputs, running, settings = (x, *rest[:3]), rest[3:5], Settings(*rest[5:])
+    """Gives y, the sum, the saved pair, and the new running mean and variance."""
+    inputs, running, settings = (x, *rest[:5]), rest[5:7], Settings(*rest[7:])
     new = _copies_to_update(settings, *running)
     used = running if settings.frozen else new
     return _or_empty(
@@ -46,7 +48,7 @@ def forward_operator(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
 
 @forward_operator.register_fake
 def _forward_shapes(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
-    settings = Settings(*rest[5:])
+    settings = Settings(*rest[7:])
     if settings.axes:
         reduced = [axis % x.dim() for axis in settings.axes]
         shape = [1 if axis in reduced else extent for axis, extent in enumerate(x.shape)]
@@ -54,34 +56,36 @@ def _forward_shapes(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
         shape = [x.shape[1]]
     else:
         shape = [x.shape[0], settings.groups or x.shape[1]]
+    layout = memory_format(settings, x)
     return _or_empty(
         x,
-        torch.empty_like(x, dtype=settings.dtype, memory_format=memory_format(settings, x)),
+        torch.empty_like(x, dtype=settings.dtype, memory_format=layout),
+        torch.empty_like(x, memory_format=layout) if settings.sums else None,
         None if settings.kind == "rms" else x.new_empty(shape, dtype=_wide(x)),
         x.new_empty(shape, dtype=_wide(x)),
-        *_copies_to_update(settings, *rest[3:5]),
+        *_copies_to_update(settings, *rest[5:7]),
     )
 
 
 @torch.library.custom_op(
     "normd::backward",
     mutates_args=(),
-    schema=f"({_INPUTS}, Tensor? mean, Tensor inv_variance, Tensor dy, bool[] needed, {_SETTINGS})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    schema=f"({_INPUTS}, Tensor? mean, Tensor inv_variance, Tensor dy, Tensor? dsum, "
+    f"bool[] needed, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 def backward_operator(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
-    """Gives the gradients of the four inputs."""
-    inputs, (mean, inv_variance, dy, needed) = (x, *rest[:3]), rest[3:7]
-    settings = Settings(*rest[7:])
-    return _or_empty(x, *_passes.backward(settings, inputs, mean, inv_variance, dy, None, needed))
+    """Gives the gradients of the first five inputs. That of the addend is only for a small one."""
+    tensors, needed, settings = (x, *rest[:9]), rest[9], Settings(*rest[10:])
+    return _or_empty(x, *_passes.backward(settings, tensors, None, needed))
 
 
 @backward_operator.register_fake
 def _backward_shapes(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
-    (weight, bias, residual), needed = rest[:3], rest[6]
+    (weight, bias, residual, addend), needed = rest[:4], rest[9]
     dx, dresidual = (torch.empty_like(x, dtype=_passes.gradient_dtype(x, residual)) for _ in "xr")
-    small = [
-        None if one is None else x.new_empty(one.shape, dtype=_wide(x)) for one in (weight, bias)
-    ]
-    gradients = zip((dx, *small, dresidual), needed, strict=True)
+    dweight, dbias, daddend = (
+        None if one is None else x.new_empty(one.shape, dtype=_wide(x))
+        for one in (weight, bias, addend)
+    )
+    gradients = zip((dx, dweight, dbias, dresidual, daddend), needed, strict=True)
     return _or_empty(x, *(gradient if one else None for gradient, one in gradients))

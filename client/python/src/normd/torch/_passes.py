@@ -12,9 +12,14 @@ from ._settings import Settings
 
 OptionalTensor = torch.Tensor | None
 
-FORWARD_INPUTS = ("x", "scale", "bias", "residual", "running_mean", "running_variance", "moments")
-BACKWARD_INPUTS = ("x", "scale", "bias", "residual", "saved_mean", "saved_inv_variance", "dy")
-GRADIENTS = ("dx", "dscale", "dbias", "dresidual")
+#: A norm's `inputs` are always these, in this order. All but the last have a gradient.
+INPUTS = ("x", "scale", "bias", "residual", "addend", "lengths")
+GRADIENTS = ("dx", "dscale", "dbias", "dresidual", "daddend")
+FORWARD_INPUTS = (*INPUTS, "running_mean", "running_variance", "moments")
+BACKWARD_INPUTS = (*INPUTS, "saved_mean", "saved_inv_variance", "dy", "dsum")
+
+#: y, and x + addend if the settings ask for it.
+Outputs = tuple[torch.Tensor, OptionalTensor]
 
 
 def _call(
@@ -50,9 +55,10 @@ def _merged(name: str, shard: torch.Tensor, group: dist.ProcessGroup) -> torch.T
 
 
 def forward_outputs(settings: Settings, saves: bool) -> tuple[str, ...]:
+    large = ("y", "sum") if settings.sums else ("y",)
     if not saves:
-        return ("y",)
-    return ("y", "saved_inv_variance") + ("saved_mean",) * (settings.kind != "rms")
+        return large
+    return (*large, "saved_inv_variance") + ("saved_mean",) * (settings.kind != "rms")
 
 
 def forward(
@@ -62,11 +68,12 @@ def forward(
     running_var: OptionalTensor,
     group: dist.ProcessGroup | None,
     saves: bool,
-) -> tuple[torch.Tensor, OptionalTensor, OptionalTensor]:
-    """Gives y and, if `saves`, the statistics. `inputs` are x, weight, bias and residual."""
+) -> tuple[torch.Tensor, OptionalTensor, OptionalTensor, OptionalTensor]:
+    """Gives the Outputs and, if `saves`, the statistics."""
     moments = None
     if group is not None:
-        own = _call("ComputeMoments", settings, settings.dtype, ("x",), inputs[:1], ("shard",))
+        only_x = (inputs[0], None, None, None, *inputs[4:])
+        own = _call("ComputeMoments", settings, settings.dtype, INPUTS, only_x, ("shard",))
         moments = _merged("moments", own["shard"], group)
     results = _call(
         "Forward",
@@ -77,7 +84,8 @@ def forward(
         forward_outputs(settings, saves),
         running_mean is not None and not settings.frozen,
     )
-    return results["y"], results.get("saved_mean"), results.get("saved_inv_variance")
+    mean, inv_variance = results.get("saved_mean"), results.get("saved_inv_variance")
+    return results["y"], results.get("sum"), mean, inv_variance
 
 
 def gradient_dtype(x: torch.Tensor, residual: OptionalTensor) -> torch.dtype:
@@ -87,23 +95,18 @@ def gradient_dtype(x: torch.Tensor, residual: OptionalTensor) -> torch.dtype:
 
 def backward(
     settings: Settings,
-    inputs: Sequence[OptionalTensor],
-    mean: OptionalTensor,
-    inv_variance: torch.Tensor,
-    dy: torch.Tensor,
+    tensors: Sequence[OptionalTensor],
     group: dist.ProcessGroup | None,
     needed: Sequence[bool],
 ) -> list[OptionalTensor]:
-    """Gives the gradients of the inputs that `needed` marks."""
-    x, _, _, residual = inputs
-    assert x is not None
+    """Takes the BACKWARD_INPUTS, and gives the GRADIENTS that `needed` marks."""
+    assert tensors[0] is not None
     names: tuple[str, ...] = BACKWARD_INPUTS
-    tensors = [*inputs, mean, inv_variance, dy]
-    dtype = gradient_dtype(x, residual)
+    dtype = gradient_dtype(tensors[0], tensors[3])
     if group is not None:
-        own = _call("ComputeGradientSums", settings, dtype, names, tensors, ("shard",))
+        own = _call("ComputeGradientSums", settings, dtype, names[:-1], tensors[:-1], ("shard",))
         names += ("gradient_sums",)
-        tensors.append(_merged("gradient_sums", own["shard"], group))
+        tensors = (*tensors, _merged("gradient_sums", own["shard"], group))
     wanted = tuple(name for name, one in zip(GRADIENTS, needed, strict=True) if one)
     results = _call("Backward", settings, dtype, names, tensors, wanted) if wanted else {}
     return [results.get(name) for name in GRADIENTS]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._calls import Call, Norm, Result
+from .._calls import FULL_OUTPUTS, Call, Norm, Result
 from .._client import BY_KEY, Client
 from .._errors import NotFoundError
 from .._tensors import DTYPES, Array, InRegion
@@ -17,8 +17,7 @@ from ._settings import Settings, output_strides
 _DTYPES = dict(
     zip((torch.float32, torch.float16, torch.bfloat16, torch.float64), DTYPES, strict=False)
 )
-_FULL_INPUTS = ("x", "dy", "residual")
-_FULL_OUTPUTS = ("y", "dx", "dresidual")
+_FULL_INPUTS = ("x", "dy", "residual", "addend", "dsum")
 _ALIGNMENT = 256
 
 
@@ -98,7 +97,9 @@ def _exchange(
             if name in arguments
         }
         full |= {
-            name: like_output for name in _FULL_OUTPUTS if name in arguments.get("outputs", ())
+            name: like_output.to(x.dtype) if name == "sum" else like_output
+            for name in FULL_OUTPUTS
+            if name in arguments.get("outputs", ())
         }
         buffers = buffers_for(client, x.device)
         with buffers.borrow(sum(map(_room, full.values()))) as buffer:

@@ -1,5 +1,6 @@
 """All of a call apart from its tensors."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ DTYPE_NAMES = {
     torch.float64: "float64",
 }
 
-ACTIVATIONS = ("relu", "leaky_relu", "silu")
+ACTIVATIONS = ("relu", "leaky_relu", "silu", "gelu", "gelu_tanh")
 
 #: A name, and leaky ReLU's slope.
 Activation = tuple[str, float]
@@ -23,6 +24,25 @@ NO_ACTIVATION: Activation = ("none", 0.01)
 def rms_epsilon(eps: float | None, dtype: torch.dtype) -> float:
     """PyTorch's default is the spacing of the type that it computes in."""
     return (2.0**-52 if dtype == torch.float64 else 2.0**-23) if eps is None else eps
+
+
+Lengths = torch.Tensor | Sequence[int] | None
+
+
+def as_lengths(lengths: Lengths, x: torch.Tensor) -> torch.Tensor | None:
+    """Gives dense int64 on the device of x. A tensor's values are not read, which would wait."""
+    if lengths is None:
+        return None
+    if x.dim() < 3:
+        raise ValueError(f"lengths is for an input with a spatial axis, and this is {x.shape}")
+    if not torch.is_tensor(lengths) and any(not 0 <= one <= x.shape[2] for one in lengths):
+        raise ValueError(f"lengths is {lengths}; expected each to be 0 to {x.shape[2]}")
+    tensor = torch.as_tensor(lengths, device=x.device)
+    if tensor.numel() and (tensor.is_floating_point() or tensor.dtype == torch.bool):
+        raise TypeError(f"lengths is {tensor.dtype}; expected whole numbers")
+    if tensor.shape != x.shape[:1]:
+        raise ValueError(f"lengths has shape {tensor.shape}; expected one for each of {x.shape[0]}")
+    return tensor.long().contiguous()
 
 
 class Settings(NamedTuple):
@@ -44,6 +64,9 @@ class Settings(NamedTuple):
     alpha: float = 0.01
     #: Whether y is channels-last even if x is not.
     channels_last: bool = False
+    scale_offset: float = 0.0
+    #: Whether the call also gives x + addend.
+    sums: bool = False
 
     @property
     def axes(self) -> tuple[int, ...] | None:
@@ -72,6 +95,7 @@ class Settings(NamedTuple):
             "activation": None if self.activation == "none" else self.activation,
             "activation_alpha": self.alpha if self.activation == "leaky_relu" else None,
             "output_dtype": DTYPE_NAMES[dtype],
+            "scale_offset": self.scale_offset or None,
         }
         return Norm(**fields)
 

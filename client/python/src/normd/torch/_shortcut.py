@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from . import _local, _passes
-from ._function import gradients, is_plain_eager, route
-from ._passes import OptionalTensor
+from ._function import gradients, is_plain_eager, needed_gradients, route, save
+from ._passes import OptionalTensor, Outputs
 from ._settings import Activation, Settings
 
 _MOST_SHORTCUTS = 4096
@@ -43,7 +43,7 @@ class _Passes(NamedTuple):
 
 
 def _backward_plan(ctx: Any, tensors: tuple[Any, ...]) -> _local.Plan | None:
-    wanted = tuple(itertools.compress(_passes.GRADIENTS, ctx.needs_input_grad))
+    wanted = tuple(itertools.compress(_passes.GRADIENTS, needed_gradients(ctx)))
     if route(ctx.settings.client, tensors) != "kernels":
         return None
     dtype = _passes.gradient_dtype(tensors[0], tensors[3])
@@ -54,40 +54,44 @@ def _backward_plan(ctx: Any, tensors: tuple[Any, ...]) -> _local.Plan | None:
 
 class _Recorded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Any, weight: Any, bias: Any, residual: Any, rest: Any) -> torch.Tensor:
-        (ctx.settings, plan, ctx.plans), tensors = rest
+    def forward(ctx: Any, *arguments: Any) -> Outputs:
+        (ctx.settings, plan, ctx.plans), tensors = arguments[-1]
         ctx.group = None
         results = _local.launch(plan, tensors)
-        statistics = results.get("saved_mean"), results["saved_inv_variance"]
-        ctx.save_for_backward(x, weight, bias, residual, *statistics)
-        return results["y"]
+        total = results.get("sum")
+        save(ctx, tensors[:6], total, results.get("saved_mean"), results["saved_inv_variance"])
+        return results["y"], total
 
     @staticmethod
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[OptionalTensor, ...]:
+    def backward(ctx: Any, dy: OptionalTensor, dsum: OptionalTensor) -> tuple[OptionalTensor, ...]:
         saved = ctx.saved_tensors
-        if is_plain_eager() and not torch.is_grad_enabled():
+        if dy is not None and is_plain_eager() and not torch.is_grad_enabled():
             # A hook on saved tensors may give them back in another layout.
-            tensors = (*saved, dy)
+            tensors = (*saved, dy, dsum)
             key = _key([ctx.needs_input_grad, _local.is_distributed()], tensors)
             plan = ctx.plans.get(key, False)
             if plan is False:
                 plan = ctx.plans[key] = _backward_plan(ctx, tensors)
             if plan:
-                return *map(_local.launch(plan, tensors).get, _passes.GRADIENTS), None
-        return *gradients(ctx, saved, dy), None
+                results = _local.launch(plan, tensors)
+                if ctx.whole_addend:
+                    results["daddend"] = results.get("dx")  # type: ignore[assignment]
+                return *map(results.get, _passes.GRADIENTS), None
+        return *gradients(ctx, saved, dy, dsum), None
 
 
 class Shortcut:
     """The plans for one configuration of a layer and its input, by what is fused with it."""
 
     def __init__(self, settings: Settings, counts: bool) -> None:
-        self._settings, self._counts = settings, counts
+        self.settings, self._counts = settings, counts
         self._passes: dict[_Key | None, _Passes] = {}
 
     def _plan(
         self, tensors: tuple[Any, ...], activation: Activation, promotes: bool, records: bool
     ) -> _Passes:
-        settings = self._settings.fused(tensors[3], activation, promotes)
+        settings = self.settings.fused(tensors[3], activation, promotes)
+        settings = settings._replace(sums=tensors[4] is not None and settings.last_axes > 0)
         plan = _local.plan_for(
             "Forward",
             settings,
@@ -95,7 +99,7 @@ class Shortcut:
             _passes.FORWARD_INPUTS,
             (*tensors, None),
             _passes.forward_outputs(settings, records),
-            tensors[4] is not None and not settings.frozen,
+            tensors[6] is not None and not settings.frozen,
         )
         return _Passes(settings, plan, {})
 
@@ -107,25 +111,30 @@ class Shortcut:
         residual: OptionalTensor,
         activation: Activation,
         promotes: bool,
-    ) -> torch.Tensor:
-        """As the layer's `_normalize`. The kernels must be able to take the residual."""
+        addend: OptionalTensor = None,
+    ) -> Outputs:
+        """As the layer's `_normalize`, and a norm over the last axes gives the sum with y.
+
+        The kernels must be able to take the residual and the addend.
+        """
         weight, bias, running_mean, running_var = state
-        tensors = (x, weight, bias, residual, running_mean, running_var)
+        tensors = (x, weight, bias, residual, addend, None, running_mean, running_var)
         records = torch.is_grad_enabled() and (
-            x.requires_grad or any(one is not None and one.requires_grad for one in tensors[1:4])
+            x.requires_grad or any(one is not None and one.requires_grad for one in tensors[1:5])
         )
-        key = _key([activation, promotes, records], (residual,))
+        key = _key([activation, promotes, records], (residual, addend))
         passes = self._passes.get(key)
         if passes is None:
             passes = self._passes[key] = self._plan(tensors, activation, promotes, records)
-        y: torch.Tensor
+        outputs: Outputs
         if records:
-            y = _Recorded.apply(x, weight, bias, residual, (passes, tensors))
+            outputs = _Recorded.apply(x, weight, bias, residual, addend, (passes, tensors))
         else:
-            y = _local.launch(passes.forward, tensors)["y"]
+            results = _local.launch(passes.forward, tensors)
+            outputs = results["y"], results.get("sum")
         if self._counts:
             layer.num_batches_tracked.add_(1)
-        return y
+        return outputs
 
 
 # None stands for a call that must take the long way.

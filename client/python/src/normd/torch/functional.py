@@ -1,10 +1,11 @@
-"""A norm, a residual and an activation in one call, for people who write their own models.
+"""A norm and what surrounds it in one call, for people who write their own models.
 
 Each function takes the arguments of its namesake in torch.nn.functional, and gives
 
-    activation(norm(input) + residual)
+    activation(norm(input + addend) + residual)
 
-The keyword arguments are those of Fusion. Autocast has no effect on these functions.
+With `return_sum`, it gives a pair of that and input + addend. The keyword arguments are those of
+Fusion. Autocast has no effect on these functions.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from .._local import Local
 from .._operations import last_axes
 from ._function import normalize, route
 from ._passes import OptionalTensor
-from ._settings import ACTIVATIONS, Settings, rms_epsilon
+from ._settings import ACTIVATIONS, Lengths, Settings, as_lengths, rms_epsilon
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -26,9 +27,17 @@ __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"
 
 
 class Fusion(TypedDict, total=False):
+    #: A tensor of the input's rank, whose extents are the input's or 1. The sum is rounded to the
+    #: input's type.
+    addend: OptionalTensor
+    return_sum: bool
+    #: For batch, group and instance norm: how much of each sample's axis 2 is not padding.
+    lengths: Lengths
+    #: A number that is added to the weight.
+    scale_offset: float
     #: A tensor of the input's shape.
     residual: OptionalTensor
-    activation: Literal["relu", "leaky_relu", "silu"] | None
+    activation: Literal["relu", "leaky_relu", "silu", "gelu", "gelu_tanh"] | None
     #: Leaky ReLU's slope below 0. The default is 0.01.
     alpha: float
     #: The output's type. The default is the input's.
@@ -46,16 +55,33 @@ def _fused(
     running: tuple[OptionalTensor, OptionalTensor] = (None, None),
     /,
     *,
+    addend: OptionalTensor = None,
+    return_sum: bool = False,
+    lengths: Lengths = None,
+    scale_offset: float = 0.0,
     residual: OptionalTensor = None,
     activation: str | None = None,
     alpha: float = 0.01,
     dtype: torch.dtype | None = None,
     client: Client | Local | None = None,
-) -> torch.Tensor:
+) -> Any:
     if activation is not None and activation not in ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
     if residual is not None and residual.shape != x.shape:
         raise ValueError(f"residual has shape {residual.shape}; expected the input's, {x.shape}")
+    if addend is not None and (
+        addend.dim() != x.dim()
+        or any(own != 1 and own != whole for own, whole in zip(addend.shape, x.shape, strict=True))
+    ):
+        raise ValueError(
+            f"addend has shape {addend.shape}; expected on each axis 1 or the extent in {x.shape}"
+        )
+    if return_sum and addend is None:
+        raise ValueError("return_sum is set and addend is None; expected a tensor to add")
+    if scale_offset and weight is None:
+        raise ValueError(f"scale_offset is {scale_offset} and weight is None; expected a weight")
+    if lengths is not None and kind in ("layer", "rms"):
+        raise ValueError(f"lengths was given; {kind} norm does not use it")
     if fields.get("frozen") and (running[0] is None or running[1] is None):
         raise ValueError(
             "running_mean and running_var are needed unless the input's statistics are used"
@@ -68,10 +94,14 @@ def _fused(
         dtype=dtype or x.dtype,
         activation=activation or "none",
         alpha=alpha,
+        scale_offset=float(scale_offset),
+        sums=return_sum,
         **fields,
     )
-    inputs = (x, weight, bias, residual)
-    return normalize(route(settings.client, inputs + running), settings, inputs, *running)
+    inputs = (x, weight, bias, residual, addend)
+    way = route(settings.client, inputs + running)
+    outputs = normalize(way, settings, (*inputs, as_lengths(lengths, x)), *running)
+    return outputs if return_sum else outputs[0]
 
 
 def batch_norm(
@@ -84,7 +114,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     **fusion: "Unpack[Fusion]",
-) -> torch.Tensor:
+) -> Any:
     fields = {"epsilon": eps, "frozen": not training, "momentum": momentum}
     return _fused("batch", fields, input, weight, bias, (running_mean, running_var), **fusion)
 
@@ -99,7 +129,7 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     **fusion: "Unpack[Fusion]",
-) -> torch.Tensor:
+) -> Any:
     fields = {"epsilon": eps, "frozen": not use_input_stats, "momentum": momentum}
     return _fused("instance", fields, input, weight, bias, (running_mean, running_var), **fusion)
 
@@ -111,7 +141,7 @@ def group_norm(
     bias: OptionalTensor = None,
     eps: float = 1e-5,
     **fusion: "Unpack[Fusion]",
-) -> torch.Tensor:
+) -> Any:
     return _fused("group", {"epsilon": eps, "groups": num_groups}, input, weight, bias, **fusion)
 
 
@@ -122,7 +152,7 @@ def layer_norm(
     bias: OptionalTensor = None,
     eps: float = 1e-5,
     **fusion: "Unpack[Fusion]",
-) -> torch.Tensor:
+) -> Any:
     """Here weight and bias may have any shape that broadcasts to the input's."""
     fields = {"epsilon": eps, "last_axes": len(last_axes(input.shape, normalized_shape))}
     return _fused("layer", fields, input, weight, bias, **fusion)
@@ -134,7 +164,7 @@ def rms_norm(
     weight: OptionalTensor = None,
     eps: float | None = None,
     **fusion: "Unpack[Fusion]",
-) -> torch.Tensor:
+) -> Any:
     """Here weight may have any shape that broadcasts to the input's."""
     axes = len(last_axes(input.shape, normalized_shape))
     fields = {"epsilon": rms_epsilon(eps, input.dtype), "last_axes": axes}

@@ -1,0 +1,100 @@
+"""Fuses a norm with the addition before it, by putting that addition off.
+
+A part of a block that feeds a norm gives a Sum. A convolution leaves its bias in that, a time
+embedding or a transformer's skip is added to it, and the norm then takes both terms in one call.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ._check import is_sample
+from ._function import is_plain_eager
+from ._layer import tensor_of
+from ._lazy import Lazy, resolved
+from ._settings import DTYPE_NAMES, Settings
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        type(value) is torch.Tensor
+        and value.dtype in DTYPE_NAMES
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_neg())
+    )
+
+
+class Sum(Lazy):
+    """It stands for x + addend, which has the type and shape of x, or for x alone."""
+
+    def __init__(self, x: torch.Tensor, addend: torch.Tensor | None) -> None:
+        self.x, self.addend = x, addend
+
+    @property
+    def ndim(self) -> int:
+        """diffusers asks for this between an addition and its norm."""
+        return self.x.ndim
+
+    def _compute(self) -> torch.Tensor:
+        return self.x if self.addend is None else self.x + self.addend
+
+    def suits(self, settings: Settings) -> bool:
+        """Whether this norm takes the addend at less cost than an addition of its own."""
+        x, addend = self.x, self.addend
+        if addend is None or self._value is not None:
+            return False
+        if addend.shape == x.shape:
+            return settings.last_axes == 1 and x.stride(-1) == addend.stride(-1) == 1
+        return settings.kind in ("group", "instance") or (
+            settings.kind == "batch" and addend.shape[0] == 1
+        )
+
+    def __add__(self, other: Any) -> Any:
+        other, x = resolved(other), self.x
+        if self._value is None and _is_plain(other) and other.device == x.device:
+            shape = other.shape
+            if shape == x.shape and self.addend is None:
+                # The sum has the wider type, as under autocast a skip does.
+                if other.dtype == x.dtype or other.itemsize < x.itemsize:
+                    return Sum(x, other)
+                if other.itemsize > x.itemsize:
+                    return Sum(other, x)
+            elif other.dtype == x.dtype and shape == x.shape[:2] + (1,) * (x.dim() - 2):
+                if self.addend is None:
+                    return Sum(x, other)
+                if self.addend.shape != x.shape:
+                    return Sum(x, other + self.addend)
+        return self.resolve() + other
+
+    __radd__ = __add__
+
+
+def awaiting_addend(result: Any) -> Any:
+    """Wraps a part's output, or the first of several."""
+    if type(result) is tuple and result:
+        return awaiting_addend(result[0]), *result[1:]
+    return Sum(result, None) if _is_plain(result) and is_plain_eager() else result
+
+
+def adds_bias_apart(module: nn.Module, x: torch.Tensor) -> bool:
+    """cuDNN leaves the bias to a pass of its own. A block's check must take that way on the CPU."""
+    return x.is_cuda or is_sample(module)
+
+
+def convolve(module: Any, x: Any) -> Any:
+    """Runs a convolution that has no hook, and leaves its bias to the norm where that pays."""
+    bias = tensor_of(module, "bias")
+    if bias is None or not (_is_plain(x) and adds_bias_apart(module, x) and is_plain_eager()):
+        return awaiting_addend(module(x))
+    weight = tensor_of(module, "weight")
+    if (
+        type(weight) is not nn.Parameter
+        or type(bias) is not nn.Parameter
+        or x.dim() != weight.dim()
+    ):
+        return module(x)
+    y = module._conv_forward(x, weight, None)
+    return Sum(y, bias.to(y.dtype).view(1, -1, *(1,) * (y.dim() - 2)))
