@@ -34,8 +34,8 @@ def run_rank(rank, addresses, folder):
     layer.load_state_dict(state)
     lengths = LENGTHS.split([2, 5])[rank]
     layer.forward = functools.partial(layer.forward, lengths=lengths)
-    stepped = copy.deepcopy(step(layer, x, dy))
-    torch.save((stepped, penalty_gradients(layer, x, dy)[1]), folder / f"padded{rank}")
+    torch.save(step(layer, x, dy), folder / f"padded{rank}")
+    torch.save(penalty_gradients(layer, x, dy)[1], folder / f"padded_penalty{rank}")
     del layer.forward
 
     model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.GroupNorm(2, 4), nn.SiLU()).to(x.device)
@@ -61,7 +61,8 @@ def test_two_processes_match_one_batch_norm(request, place, device, tmp_path):
     padded = normd.torch.BatchNorm1d(4, client=normd.Local(), device=device)
     padded.load_state_dict(whole.state_dict())
     padded.forward = functools.partial(padded.forward, lengths=LENGTHS)
-    steps, penalties = zip(*(torch.load(tmp_path / f"padded{rank}") for rank in "01"), strict=True)
+    steps = [torch.load(tmp_path / f"padded{rank}") for rank in "01"]
+    penalties = [torch.load(tmp_path / f"padded_penalty{rank}") for rank in "01"]
     y, grads, state = step(padded, x, dy)
     assert_close(
         [torch.cat([one[0] for one in steps]), torch.cat([one[1][0] for one in steps])],
