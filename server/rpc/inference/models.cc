@@ -7,8 +7,7 @@ namespace normd::rpc::inference {
 namespace {
 
 const char* TypeOf(const Model& model, Operand operand) {
-  if (operand == kLengths) return TypeName(DType::kInt64);
-  const bool like_x = ShapeOf(operand) == OperandShape::kLikeX || operand == kAddend;
+  const bool like_x = ShapeOf(operand) == OperandShape::kLikeX;
   return TypeName(like_x || model.dtype == DType::kFloat64 ? model.dtype : DType::kFloat32);
 }
 
@@ -33,10 +32,6 @@ void ListOperands(Model& model) {
   }
   if (centered && model.kind != Kind::kGroup && model.kind != Kind::kLayer)
     model.inputs.insert(model.inputs.end(), {kRunningMean, kRunningVariance});
-  model.inputs.push_back(kAddend);
-  if (!forward) model.inputs.push_back(kDsum);
-  if (model.kind == Kind::kBatch || model.kind == Kind::kGroup || model.kind == Kind::kInstance)
-    model.inputs.push_back(kLengths);
 }
 
 }  // namespace
@@ -51,10 +46,10 @@ const char* TypeName(DType dtype) {
       return "BF16";
     case DType::kFloat64:
       return "FP64";
-    case DType::kInt8:
-      return "INT8";
     case DType::kInt64:
       return "INT64";
+    case DType::kInt8:
+      return "INT8";
   }
   return "";
 }
