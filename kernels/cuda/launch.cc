@@ -55,15 +55,23 @@ class Launcher {
     };
     const bool of_addend = launch.outputs.has(kDaddend);
     const void* terms = of_addend ? AddendSums() : ParameterSums();
-    SumArgs args{launch.repacked_offset ? workspace_ + *launch.repacked_offset : terms,
-                 output(of_addend ? kDaddend : kDbias),
-                 output(kDscale),
-                 launch.sharers() > 1,
-                 launch.runs_beside,
-                 launch.shape};
-    const int outputs = args.shares ? SumArgs::kSharedOutputs : 4 * kWarp;
-    return Start(SumKernel(launch.term),
-                 {CeilDiv(launch.shape.outputs, outputs), launch.sharers() * outputs}, &args);
+    const int sharers = launch.shape.sharers();
+    const int threads = sharers > 1 ? sharers * SumArgs::kSharedOutputs : 4 * kWarp;
+    const auto job = [&](const SumShape& shape, const void* from, float* firsts, float* seconds) {
+      const bool shares = shape.sharers() > 1;
+      const int blocks = CeilDiv(shape.outputs, shares ? SumArgs::kSharedOutputs : threads);
+      return SumArgs{from, firsts, seconds, shares, blocks, shape};
+    };
+    SumArgs args =
+        job(launch.shape, launch.repacked_offset ? workspace_ + *launch.repacked_offset : terms,
+            output(of_addend ? kDaddend : kDbias), output(kDscale));
+    SumArgs addend{};
+    if (launch.addend_shape) {
+      addend = job(*launch.addend_shape, AddendSums(), static_cast<float*>(program_.data[kDaddend]),
+                   nullptr);
+    }
+    return Start(SumKernel(launch.term, launch.addend_shape.has_value()),
+                 {args.blocks + addend.blocks, threads}, &args, &addend);
   }
 
   absl::Status operator()(const RepackLaunch& launch) const {

@@ -43,7 +43,8 @@ std::vector<const void*> OtherKernels() {
                                       internal::SmallTableKernel()};
   for (const Types types : internal::kAllTypes) kernels.push_back(internal::ColumnSumKernel(types));
   for (const internal::SumTerm term : internal::kSumTerms)
-    kernels.push_back(internal::SumKernel(term));
+    kernels.insert(kernels.end(),
+                   {internal::SumKernel(term, false), internal::SumKernel(term, true)});
   for (const DType dtype : kDTypes) {
     for (const bool reads_vectors : {false, true}) {
       for (const bool writes_vectors : {false, true})

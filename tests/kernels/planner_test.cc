@@ -150,7 +150,7 @@ TEST(PlannerTest, AnAddendAndLengthsTakeNoPassOfTheirOwn) {
   EXPECT_THAT(LaunchesOf(skip, "backward", Tier::kBlock), ElementsAre("rows x dy dx dsum", "sum"));
   EXPECT_THAT(LaunchesOf("a,group,float16,channels_last,2x320x64x64,32,,+embedding", "backward",
                          Tier::kGrid),
-              ElementsAre("interleaved x dy dx addend daddend", "sum", "sum"));
+              ElementsAre("interleaved x dy dx addend daddend", "sum"));
   EXPECT_THAT(
       LaunchesOf("a,batch,float16,channels_first,32x512x375,,,+conv_bias", "forward", Tier::kBlock),
       ElementsAre("runs x y addend"));

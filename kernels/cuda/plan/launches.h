@@ -4,8 +4,6 @@
 #ifndef KERNELS_CUDA_PLAN_LAUNCHES_H_
 #define KERNELS_CUDA_PLAN_LAUNCHES_H_
 
-#include <algorithm>
-#include <bit>
 #include <optional>
 #include <variant>
 
@@ -44,16 +42,8 @@ struct SumLaunch {
   OperandSet outputs;
   // If this is set, the terms are a repacked output, and the sums go to the caller's buffer.
   std::optional<size_t> repacked_offset;
-  // It follows another sum, which it does not depend on, and which has waited for all before.
-  bool runs_beside;
-
-  // The threads that share the terms of one output. Each loads four terms at once.
-  int sharers() const {
-    if (shape.terms <= 8 || shape.outputs >= 1 << 16) return 1;
-    // Many outputs fill the chip anyway.
-    const unsigned most = shape.outputs >= 2048 ? 32 : 128;
-    return static_cast<int>(std::clamp(std::bit_ceil((shape.terms + 3U) / 4), 4U, most));
-  }
+  // A small daddend can share the launch of the parameters' sums, which saves a launch.
+  std::optional<SumShape> addend_shape;
 };
 
 // Copies an input into the workspace, or an output out of it.

@@ -154,11 +154,12 @@ class Sequencer {
       launches_.emplace_back(ColumnSumLaunch{walk});
     }
     if (leaves_sums) SumParameters();
-    if (task_.small_addend() && form_.has(kDaddend)) {
-      launches_.emplace_back(SumLaunch{.shape = ShapeSums(form_, tiling_, kDaddend),
-                                       .term = SumTerm::kFloat,
-                                       .outputs = {kDaddend},
-                                       .runs_beside = leaves_sums});
+    if (!task_.small_addend() || !form_.has(kDaddend)) return;
+    const SumShape shape = ShapeSums(form_, tiling_, kDaddend);
+    if (leaves_sums) {
+      std::get<SumLaunch>(launches_.back()).addend_shape = shape;
+    } else {
+      launches_.emplace_back(SumLaunch{shape, SumTerm::kFloat, {kDaddend}});
     }
   }
 

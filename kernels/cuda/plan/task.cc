@@ -26,7 +26,8 @@ int Task::Bytes(OperandSet operands) const {
 }
 
 bool Task::extends_tiles() const {
-  return form.has(kLengths) || (reads | writes).has_any({kAddend, kDsum, kSum, kDaddend});
+  return form.has(kLengths) || (reads | writes).has_any({kAddend, kDsum, kSum, kDaddend}) ||
+         (small_addend() && needs_frozen_kernel());
 }
 
 Types Task::types() const {

@@ -230,6 +230,19 @@ class TileEnumerator {
     return t.held > 0 && pays;
   }
 
+  // Either end of a block's lines may fall within a sample.
+  int SamplesMet(const Draft& t) const {
+    if (t.dense.lines_per_sample == 0) return 0;
+    int64_t lines = int64_t{t.steps} * t.interleaved.rows_per_step;
+    if (t.walk == TileWalk::kRuns) {
+      const int64_t packets = int64_t{t.steps} * t.runs.threads_per_channel;
+      const int64_t rows = std::min(t.dense.rows, packets / t.runs.packets_per_run + 2);
+      lines = (rows - 1) * t.dense.channels() + t.width;
+    }
+    return static_cast<int>(
+        std::min(task_.form.padding.samples, lines / t.dense.lines_per_sample + 2));
+  }
+
   // Fills t.shared, and returns the block's bytes.
   int LayOut(Draft& t, int packet_bytes) const {
     const int residual_bytes = std::min(t.steps, kResidualSlots) * t.threads * packet_ *
@@ -244,6 +257,8 @@ class TileEnumerator {
     shared.table =
         layout.Take((kTableColumns + (t.dense.small_addend ? 1 : 0)) * shared.table_pitch * 4);
     shared.addend = layout.Take(t.dense.small_addend ? t.threads * 16 : 0);
+    t.samples = SamplesMet(t);
+    shared.positions = layout.Take(t.samples * 4);
     shared.exact_table = layout.Take(t.frozen ? t.width * 4 * static_cast<int>(sizeof(double)) : 0);
     // The scratch memory also holds each thread's terms of a small daddend.
     const bool sums_addend = task_.backward && t.dense.small_addend && task_.form.has(kDaddend);
@@ -256,7 +271,7 @@ class TileEnumerator {
     shared.scratch_pitch = RoundUp(t.width - 4, 8) + 4;
     shared.scratch_plane = shared.scratch_pitch * t.interleaved.rows_per_step * t.interleaved.fold;
     shared.scratch = layout.Take(std::max(2 * shared.scratch_plane * 4, addend_sum_bytes));
-    shared.counts = layout.Take(t.extended ? t.sharers() * 4 : 0);
+    shared.counts = layout.Take(t.extended || t.dense.small_addend ? t.sharers() * 4 : 0);
     shared.partials = layout.Take(t.width * t.slices * kPartialBytes);
     shared.inbox =
         layout.Take(t.tier == Tier::kCluster ? t.groups() * t.team() * kPartialBytes : 0);

@@ -26,6 +26,7 @@ struct TileTiling {
   int steps;     // The packets of the busiest thread.
   int slots;     // The steps that stay in shared memory.
   int held;      // The steps that stay in registers.
+  int samples;   // Under padding, the most samples that one block meets.
   bool aligned;  // No packet straddles an edge.
   // On the split tier, the second launch merges the partials itself, so there is no third.
   bool collects;

@@ -4,6 +4,7 @@
 #define KERNELS_CUDA_SUM_ARGS_H_
 
 #include <algorithm>
+#include <bit>
 
 #include "kernels/cuda/divisor.h"
 #include "normd/kernels/form.h"
@@ -24,6 +25,14 @@ struct SumShape {
   // Both lists start with the innermost axis.
   Axis kept[kMaxAxes];
   Axis summed[kMaxAxes];
+
+  // The threads that share the terms of one output. Each loads four terms at once.
+  int sharers() const {
+    if (terms <= 8 || outputs >= 1 << 16) return 1;
+    // Many outputs fill the chip anyway.
+    const unsigned most = outputs >= 2048 ? 32 : 128;
+    return static_cast<int>(std::clamp(std::bit_ceil((terms + 3U) / 4), 4U, most));
+  }
 
   // Adds the array's next axis outward. An `out_stride` of 0 sums over it.
   void AddAxis(int64_t extent, int64_t out_stride) {
@@ -54,12 +63,13 @@ struct SumArgs {
   // The sums of each pair's two values go here, unless the pointer is null.
   float* firsts;
   float* seconds;
-  bool shares;       // A block has kSharedOutputs outputs, and not one for each thread.
-  bool runs_beside;  // As in SumLaunch.
+  bool shares;  // A block has kSharedOutputs outputs, and not one for each thread.
+  int32_t blocks;
   SumShape shape;
 };
 
-const void* SumKernel(SumTerm term);
+// With an addend, the kernel takes a second SumArgs, of float terms, for its last blocks.
+const void* SumKernel(SumTerm term, bool with_addend);
 
 }  // namespace normd::internal
 

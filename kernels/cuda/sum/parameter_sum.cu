@@ -15,12 +15,11 @@ NORMD_DEVICE double2 AsPair(double2 pair) { return pair; }
 // Neighbouring threads take neighbouring outputs. Either the threads of a block share the terms of
 // kSharedOutputs outputs, or each has an output of its own.
 template <typename Term>
-__global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ SumArgs args) {
+NORMD_DEVICE void AddUp(const SumArgs& args, int block) {
   constexpr int kShared = SumArgs::kSharedOutputs;
   __shared__ double2 warps[kWarp][kShared];
   const SumShape& shape = args.shape;
   const int thread = static_cast<int>(threadIdx.x);
-  const int block = static_cast<int>(blockIdx.x);
   const int output = args.shares ? block * kShared + thread % kShared : block * Threads() + thread;
   const int sharers = args.shares ? Threads() / kShared : 1;
   const Term* terms = static_cast<const Term*>(args.terms);
@@ -42,7 +41,7 @@ __global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ Sum
       at += shape.summed[i].extent.Peel(index) * shape.summed[i].stride;
     return AsPair(exists ? at[index * last_stride] : Term{});
   };
-  if (!args.runs_beside) AwaitPredecessor();
+  AwaitPredecessor();
   AdmitSuccessor();
 
   double2 sum{};
@@ -53,8 +52,6 @@ __global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ Sum
     sum.x += (a.x + b.x) + (c.x + d.x);
     sum.y += (a.y + b.y) + (c.y + d.y);
   }
-  // Whatever follows this kernel counts on the one before it having ended too.
-  if (args.runs_beside) AwaitPredecessor();
   const auto merge_warp = [&] {
     for (int distance = kShared; distance < kWarp; distance *= 2) {
       sum.x += __shfl_xor_sync(kAllLanes, sum.x, distance);
@@ -79,12 +76,34 @@ __global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ Sum
   if (args.seconds != nullptr) args.seconds[out_offset] = static_cast<float>(sum.y);
 }
 
+template <typename Term>
+__global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ SumArgs args) {
+  AddUp<Term>(args, static_cast<int>(blockIdx.x));
+}
+
+template <typename Term>
+__global__ void __launch_bounds__(1024)
+    ParameterAndAddendSum(const __grid_constant__ SumArgs parameters,
+                          const __grid_constant__ SumArgs addend) {
+  const int block = static_cast<int>(blockIdx.x);
+  if (block < parameters.blocks) {
+    AddUp<Term>(parameters, block);
+  } else {
+    AddUp<float>(addend, block - parameters.blocks);
+  }
+}
+
+template <typename Term>
+const void* PairKernel(bool with_addend) {
+  return with_addend ? EntryPoint(ParameterAndAddendSum<Term>) : EntryPoint(ParameterSum<Term>);
+}
+
 }  // namespace
 
-const void* SumKernel(SumTerm term) {
+const void* SumKernel(SumTerm term, bool with_addend) {
   if (term == SumTerm::kFloat) return EntryPoint(ParameterSum<float>);
-  return term == SumTerm::kFloatPair ? EntryPoint(ParameterSum<float2>)
-                                     : EntryPoint(ParameterSum<double2>);
+  return term == SumTerm::kFloatPair ? PairKernel<float2>(with_addend)
+                                     : PairKernel<double2>(with_addend);
 }
 
 }  // namespace normd::internal

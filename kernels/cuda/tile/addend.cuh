@@ -1,5 +1,5 @@
-// An addend that has one value for each channel, and its gradient. A thread keeps its share of both
-// in shared memory, so that calls without them lose no registers.
+// An addend that has one value for each channel, and its gradient. A thread keeps its packet of
+// the addend in shared memory, where it takes no registers.
 
 #ifndef KERNELS_CUDA_TILE_ADDEND_CUH_
 #define KERNELS_CUDA_TILE_ADDEND_CUH_
@@ -33,49 +33,34 @@ NORMD_DEVICE void KeepAddend(const Tile& tile, const WalkT& walk, Slot first, Pe
   Move::Replace(tile.op.addend, first, values);
 }
 
-// Sums dx for each channel. It uses the scratch memory, which must be free.
+// Whether a backward kernel can take a small addend.
+template <typename WalkT>
+inline constexpr bool kAddsBackward = WalkT::kWithAddend || WalkT::kExtended;
+
+// Sums dx for each channel.
 template <typename WalkT, int kElements>
 class AddendSums {
   static constexpr int kChannels = WalkT::kChannels;
-  // A thread moves this many of its sums at once.
-  static constexpr int kWidth = kChannels == 1 ? 1 : 4;
-  using Floats = Packet<float, kWidth>;
 
  public:
-  NORMD_DEVICE static void Start(const TileArgs& args) {
-    if (args.op.addend_sums == nullptr) return;
-#pragma unroll
-    for (int c = 0; c < kChannels; c += kWidth) Own(args, c) = {};
-  }
-
-  NORMD_DEVICE static void Add(const TileArgs& args, uint32_t mask, float (&dx)[kElements]) {
-    if (args.op.addend_sums == nullptr) return;
+  NORMD_DEVICE void Add(uint32_t mask, float (&dx)[kElements]) {
     if (kChannels == 1 && mask != kFullMask<kElements>) Blank(mask, 0, dx);
 #pragma unroll
     for (int j = kChannels; j < kElements; ++j) dx[0] += dx[j];
 #pragma unroll
-    for (int c = 0; c < kChannels; c += kWidth) {
-      float sums[kWidth];
-      Floats(Own(args, c)).Unpack(sums);
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) sums[i] += dx[c + i];
-      Own(args, c) = Floats::Pack(sums);
-    }
+    for (int c = 0; c < kChannels; ++c) sums_[c] += dx[c];
   }
 
-  // Leaves the block's sums for ParameterSum to add up. The whole block must call it.
-  NORMD_DEVICE static void Report(const Tile& tile, const WalkT& walk) {
+  // Leaves the block's sums for ParameterSum to add up, through the scratch memory, which must be
+  // free. The whole block must call it.
+  NORMD_DEVICE void Report(const Tile& tile, const WalkT& walk) const {
     const TileArgs& args = tile.args;
-    if (args.op.addend_sums == nullptr) return;
-    float sums[kChannels / kWidth][kWidth];
-#pragma unroll
-    for (int c = 0; c < kChannels; c += kWidth) Floats(Own(args, c)).Unpack(sums[c / kWidth]);
-    __syncthreads();
+    if (!kAddsBackward<WalkT> || args.op.addend_sums == nullptr) return;
     float* area = SharedAt<float>(args.shared.scratch);
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
       if (const auto [channel, sharer] = walk.Share(tile, c); channel >= 0)
-        area[sharer * tile.width + channel] = sums[c / kWidth][c % kWidth];
+        area[sharer * tile.width + channel] = sums_[c];
     }
     __syncthreads();
     float* out = args.op.addend_sums + tile.FirstParameterSum();
@@ -88,9 +73,7 @@ class AddendSums {
   }
 
  private:
-  NORMD_DEVICE static Floats& Own(const TileArgs& args, int c) {
-    return SharedAt<Floats>(args.shared.scratch)[c / kWidth * Threads() + threadIdx.x];
-  }
+  float sums_[kChannels] = {};
 };
 
 }  // namespace normd::internal

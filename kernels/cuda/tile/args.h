@@ -7,10 +7,12 @@
 
 namespace normd::internal {
 
-// How much a tile kernel leaves out. All three give the same bits.
+// How much a tile kernel leaves out. All give the same bits.
 enum class TileCode : uint8_t {
   kPlain,  // There are no edges and no misaligned addresses.
   kEdges,
+  // This is kPlain with a small addend, for backward. Every forward kernel can take one.
+  kPlainWithAddend,
   // This also has padding, and the tensors of the shape of x that come with an addend.
   kExtended,
 };
@@ -26,7 +28,9 @@ struct TileArgs {
   // and the way back reads that in place of dy and the residual.
   bool stores_gradient;
   bool residual_on_way_back;
-  bool usual;  // There is no residual, y or dx is the only large output, and dx needs its sums.
+  // There is no residual, y or dx is the only large output, and dx needs its sums. For an extended
+  // kernel, there is also padding and no addend.
+  bool usual;
   int32_t slots;
   int32_t held;
   int64_t outer_pitch;
@@ -65,6 +69,7 @@ struct TileArgs {
     Padding padding;
     ExactDivisor pitch;
     Divisor per_sample, statistics_per_sample;
+    int32_t tile_samples;  // The most samples that one block meets.
     bool biased_running_variance;
   } lines;
 

@@ -114,13 +114,14 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   Ring<Move, true, WalkT, kHold> ring(args, walk);
   ring.Anticipate();
   tile.Enter();
-  const Pending addend = AskForAddend(tile);
+  const Pending addend = kAddsBackward<WalkT> ? AskForAddend(tile) : Pending();
   tile.LoadChannels(
       true, [&] { ring.Start(); },
       [&](const Tile::Channel& channel, const PendingChannel& pending) {
         KeepChannel(op, walk, channel, pending);
       });
-  KeepAddend<Move>(tile, walk, ring.first(), addend);
+  if (kAddsBackward<WalkT>) KeepAddend<Move>(tile, walk, ring.first(), addend);
+  const RealPositions<WalkT> positions(tile, walk);
   __syncthreads();
 
   StepReader<Move, kChannels> reader;
@@ -132,10 +133,10 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   const Sums* totals = nullptr;
   if (op.reduces) {
     Sums sums[kChannels] = {};
-    ring.Down(PickLoop<WalkT::kPlain>{args}, [&]<typename Loop>(Loop loop, const Cursor& at,
-                                                                Slot slot, Slot residual_slot) {
+    ring.Down(PickLoop<WalkT>{args}, [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
+                                                        Slot residual_slot) {
       float gap[kElements], gradient[kElements];
-      const TileStep<Move, WalkT> step(args, walk, at, slot, ring.first());
+      const TileStep<Move, true, WalkT, Loop> step(args, walk, positions, at, slot, ring.first());
       reader.Read(loop, op, step, residual_slot, true, gap, gradient);
       if (Loop::kGeneral && args.stores_gradient) {
         step.Store(op.dresidual, gradient);
@@ -169,32 +170,32 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
                             shares.Of(tile.first_statistic + channel.group));
     });
     __syncthreads();
-    AddendSums<WalkT, kElements>::Start(args);
+    AddendSums<WalkT, kElements> addend_sums;
     float offset[kChannels], slope[kChannels];
     walk.ReadTable(kOffsetColumn, offset);
     walk.ReadTable(kSlopeColumn, slope);
-    ring.Back(PickLoop<WalkT::kPlain>{args},
-              [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot, Slot residual_slot) {
-                float gap[kElements], gradient[kElements];
-                const bool stored = Loop::kGeneral && args.stores_gradient;
-                const TileStep<Move, WalkT> step(args, walk, at, slot, ring.first());
-                reader.Read(loop, op, step, residual_slot, !stored, gap, gradient);
-                if (Loop::kGeneral && op.dresidual.data != nullptr && !stored)
-                  step.Store(op.dresidual, gradient);
-                if (Loop::kGeneral && op.frozen) {
+    ring.Back(PickLoop<WalkT>{args}, [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
+                                                        Slot residual_slot) {
+      float gap[kElements], gradient[kElements];
+      const bool stored = Loop::kGeneral && args.stores_gradient;
+      const TileStep<Move, true, WalkT, Loop> step(args, walk, positions, at, slot, ring.first());
+      reader.Read(loop, op, step, residual_slot, !stored, gap, gradient);
+      if (Loop::kGeneral && op.dresidual.data != nullptr && !stored)
+        step.Store(op.dresidual, gradient);
+      if (Loop::kGeneral && op.frozen) {
 #pragma unroll
-                  for (int j = 0; j < kElements; ++j) gradient[j] *= reader.gain[j % kChannels];
-                } else {
+        for (int j = 0; j < kElements; ++j) gradient[j] *= reader.gain[j % kChannels];
+      } else {
 #pragma unroll
-                  for (int j = 0; j < kElements; ++j) {
-                    const float pull = fmaf(gap[j] * (1 / kSlopeScale<kTypes>),
-                                            slope[j % kChannels], offset[j % kChannels]);
-                    gradient[j] = fmaf(gradient[j], reader.gain[j % kChannels], pull);
-                  }
-                }
-                step.StoreDx(!Loop::kGeneral, gradient);
-              });
-    AddendSums<WalkT, kElements>::Report(tile, walk);
+        for (int j = 0; j < kElements; ++j) {
+          const float pull =
+              fmaf(gap[j] * (1 / kSlopeScale<kTypes>), slope[j % kChannels], offset[j % kChannels]);
+          gradient[j] = fmaf(gradient[j], reader.gain[j % kChannels], pull);
+        }
+      }
+      step.StoreDx(gradient, addend_sums);
+    });
+    addend_sums.Report(tile, walk);
   }
   ReportChannels(tile, partials);
   if (totals == nullptr) return;
@@ -206,7 +207,8 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
 
 template <Types kTypes>
 const void* Pick(TileWalk walk, TileCode code, Hold hold) {
-  return PickTile<kTypes, CanHold(kTypes)>(
+  using enum TileCode;
+  return PickTile<CanHold(kTypes), kPlain, kEdges, kPlainWithAddend, kExtended>(
       walk, code, hold, []<typename W, typename C, typename H>(W, C, H) {
         return EntryPoint(TileBackward<W::value, kTypes, C::value, H::value>);
       });

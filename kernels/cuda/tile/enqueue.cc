@@ -2,6 +2,17 @@
 #include "kernels/cuda/tile/args.h"
 
 namespace normd::internal {
+namespace {
+
+TileCode CodeOf(const TileTiling& t, const BoundLaunch& bound) {
+  const bool plain = !t.ragged() && bound.addresses_aligned();
+  if (t.extended) return TileCode::kExtended;
+  if (bound.launch.backward && t.dense.small_addend)
+    return plain ? TileCode::kPlainWithAddend : TileCode::kExtended;
+  return plain ? TileCode::kPlain : TileCode::kEdges;
+}
+
+}  // namespace
 
 absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
   const Dense& dense = t.dense;
@@ -58,6 +69,7 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
                   .pitch = ExactDivisor::Of(dense.length > 1 ? dense.length : dense.channels()),
                   .per_sample = Divisor::Of(dense.lines_per_sample),
                   .statistics_per_sample = Divisor::Of(form.statistics / samples),
+                  .tile_samples = t.samples,
                   .biased_running_variance = form.settings.biased_running_variance};
   }
   bound.StageInputs(threads * t.slots);
@@ -76,10 +88,11 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
   args.exact_scale_offset = bound.form.settings.scale_offset;
 
   const Types types = bound.tiling().types;
-  const bool plain = !t.ragged() && bound.addresses_aligned();
-  const TileCode code = t.extended ? TileCode::kExtended
-                        : plain    ? TileCode::kPlain
-                                   : TileCode::kEdges;
+  const TileCode code = CodeOf(t, bound);
+  if (code == TileCode::kExtended) {
+    args.usual &= args.lines.lengths != nullptr && !args.op.adds() &&
+                  !bound.launch.operands.has_any({kDsum, kSum, kDaddend});
+  }
   if (t.frozen) return bound.enqueue(TileFrozenKernel(t.walk, types, code), &args);
   const auto kernel = bound.launch.backward ? TileBackwardKernel : TileForwardKernel;
   return bound.enqueue(kernel(t.walk, types, code, HoldOf(t, threads)), &args);
@@ -87,7 +100,8 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
 
 void ListTileKernels(Types types, bool plain, std::vector<const void*>& kernels) {
   for (const TileWalk walk : {TileWalk::kRuns, TileWalk::kInterleaved}) {
-    for (const TileCode code : {plain ? TileCode::kPlain : TileCode::kEdges, TileCode::kExtended}) {
+    for (const TileCode code : {plain ? TileCode::kPlain : TileCode::kEdges,
+                                TileCode::kPlainWithAddend, TileCode::kExtended}) {
       kernels.push_back(TileFrozenKernel(walk, types, code));
       for (const Hold hold : kHolds) {
         kernels.push_back(TileForwardKernel(walk, types, code, hold));

@@ -94,16 +94,19 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
         KeepChannel<Move>(tile, walk, channel, pending);
       });
   KeepAddend<Move>(tile, walk, ring.first(), addend);
+  const RealPositions<WalkT> positions(tile, walk);
 
   const Moments* totals = nullptr;
   if (op.reduces) {
     MomentSum<kTypes, kChannels> sum;
-    ring.Down(OneLoop(), [&](auto /*loop*/, const Cursor& at, Slot slot, Slot /*residual_slot*/) {
-      const TileStep<Move, WalkT> step(args, walk, at, slot, ring.first());
-      float x[kElements];
-      step.ReadX(x);
-      if (!WalkT::kExtended || step.real() != 0) sum.Add(x, step.real());
-    });
+    ring.Down(std::conditional_t<WalkT::kExtended, PickLoop<WalkT>, OneLoop>{args},
+              [&]<typename Loop>(Loop, const Cursor& at, Slot slot, Slot /*residual_slot*/) {
+                const TileStep<Move, false, WalkT, Loop> step(args, walk, positions, at, slot,
+                                                              ring.first());
+                float x[kElements];
+                step.ReadX(x);
+                if (!WalkT::kExtended || step.real() != 0) sum.Add(x, step.real());
+              });
     Moments* partials = SharedAt<Moments>(args.shared.partials);
     walk.template Gather<Moments>(
         tile, [&](int c) { return sum.Result(c); },
@@ -131,32 +134,37 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   walk.ReadTable(kMeanColumn, mean);
   walk.ReadTable(kGainColumn, gain);
   walk.ReadTable(kBiasColumn, bias);
-  ring.Back(PickLoop<WalkT::kPlain>{args},
-            [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot, Slot residual_slot) {
-              const TileStep<Move, WalkT> step(args, walk, at, slot, ring.first());
-              float y[kElements];
-              step.ReadX(y);
-              if (WalkT::kExtended && op.sum.data != nullptr) {
-                step.Store(op.sum, y);
-                if (op.out.data == nullptr) return;
-              }
+  ring.Back(PickLoop<WalkT>{args}, [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
+                                                      Slot residual_slot) {
+    const TileStep<Move, false, WalkT, Loop> step(args, walk, positions, at, slot, ring.first());
+    float y[kElements];
+    step.ReadX(y);
+    if (step.WritesSum()) {
+      step.Store(op.sum, y);
+      if (op.out.data == nullptr) return;
+    }
 #pragma unroll
-              for (int j = 0; j < kElements; ++j) {
-                y[j] = fmaf(y[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
-              }
-              if (Loop::kGeneral && args.residual_on_way_back)
-                Move::Add(op.residual, residual_slot, y);
-              loop.Activate(op, y);
-              step.Store(op.out, y);
-            });
+    for (int j = 0; j < kElements; ++j) {
+      y[j] = fmaf(y[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
+    }
+    if (Loop::kGeneral && args.residual_on_way_back) Move::Add(op.residual, residual_slot, y);
+    loop.Activate(op, y);
+    step.Store(op.out, y);
+  });
 }
 
 template <Types kTypes>
 const void* Pick(TileWalk walk, TileCode code, Hold hold) {
-  return PickTile<kTypes, CanHold(kTypes)>(
-      walk, code, hold, []<typename W, typename C, typename H>(W, C, H) {
-        return EntryPoint(TileForward<W::value, kTypes, C::value, H::value>);
-      });
+  using enum TileCode;
+  const auto pick = []<typename W, typename C, typename H>(W, C, H) {
+    return EntryPoint(TileForward<W::value, kTypes, C::value, H::value>);
+  };
+  // The extended code leaves int8 to the kernel for mixed types.
+  if constexpr (kTypes == Types::kInt8 || kTypes == Types::kFloat16ToInt8) {
+    return PickTile<false, kPlain, kEdges>(walk, code, hold, pick);
+  } else {
+    return PickTile<CanHold(kTypes), kPlain, kEdges, kExtended>(walk, code, hold, pick);
+  }
 }
 
 }  // namespace

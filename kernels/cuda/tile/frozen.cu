@@ -107,13 +107,14 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
   Ring<Move, true, WalkT, Hold::kNone> ring(args, walk);
   ring.Anticipate();
   tile.Enter();
-  const Pending addend = AskForAddend(tile);
+  const Pending addend = kAddsBackward<WalkT> ? AskForAddend(tile) : Pending();
   tile.LoadChannels(
       true, [&] { ring.Start(); },
       [&](const Tile::Channel& channel, const PendingChannel& pending) {
         KeepChannel(tile, walk, channel, pending);
       });
-  KeepAddend<Move>(tile, walk, ring.first(), addend);
+  if (kAddsBackward<WalkT>) KeepAddend<Move>(tile, walk, ring.first(), addend);
+  const RealPositions<WalkT> positions(tile, walk);
   __syncthreads();
 
   float mean[kChannels], gain[kChannels], bias[kChannels];
@@ -121,10 +122,11 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
   walk.ReadTable(kGainColumn, gain);
   walk.ReadTable(kBiasColumn, bias);
   WideSums sums[kChannels] = {};
-  AddendSums<WalkT, kElements>::Start(args);
-  ring.Down(OneLoop(), [&](auto /*loop*/, const typename WalkT::Cursor& at, Slot slot,
-                           Slot residual_slot) {
-    const TileStep<Move, WalkT> step(args, walk, at, slot, ring.first());
+  AddendSums<WalkT, kElements> addend_sums;
+  ring.Down(OneLoop{args}, [&](auto /*loop*/, const typename WalkT::Cursor& at, Slot slot,
+                               Slot residual_slot) {
+    const TileStep<Move, true, WalkT, GeneralLoop> step(args, walk, positions, at, slot,
+                                                        ring.first());
     const uint32_t mask = step.real();
     float x[kElements], gradient[kElements];
     step.ReadX(x);
@@ -166,24 +168,24 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
     float dx[kElements];
 #pragma unroll
     for (int j = 0; j < kElements; ++j) dx[j] = gradient[j] * gain[j % kChannels];
-    step.StoreDx(false, dx);
+    step.StoreDx(dx, addend_sums);
     if (op.parameter_sums == nullptr) return;
     step.KeepReal(x, gradient);
 #pragma unroll
     for (int j = 0; j < kElements; ++j) add(j, gradient[j]);
   });
   if (op.parameter_sums != nullptr) ReportChannels(tile, walk, sums);
-  AddendSums<WalkT, kElements>::Report(tile, walk);
+  addend_sums.Report(tile, walk);
 }
 
 }  // namespace
 
 const void* TileFrozenKernel(TileWalk walk, Types types, TileCode code) {
   return PickTypes(types, [&]<typename T>(T) {
-    return PickTile<T::value, false>(walk, code, Hold::kNone,
-                                     []<typename W, typename C, typename H>(W, C, H) {
-                                       return EntryPoint(TileFrozen<W::value, T::value, C::value>);
-                                     });
+    return PickTile<false, TileCode::kPlain, TileCode::kEdges, TileCode::kExtended>(
+        walk, code, Hold::kNone, []<typename W, typename C, typename H>(W, C, H) {
+          return EntryPoint(TileFrozen<W::value, T::value, C::value>);
+        });
   });
 }
 

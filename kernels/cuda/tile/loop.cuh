@@ -10,8 +10,9 @@
 
 namespace normd::internal {
 
-struct GeneralLoop {
-  static constexpr bool kGeneral = true;
+template <bool kIsGeneral>
+struct AnyActivationLoop {
+  static constexpr bool kGeneral = kIsGeneral;
 
   NORMD_DEVICE static bool Activates(const Operation& op) {
     return op.activation != Activation::kNone;
@@ -27,7 +28,11 @@ struct GeneralLoop {
   }
 };
 
-// For TileArgs::usual.
+using GeneralLoop = AnyActivationLoop<true>;
+
+// These two are for TileArgs::usual.
+using PaddedLoop = AnyActivationLoop<false>;
+
 template <typename Function>
 struct UsualLoop {
   static constexpr bool kGeneral = false;
@@ -46,15 +51,15 @@ struct UsualLoop {
   }
 };
 
-// Calls body with the loop that suits a launch. Only plain kernels have the usual ones, and only
-// for activations that are short enough for a branch to matter.
-template <bool kPlain>
+// Calls body with the loop that suits a launch. Only plain kernels have one for each activation,
+// and only if it is short enough for a branch to matter.
+template <typename WalkT>
 struct PickLoop {
   const TileArgs& args;
 
   template <typename Body>
   NORMD_DEVICE void operator()(const Body& body) const {
-    if constexpr (kPlain) {
+    if constexpr (WalkT::kPlain) {
       bool done = false;
       if (args.usual) {
         WithActivation(args.op.activation, [&]<typename Function>(Function) {
@@ -65,6 +70,8 @@ struct PickLoop {
         });
       }
       if (done) return;
+    } else if constexpr (WalkT::kExtended) {
+      if (args.usual) return body(PaddedLoop());
     }
     body(GeneralLoop());
   }
@@ -72,6 +79,8 @@ struct PickLoop {
 
 // For a step that gains nothing from a loop of its own.
 struct OneLoop {
+  const TileArgs& args;
+
   template <typename Body>
   NORMD_DEVICE void operator()(const Body& body) const {
     body(GeneralLoop());

@@ -63,7 +63,7 @@ class Ring {
       for (; groups < count; ++groups) {
         if (args_.residual_on_way_back && groups < kResidualSlots)
           FetchResidual(walk_.steps - 1 - groups, walk_.Offset(ahead_), true);
-        FetchBack(last_ - groups * stride_);
+        FetchBack<true>(last_ - groups * stride_);
         CommitCopies();
       }
     }
@@ -123,7 +123,7 @@ class Ring {
             for (int i = 1; i < kResidualSlots; ++i) walk_.Retreat(earlier);
             FetchResidual(left - 1, walk_.Offset(earlier), true);
           }
-          if (left > kept) FetchBack(top_);
+          if (left > kept) FetchBack<Loop::kGeneral>(top_);
           CommitCopies();
           top_ = top_ == first_ ? last_ : top_ - stride_;
         }
@@ -140,7 +140,7 @@ class Ring {
     // A step that stays on the chip is not fetched again, so L2 can drop it.
     const bool stays = step >= first_kept_ || (StashT::kExists && step < held());
     Move::Fetch(op_, op_.x, offset, slot, stays);
-    FetchExtended(offset, slot, stays);
+    if (kGeneral) FetchExtended(offset, slot, stays);
     if (kBackward)
       Move::Fetch(op_, op_.dy, offset, slot, stays || (kGeneral && args_.stores_gradient));
     if (kBackward && kGeneral && op_.residual.data != nullptr) {
@@ -150,9 +150,10 @@ class Ring {
     walk_.Advance(ahead_);
   }
 
+  template <bool kGeneral>
   NORMD_DEVICE void FetchBack(Slot slot) {
     Move::Fetch(op_, op_.x, walk_.Offset(ahead_), slot, true);
-    FetchExtended(walk_.Offset(ahead_), slot, true);
+    if (kGeneral) FetchExtended(walk_.Offset(ahead_), slot, true);
     if (kBackward) Move::Fetch(op_, args_.dy_on_way_back, walk_.Offset(ahead_), slot, true);
     walk_.Retreat(ahead_);
   }

@@ -5,42 +5,48 @@
 #define KERNELS_CUDA_TILE_STEP_CUH_
 
 #include "kernels/cuda/tile/addend.cuh"
+#include "kernels/cuda/tile/lengths.cuh"
 
 namespace normd::internal {
 
-template <typename Move, typename WalkT>
+template <typename Move, bool kBackward, typename WalkT, typename Loop>
 class TileStep {
+  static constexpr bool kAdds =
+      WalkT::kExtended ? Loop::kGeneral : !kBackward || WalkT::kWithAddend;
+  // Whether the addend and what comes with it may have the shape of x.
+  static constexpr bool kAddsFull = kAdds && WalkT::kExtended;
   static constexpr int kElements = Move::kElements;
   using Values = typename Move::Values;
 
  public:
   // `first` is the thread's first slot, which holds a small addend.
-  NORMD_DEVICE TileStep(const TileArgs& args, const WalkT& walk, const typename WalkT::Cursor& at,
+  NORMD_DEVICE TileStep(const TileArgs& args, const WalkT& walk,
+                        const RealPositions<WalkT>& positions, const typename WalkT::Cursor& at,
                         Slot slot, Slot first)
       : args_(args),
         op_(args.op),
         offset_(walk.Offset(at)),
         slot_(slot),
-        addend_slot_(WalkT::kExtended && op_.addend.data != nullptr ? slot : first),
+        addend_slot_(kAddsFull && op_.addend.data != nullptr ? slot : first),
         mask_(walk.Mask(at)),
         real_(mask_) {
-    if (!WalkT::kExtended || args.lines.lengths == nullptr) return;
+    if (!WalkT::kExtended || (Loop::kGeneral && args.lines.lengths == nullptr)) return;
     int sample = walk.Line(at);
     const int line = args.lines.per_sample.Peel(sample);
-    const auto length = static_cast<uint64_t>(args.lines.lengths[sample]);
-    const auto extent = static_cast<uint32_t>(args.lines.padding.extent);
-    bad_length_ = length > extent;
-    const uint32_t steps = bad_length_ ? extent : static_cast<uint32_t>(length);
-    real_ = walk.RealMask(
-        at, line,
-        static_cast<int>(steps) * static_cast<int>(args.lines.padding.positions_per_step));
+    const int real_positions = positions.Of(sample);
+    bad_length_ = real_positions < 0;
+    real_ = walk.RealMask(at, line, abs(real_positions));
   }
 
   // The elements that are ours and are not padding.
   NORMD_DEVICE uint32_t real() const { return real_; }
 
   NORMD_DEVICE void ReadX(Values& x) const {
-    Move::ReadSum(op_, slot_, addend_slot_, x);
+    if constexpr (kAdds) {
+      Move::ReadSum(op_, slot_, addend_slot_, x);
+    } else {
+      Move::Read(op_.x, slot_, x);
+    }
     Spoil(x);
   }
 
@@ -62,14 +68,14 @@ class TileStep {
     Move::Store(op_, output, offset_, mask_, values);
   }
 
-  // `certain` says that the launch has a dx to write.
-  NORMD_DEVICE void StoreDx(bool certain, Values& dx) const {
-    if (WalkT::kExtended && op_.dsum.data != nullptr) Move::Add(op_.dsum, slot_, dx);
+  NORMD_DEVICE bool WritesSum() const { return kAddsFull && op_.sum.data != nullptr; }
+
+  NORMD_DEVICE void StoreDx(Values& dx, AddendSums<WalkT, kElements>& addend_sums) const {
+    if (kAddsFull && op_.dsum.data != nullptr) Move::Add(op_.dsum, slot_, dx);
     ClearPadding(dx);
-    if (certain || op_.out.data != nullptr) Move::Store(op_, op_.out, offset_, mask_, dx);
-    if (WalkT::kExtended && op_.daddend.data != nullptr)
-      Move::Store(op_, op_.daddend, offset_, mask_, dx);
-    AddendSums<WalkT, kElements>::Add(args_, mask_, dx);
+    if (!Loop::kGeneral || op_.out.data != nullptr) Move::Store(op_, op_.out, offset_, mask_, dx);
+    if (kAddsFull && op_.daddend.data != nullptr) Move::Store(op_, op_.daddend, offset_, mask_, dx);
+    if (kAdds) addend_sums.Add(mask_, dx);
   }
 
  private:
@@ -90,39 +96,6 @@ class TileStep {
   const uint32_t mask_;
   uint32_t real_;
   bool bad_length_ = false;
-};
-
-// One element's share of each of a tile's statistics, from the lengths if there is padding.
-template <typename WalkT>
-class Shares {
- public:
-  // Whole warps must construct it.
-  NORMD_DEVICE explicit Shares(const TileArgs& args) : args_(args) {
-    const TileArgs::Lines& lines = args.lines;
-    if (!padded() || !lines.padding.spans_samples) return;
-#pragma unroll 1
-    for (int sample = static_cast<int>(threadIdx.x % kWarp); sample < lines.padding.samples;
-         sample += kWarp) {
-      all_steps_ += lines.padding.Steps(lines.lengths[sample]);
-    }
-    AddLanes(5, all_steps_);
-  }
-
-  NORMD_DEVICE float Of(int statistic) const {
-    if (!padded()) return args_.op.share;
-    const TileArgs::Lines& lines = args_.lines;
-    const int64_t steps =
-        lines.padding.spans_samples
-            ? all_steps_
-            : lines.padding.Steps(lines.lengths[lines.statistics_per_sample.Divide(statistic)]);
-    return FastReciprocal(fmaxf(static_cast<float>(steps * lines.padding.count_per_step), 1));
-  }
-
- private:
-  NORMD_DEVICE bool padded() const { return WalkT::kExtended && args_.lines.lengths != nullptr; }
-
-  const TileArgs& args_;
-  int64_t all_steps_ = 0;
 };
 
 }  // namespace normd::internal

@@ -7,8 +7,8 @@
 //   steps         how many packets this thread takes
 //   Cursor        a step's place: At, Advance and Retreat make one, Offset says
 //                 where its packet lies, and Mask which elements are ours
-//   Line          under padding, the number of a step's line, and RealMask, which of our elements
-//                 lie within so many real positions
+//   Line          under padding, the number of a step's line; FirstLine is the block's lowest, and
+//                 RealMask says which of our elements lie within so many real positions
 //   Table         a per-channel value in shared memory, which one thread works
 //                 out, and ReadTable copies for all the threads on that channel
 //   Share         which of the tile's channels a thread's number c is, or -1, and which of the
@@ -37,7 +37,8 @@ NORMD_DEVICE float* TableColumn(const TileArgs& args, int column) {
 template <int kElements, TileCode kCode>
 class RunsWalk {
  public:
-  static constexpr bool kPlain = kCode == TileCode::kPlain;
+  static constexpr bool kWithAddend = kCode == TileCode::kPlainWithAddend;
+  static constexpr bool kPlain = kCode == TileCode::kPlain || kWithAddend;
   static constexpr bool kExtended = kCode == TileCode::kExtended;
   static constexpr int kChannels = 1;
 
@@ -90,6 +91,11 @@ class RunsWalk {
                   : MaskOf<kElements>(0, left) & (at.packet == 0 ? ~0U << phase : ~0U);
   }
 
+  NORMD_DEVICE int FirstLine(const Tile& tile) const {
+    const int row = shape().packets_per_run.Divide(tile.split * shape().packets_per_split);
+    return args_.lines.pitch.Divide(tile.outer * args_.outer_pitch + row * args_.row_pitch) +
+           tile.first_channel;
+  }
   NORMD_DEVICE int Line(const Cursor& at) const { return args_.lines.pitch.Divide(at.run); }
   NORMD_DEVICE uint32_t RealMask(const Cursor& at, int /*line_in_sample*/, int positions) const {
     const int phase = static_cast<int>(at.run) & (kElements - 1);
@@ -137,7 +143,8 @@ class RunsWalk {
 template <int kElements, TileCode kCode>
 class InterleavedWalk {
  public:
-  static constexpr bool kPlain = kCode == TileCode::kPlain;
+  static constexpr bool kWithAddend = kCode == TileCode::kPlainWithAddend;
+  static constexpr bool kPlain = kCode == TileCode::kPlain || kWithAddend;
   static constexpr bool kExtended = kCode == TileCode::kExtended;
   static constexpr int kChannels = kElements;
 
@@ -164,6 +171,9 @@ class InterleavedWalk {
   NORMD_DEVICE int64_t Offset(Cursor at) const { return at; }
   NORMD_DEVICE uint32_t Mask(Cursor) const { return mask_; }
 
+  NORMD_DEVICE int FirstLine(const Tile& tile) const {
+    return tile.outer * shape().rows + tile.split * shape().rows_per_split;
+  }
   NORMD_DEVICE int Line(Cursor at) const { return args_.lines.pitch.Divide(at - in_line_); }
   NORMD_DEVICE uint32_t RealMask(Cursor, int line_in_sample, int positions) const {
     return line_in_sample < positions ? mask_ : 0;
@@ -293,26 +303,19 @@ constexpr int LeastBlocks(TileWalk walk, Types types, Hold hold, bool backward) 
   return TileResidentThreads(walk, backward, PacketElements(types)) / kMaxThreads;
 }
 
-// Returns pick(walk, code, hold), with each as a constant.
-template <Types kTypes, bool kCanHold, typename Pick>
+// Returns pick(walk, code, hold), with each as a constant, if `code` is one of kCodes.
+template <bool kCanHold, TileCode... kCodes, typename Pick>
 const void* PickTile(TileWalk walk, TileCode code, Hold hold, const Pick& pick) {
   return PickAmong<TileWalk::kRuns, TileWalk::kInterleaved>(walk, [&](auto a_walk) {
-    if constexpr (kCanHold) {
-      if (code == TileCode::kPlain && hold != Hold::kNone) {
-        return PickAmong<Hold::kWideBlock, Hold::kNarrowBlock>(hold, [&](auto a_hold) {
-          return pick(a_walk, std::integral_constant<TileCode, TileCode::kPlain>(), a_hold);
-        });
+    return PickAmong<kCodes...>(code, [&]<typename Code>(Code a_code) {
+      const auto with = [&](auto a_hold) { return pick(a_walk, a_code, a_hold); };
+      if constexpr (kCanHold && (Code::value == TileCode::kPlain ||
+                                 Code::value == TileCode::kPlainWithAddend)) {
+        return PickAmong<Hold::kNone, Hold::kWideBlock, Hold::kNarrowBlock>(hold, with);
+      } else {
+        return with(std::integral_constant<Hold, Hold::kNone>());
       }
-    }
-    const auto without_hold = [&](auto a_code) {
-      return pick(a_walk, a_code, std::integral_constant<Hold, Hold::kNone>());
-    };
-    // The extended code leaves int8 to the kernel for mixed types.
-    if constexpr (kTypes == Types::kInt8 || kTypes == Types::kFloat16ToInt8) {
-      return PickAmong<TileCode::kPlain, TileCode::kEdges>(code, without_hold);
-    } else {
-      return PickAmong<TileCode::kPlain, TileCode::kEdges, TileCode::kExtended>(code, without_hold);
-    }
+    });
   });
 }
 
