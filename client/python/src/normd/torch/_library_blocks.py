@@ -137,7 +137,8 @@ def _starts_with_norm(module: nn.Module | None) -> bool:
 
 class Sequential(Block):
     def _run(self: Any, input: Any) -> Any:
-        for module, following in itertools.pairwise((*self, None)):
+        modules: tuple[Any, ...] = (*self, None)
+        for module, following in itertools.pairwise(modules):
             feeds_norm = type(module) in CONVOLUTIONS and _starts_with_norm(following)
             input = (call_before_norm if feeds_norm else call_module)(module, input)
         return input
@@ -201,7 +202,7 @@ def _difference(module: nn.Module) -> str | None:
 
 
 def may_be_a_block(module: nn.Module) -> bool:
-    kind = type(module)
+    kind: Any = type(module)
     known = (
         kind.forward is nn.Sequential.forward
         or (library_of(kind), kind.__name__) in _NAMES
