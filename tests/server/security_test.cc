@@ -32,7 +32,8 @@ class SecurityTest : public testing::Test {
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=",
         name, " -addext subjectAltName=DNS:", host, " -keyout ", files_.Path(name), ".key -out ",
         files_.Path(name), ".crt 2>/dev/null");
-    ASSERT_EQ(std::system(command.c_str()), 0);  // NOLINT(concurrency-mt-unsafe)
+    // NOLINTNEXTLINE(concurrency-mt-unsafe,bugprone-command-processor)
+    ASSERT_EQ(std::system(command.c_str()), 0);
   }
 
   void Install(const std::string& certificate, const std::string& key) const {
@@ -149,6 +150,7 @@ TEST_F(SecurityTest, ACallersTextStaysTextAndCannotFloodTheLog) {
   RawCall named(server.Channel(), "/normd.v1.NormService/Forward", "mine-\"7\"");
   EXPECT_FALSE(named.Send("").ok());
   EXPECT_EQ(named.Trailer("x-request-id"), "mine-\"7\"");
+  EXPECT_TRUE(Eventually([&] { return absl::StrContains(Log(), "mine-"); }));
   const std::vector<std::string> lines = sink_->last_formatted();
   ASSERT_EQ(lines.size(), 2);
   EXPECT_THAT(nlohmann::json::parse(lines[0])["error"].get<std::string>(),
