@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Every linter on all code. ./run lint installs them and builds first.
 set -euo pipefail
-build=$1
+build=$1 clang_tidy=$2
 
 sources() { git ls-files --cached --others --exclude-standard "$@"; }
 
@@ -21,6 +21,6 @@ cmake -S . -B "$build/tidy" -G Ninja -DNORMD_UNITY_TESTS=OFF -DNORMD_FUZZ=ON --l
 cmake --build "$build/tidy" --target normd_generated normd_server_generated >/dev/null
 sed -i -E 's/ -(Wno-maybe-uninitialized|Wno-restrict|fopenmp)\b(-simd)?//g' "$build/tidy/compile_commands.json"
 sed -n "s|.*\"file\": \"$PWD/\(.*\.cc\)\".*|\1|p" "$build/tidy/compile_commands.json" | grep -v '\.pb\.cc$' | sort -u |
-  xargs -P "$(nproc)" -n 1 clang-tidy-19 -p "$build/tidy" --quiet \
+  xargs -P "$(nproc)" -n 1 "$clang_tidy" -p "$build/tidy" --quiet \
     --extra-arg={-Wthread-safety,-Wno-unknown-pragmas,-fno-caret-diagnostics}
 echo 'lint passed'
