@@ -104,7 +104,8 @@ def test_each_norm_is_fused_with_what_follows_it(name, expected, calls):
     ("name", "expected"),
     [
         ("diffusers vae", {"bias": 10}),
-        ("diffusers unet", {"embedding": 8, "skip": 8}),
+        # Each transformer block's first skip is laid out unlike its attention, and is added apart.
+        ("diffusers unet", {"embedding": 8, "skip": 4}),
         ("monai unet", {"bias": 3}),
         ("timm vit", {"skip": 6}),
         ("torchvision vit", {"skip": 2}),
