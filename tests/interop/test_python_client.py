@@ -107,6 +107,28 @@ def test_arrays_as_people_hold_them(client):
     assert client.forward(norm, np.int8([2, 10]), quant_scale=0.5).y.tolist() == [-100, 100]
 
 
+def test_a_repeated_call_takes_its_own_values(client):
+    rng = np.random.default_rng(0)
+    local = normd.Local()
+    for _ in range(200):
+        dtype = rng.choice(["float32", "float16", "float64"])
+        x = rng.normal(size=rng.permutation([2, 4, 4])).astype(dtype)
+        x = x.swapaxes(0, 2) if rng.integers(4) == 0 else x
+        norm = normd.Norm("instance", epsilon=rng.choice([1e-5, 1.0]))
+        arguments = {
+            name: rng.normal(size=x.shape[1]).astype(dtype)
+            for name in rng.permutation(["scale", "bias"])[: rng.integers(3)].tolist()
+        }
+        if rng.integers(4) == 0:
+            arguments["lengths"] = rng.integers(1, x.shape[2] + 1, len(x), np.int8)
+        arguments["outputs"] = ["y", "saved_mean"][: rng.integers(1, 3)]
+        actual = client.forward(norm, x, **arguments).arrays
+        expected = local.forward(norm, x, **arguments).arrays
+        assert actual.keys() == expected.keys()
+        for name, array in expected.items():
+            np.testing.assert_allclose(actual[name], array, rtol=2e-3, atol=1e-3, strict=True)
+
+
 def test_errors_name_their_cause(client):
     x = noise(2, 6, 5)
     with pytest.raises(ValueError, match="norm.groups is 4") as refusal:

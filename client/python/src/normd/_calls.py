@@ -1,6 +1,7 @@
 """Builds tensor requests, and reads their responses."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
@@ -47,10 +48,14 @@ class Norm:
     scale_offset: float | None = None
 
     def __post_init__(self) -> None:
+        # A norm keys caches, so it must not hold a tensor, whose value can change.
+        for name, value in vars(self).items():
+            if value is not None and name != "axes" and hasattr(value, "item"):
+                object.__setattr__(self, name, value.item())
         if isinstance(self.axes, int | np.integer):
             object.__setattr__(self, "axes", (int(self.axes),))
         elif self.axes is not None:
-            object.__setattr__(self, "axes", tuple(self.axes))
+            object.__setattr__(self, "axes", tuple(map(operator.index, self.axes)))
 
 
 @dataclass(frozen=True)
@@ -242,6 +247,10 @@ class Call:
     def copy_inputs(self) -> None:
         """For a call that is sent later, when the caller may have changed its arrays."""
         self.data = {name: bytes(data) for name, data in self.data.items()}
+
+    def drop_inputs(self) -> None:
+        """For a call that is kept only to read responses."""
+        self.data, self._inputs = {}, []
 
     def pieces(self) -> list[Data]:
         """Joined, these are the request as one message."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from ._calls import Call, Places, Result
+from ._calls import Call, Norm, Places, Result
 from ._connection import Connection, Tls
 from ._errors import from_grpc, make_error
 from ._exchange import exchange, retry
@@ -15,6 +15,7 @@ from ._operations import RemoteOperations
 from ._proto import message_class
 from ._shared import SharedMemory
 from ._stream import Stream
+from ._templates import Templates
 from ._tensors import (
     Array,
     Handle,
@@ -77,6 +78,7 @@ class Client(RemoteOperations[Array, Result]):
         BY_KEY[self._key] = self
         self._shared: dict[str, SharedMemory] = {}
         self._places = Places(self._locate, lambda handle: self._ask("Delete", handle=handle))
+        self._templates = Templates(self._places)
 
     def close(self) -> None:
         try:
@@ -98,6 +100,20 @@ class Client(RemoteOperations[Array, Result]):
     def __reduce__(self) -> tuple[Any, ...]:
         """The token is left out, so an unpickled client takes NORMD_TOKEN."""
         return functools.partial(Client, **self._settings), ()
+
+    def _call(
+        self, method: str, norm: Norm, arguments: dict[str, Any], pick: Callable[[Result], object]
+    ) -> Any:
+        # Any array might lie in shared memory, and then only its place is sent.
+        filled = None if self._shared else self._templates.fill(method, norm, arguments)
+        if filled is None:
+            return super()._call(method, norm, arguments, pick)
+        call, request = filled
+        encoded = retry(
+            self._connection.attempts(False, arguments.get("timeout"), arguments.get("request_id")),
+            lambda attempt: attempt.start("unary_unary", method, request),
+        )
+        return pick(call.finish(*parse(f"{method}Response", encoded)))
 
     def _run(self, call: Call, pick: Callable[[Result], object]) -> Any:
         return pick(exchange(self._connection, call))

@@ -26,14 +26,18 @@ def field_header(number: int, length: int) -> bytes:
     return bytes(header)
 
 
+def data_header(message: Any, name: str, length: int) -> bytes:
+    """What precedes `length` bytes of data for the message's tensor of that name."""
+    inner = field_header(_TENSOR_DATA, length)
+    return field_header(field_numbers(message.DESCRIPTOR.name)[name], len(inner) + length) + inner
+
+
 def with_data(message: Any, data: Mapping[str, Data]) -> list[Data]:
     """The pieces of `message`, with `data` in the tensors of those names."""
-    numbers = field_numbers(message.DESCRIPTOR.name)
     pieces: list[Data] = [message.SerializeToString()]
     # A field that comes again is merged into its first occurrence.
     for name, payload in data.items():
-        inner = field_header(_TENSOR_DATA, len(payload))
-        pieces += (field_header(numbers[name], len(inner) + len(payload)), inner, payload)
+        pieces += (data_header(message, name, len(payload)), payload)
     return pieces
 
 
