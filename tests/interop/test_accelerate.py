@@ -287,6 +287,27 @@ def test_an_accelerated_model_compiles_whole(name):
     assert error(compiled(x), theirs(x)) < 1e-5
 
 
+def test_numbers_held_in_tensors_are_read_at_each_call():
+    theirs = nn.Sequential(
+        nn.BatchNorm1d(4, torch.tensor(0.1), torch.tensor(0.1)),
+        nn.LeakyReLU(torch.tensor(0.1)),
+        nn.GroupNorm(2, 4, torch.tensor(0.1)),
+        nn.LayerNorm(8, torch.tensor(0.1)),
+        nn.RMSNorm(8, torch.tensor(0.1)),
+    )
+    ours = copy.deepcopy(theirs)
+    normd.torch.accelerate(ours)
+    x, eps = torch.randn(3, 4, 8), torch.tensor(0.1)
+    for _ in range(2):
+        assert_close(ours(x), theirs(x))
+        assert_close(ours.state_dict(), theirs.state_dict())
+        expected = nn.functional.group_norm(x, 2, eps=eps)
+        assert_close(normd.torch.functional.group_norm(x, 2, eps=eps), expected)
+        held = [one for layer in (*ours, *theirs) for one in vars(layer).values()]
+        for number in filter(torch.is_tensor, [eps, *held]):
+            number.add_(0.5)
+
+
 def test_pretrained_resnet_keeps_its_predictions():
     theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     blobs = [

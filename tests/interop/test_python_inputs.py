@@ -6,6 +6,7 @@ import signal
 import normd
 import numpy as np
 import pytest
+import torch
 from conftest import free_port, start_server
 
 ROW = [-1.224745, 0, 1.224745]
@@ -36,6 +37,14 @@ def test_integers_and_other_arrays_are_taken(client, x, dtype):
     y = client.layer_norm(x, 3, [1, 1, 1], eps=0)
     assert y.dtype == dtype
     np.testing.assert_allclose(y, ROW, atol=1e-5)
+
+
+@pytest.mark.parametrize("scalar", [np.array, torch.tensor])
+def test_a_number_in_an_array_is_read_at_each_call(client, scalar):
+    x, eps = np.array([-1, 1], np.float32), scalar(0.0)
+    np.testing.assert_allclose(client.layer_norm(x, 2, eps=eps), [-1, 1])
+    eps += 3
+    np.testing.assert_allclose(client.layer_norm(x, 2, eps=eps), [-0.5, 0.5])
 
 
 def test_one_axis_needs_no_list(client):

@@ -27,7 +27,7 @@ def _relu(input: Any, inplace: bool = False) -> tuple[Any, Activation, bool]:
 def _leaky_relu(
     input: Any, negative_slope: float = 0.01, inplace: bool = False
 ) -> tuple[Any, Activation, bool]:
-    return input, ("leaky_relu", negative_slope), inplace
+    return input, ("leaky_relu", float(negative_slope)), inplace
 
 
 def _silu(input: Any, inplace: bool = False) -> tuple[Any, Activation, bool]:
@@ -50,7 +50,7 @@ _ACTIVATIONS: dict[Any, Callable[..., tuple[Any, Activation, bool]]] = {
 # The modules that do nothing but call one of those, with what each asks for.
 _ACTIVATION_MODULES: dict[type, Callable[[Any], Activation]] = {
     nn.ReLU: lambda _: ("relu", 0.01),
-    nn.LeakyReLU: lambda module: ("leaky_relu", module.negative_slope),
+    nn.LeakyReLU: lambda module: ("leaky_relu", float(module.negative_slope)),
     nn.SiLU: lambda _: ("silu", 0.01),
     nn.GELU: lambda module: _gelu(None, module.approximate)[1],
 }

@@ -207,9 +207,9 @@ class BatchLayer(_TrackingLayer):
             momentum = 1 / (int(self.num_batches_tracked) + 1) if self._counts() else 0.0
         return {
             "kind": "batch",
-            "epsilon": self.eps,
+            "epsilon": float(self.eps),
             "frozen": self._frozen(),
-            "momentum": momentum,
+            "momentum": float(momentum),
         }
 
     def _normalize(self: Any, *arguments: Any, tracks: bool = True, **options: Any) -> torch.Tensor:
@@ -264,9 +264,9 @@ class InstanceLayer(_TrackingLayer):
         momentum = self.momentum or 0.0
         return {
             "kind": "instance",
-            "epsilon": self.eps,
+            "epsilon": float(self.eps),
             "frozen": self._frozen(),
-            "momentum": momentum,
+            "momentum": float(momentum),
         }
 
     def _settings_of_one_launch(self: Any, x: torch.Tensor) -> Settings | None:
@@ -290,7 +290,7 @@ class InstanceLayer(_TrackingLayer):
 
 class GroupLayer(Layer):
     def _fields(self: Any, x: torch.Tensor) -> dict[str, Any]:
-        return {"kind": "group", "epsilon": self.eps, "groups": self.num_groups}
+        return {"kind": "group", "epsilon": float(self.eps), "groups": self.num_groups}
 
 
 class LayerNormLayer(Layer):
@@ -302,7 +302,11 @@ class LayerNormLayer(Layer):
         return bool(shape) and x.shape[-len(shape) :] == shape
 
     def _fields(self: Any, x: torch.Tensor) -> dict[str, Any]:
-        return {"kind": "layer", "epsilon": self.eps, "last_axes": len(self.normalized_shape)}
+        return {
+            "kind": "layer",
+            "epsilon": float(self.eps),
+            "last_axes": len(self.normalized_shape),
+        }
 
 
 class RmsLayer(LayerNormLayer):

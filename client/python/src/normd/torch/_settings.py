@@ -23,7 +23,7 @@ NO_ACTIVATION: Activation = ("none", 0.01)
 
 def rms_epsilon(eps: float | None, dtype: torch.dtype) -> float:
     """PyTorch's default is the spacing of the type that it computes in."""
-    return (2.0**-52 if dtype == torch.float64 else 2.0**-23) if eps is None else eps
+    return (2.0**-52 if dtype == torch.float64 else 2.0**-23) if eps is None else float(eps)
 
 
 Lengths = torch.Tensor | Sequence[int] | None

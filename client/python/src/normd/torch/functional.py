@@ -93,7 +93,7 @@ def _fused(
         kind,
         dtype=dtype or x.dtype,
         activation=activation or "none",
-        alpha=alpha,
+        alpha=float(alpha),
         scale_offset=float(scale_offset),
         sums=return_sum,
         **fields,
@@ -115,7 +115,7 @@ def batch_norm(
     eps: float = 1e-5,
     **fusion: "Unpack[Fusion]",
 ) -> Any:
-    fields = {"epsilon": eps, "frozen": not training, "momentum": momentum}
+    fields = {"epsilon": float(eps), "frozen": not training, "momentum": float(momentum)}
     return _fused("batch", fields, input, weight, bias, (running_mean, running_var), **fusion)
 
 
@@ -130,7 +130,7 @@ def instance_norm(
     eps: float = 1e-5,
     **fusion: "Unpack[Fusion]",
 ) -> Any:
-    fields = {"epsilon": eps, "frozen": not use_input_stats, "momentum": momentum}
+    fields = {"epsilon": float(eps), "frozen": not use_input_stats, "momentum": float(momentum)}
     return _fused("instance", fields, input, weight, bias, (running_mean, running_var), **fusion)
 
 
@@ -142,7 +142,9 @@ def group_norm(
     eps: float = 1e-5,
     **fusion: "Unpack[Fusion]",
 ) -> Any:
-    return _fused("group", {"epsilon": eps, "groups": num_groups}, input, weight, bias, **fusion)
+    return _fused(
+        "group", {"epsilon": float(eps), "groups": num_groups}, input, weight, bias, **fusion
+    )
 
 
 def layer_norm(
@@ -154,7 +156,7 @@ def layer_norm(
     **fusion: "Unpack[Fusion]",
 ) -> Any:
     """Here weight and bias may have any shape that broadcasts to the input's."""
-    fields = {"epsilon": eps, "last_axes": len(last_axes(input.shape, normalized_shape))}
+    fields = {"epsilon": float(eps), "last_axes": len(last_axes(input.shape, normalized_shape))}
     return _fused("layer", fields, input, weight, bias, **fusion)
 
 
