@@ -11,7 +11,7 @@ FROM ${BUILD_IMAGE} AS build
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates
 COPY --from=micromamba /bin/micromamba /usr/bin/micromamba
 COPY deploy/conda-packages.txt /
-ARG CUDA_VERSION=13.0
+ARG CUDA_VERSION=12.8
 RUN micromamba create -q -y -p /opt/tools -c conda-forge -f /conda-packages.txt \
     "cuda-version=${CUDA_VERSION}" "cuda-nvcc=${CUDA_VERSION}"
 ARG NORMD_CUDA=ON
