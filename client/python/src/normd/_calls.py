@@ -28,6 +28,8 @@ from ._tensors import (
 )
 from ._wire import Data, with_data
 
+ActivationName = Literal["relu", "leaky_relu", "silu", "gelu", "gelu_tanh"]
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -41,7 +43,7 @@ class Norm:
     mode: Literal["training", "inference"] | None = None
     momentum: float | None = None
     biased_running_variance: bool | None = None
-    activation: Literal["relu", "leaky_relu", "silu", "gelu", "gelu_tanh"] | None = None
+    activation: ActivationName | None = None
     activation_alpha: float | None = None
     output_dtype: Literal["float32", "float16", "bfloat16", "float64", "int8"] | None = None
     output_quant_scale: float | None = None

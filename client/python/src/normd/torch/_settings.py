@@ -14,8 +14,6 @@ DTYPE_NAMES = {
     torch.float64: "float64",
 }
 
-ACTIVATIONS = ("relu", "leaky_relu", "silu", "gelu", "gelu_tanh")
-
 #: A name, and leaky ReLU's slope.
 Activation = tuple[str, float]
 NO_ACTIVATION: Activation = ("none", 0.01)

@@ -9,21 +9,24 @@ Fusion. Autocast has no effect on these functions.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict, get_args
 
 import torch
 
+from .._calls import ActivationName
 from .._client import Client
 from .._local import Local
 from .._operations import last_axes
 from ._function import normalize, route
 from ._passes import OptionalTensor
-from ._settings import ACTIVATIONS, Lengths, Settings, as_lengths, rms_epsilon
+from ._settings import Lengths, Settings, as_lengths, rms_epsilon
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+
+_ACTIVATIONS = get_args(ActivationName)
 
 
 class Fusion(TypedDict, total=False):
@@ -37,7 +40,7 @@ class Fusion(TypedDict, total=False):
     scale_offset: float
     #: A tensor of the input's shape.
     residual: OptionalTensor
-    activation: Literal["relu", "leaky_relu", "silu", "gelu", "gelu_tanh"] | None
+    activation: ActivationName | None
     #: Leaky ReLU's slope below 0. The default is 0.01.
     alpha: float
     #: The output's type. The default is the input's.
@@ -65,8 +68,8 @@ def _fused(
     dtype: torch.dtype | None = None,
     client: Client | Local | None = None,
 ) -> Any:
-    if activation is not None and activation not in ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
+    if activation is not None and activation not in _ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}; expected one of {', '.join(_ACTIVATIONS)}")
     if residual is not None and residual.shape != x.shape:
         raise ValueError(f"residual has shape {residual.shape}; expected the input's, {x.shape}")
     if addend is not None and (
