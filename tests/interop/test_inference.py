@@ -76,7 +76,7 @@ def test_both_passes_match_pytorch(client, epsilon):
         ("resnet", "x", {}, "no model"),
         ("layer_norm", "input", {}, 'no input "input"'),
         ("layer_norm", "x", {"eps": 1}, 'no parameter "eps"'),
-        ("layer_norm", "x", {"activation": "gelu"}, "Activation"),
+        ("layer_norm", "x", {"activation": "mish"}, "Activation"),
         ("layer_norm", "x", {"axes": "1,x"}, "parameter axes"),
         ("group_norm", "x", {"groups": 3}, "groups is 3"),
     ],
