@@ -10,7 +10,7 @@ import grpc
 from ._calls import Call, Norm, Places, Result
 from ._connection import Connection, Tls
 from ._errors import from_grpc, make_error
-from ._exchange import exchange, retry
+from ._exchange import exchange, retry, send_message
 from ._operations import RemoteOperations
 from ._proto import message_class
 from ._shared import SharedMemory
@@ -108,12 +108,10 @@ class Client(RemoteOperations[Array, Result]):
         filled = None if self._shared else self._templates.fill(method, norm, arguments)
         if filled is None:
             return super()._call(method, norm, arguments, pick)
-        call, request = filled
-        encoded = retry(
-            self._connection.attempts(False, arguments.get("timeout"), arguments.get("request_id")),
-            lambda attempt: attempt.start("unary_unary", method, request),
+        attempts = self._connection.attempts(
+            stateful=False, timeout=arguments.get("timeout"), request_id=arguments.get("request_id")
         )
-        return pick(call.finish(*parse(f"{method}Response", encoded)))
+        return pick(retry(attempts, lambda attempt: send_message(attempt, *filled)))
 
     def _run(self, call: Call, pick: Callable[[Result], object]) -> Any:
         return pick(exchange(self._connection, call))

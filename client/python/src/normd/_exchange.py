@@ -66,13 +66,17 @@ def _one_message(call: Call) -> bytes:
     return b"".join(pieces)
 
 
+def send_message(attempt: Attempt, call: Call, request: bytes) -> Result:
+    encoded = attempt.start("unary_unary", call.method, request)
+    return call.finish(*parse(f"{call.method}Response", encoded))
+
+
 def exchange(connection: Connection, call: Call) -> Result:
     def send(attempt: Attempt) -> Result:
         if _is_large(connection, call):
             with _unless_the_server_lacks_it():
                 return Transfer(call, attempt, connection.connections).run()
-        encoded = attempt.start("unary_unary", call.method, _one_message(call))
-        return call.finish(*parse(f"{call.method}Response", encoded))
+        return send_message(attempt, call, _one_message(call))
 
     return retry(connection.attempts(call.stateful, call.timeout, call.request_id), send)
 

@@ -68,7 +68,7 @@ class Templates:
             one.dtype not in DTYPES or one.nbytes > _MOST_TENSOR_BYTES for one in arrays.values()
         ):
             return None
-        call = Call(method, norm, {**arguments, "out": None}, self._places)
+        call = Call(method, norm, arguments, self._places)
         # Some arrays, such as lengths, travel as fields and not as tensors.
         if list(call.data) != list(arrays):
             return None
