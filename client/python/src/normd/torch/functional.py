@@ -51,6 +51,7 @@ class Fusion(TypedDict, total=False):
 
 def _fused(
     kind: str,
+    eps: float,
     fields: dict[str, Any],
     x: torch.Tensor,
     weight: OptionalTensor,
@@ -94,6 +95,7 @@ def _fused(
     settings = Settings(
         "local" if client is None else client._key,
         kind,
+        float(eps),
         dtype=dtype or x.dtype,
         activation=activation or "none",
         alpha=float(alpha),
@@ -118,8 +120,8 @@ def batch_norm(
     eps: float = 1e-5,
     **fusion: "Unpack[Fusion]",
 ) -> Any:
-    fields = {"epsilon": float(eps), "frozen": not training, "momentum": float(momentum)}
-    return _fused("batch", fields, input, weight, bias, (running_mean, running_var), **fusion)
+    fields = {"frozen": not training, "momentum": float(momentum)}
+    return _fused("batch", eps, fields, input, weight, bias, (running_mean, running_var), **fusion)
 
 
 def instance_norm(
@@ -133,8 +135,10 @@ def instance_norm(
     eps: float = 1e-5,
     **fusion: "Unpack[Fusion]",
 ) -> Any:
-    fields = {"epsilon": float(eps), "frozen": not use_input_stats, "momentum": float(momentum)}
-    return _fused("instance", fields, input, weight, bias, (running_mean, running_var), **fusion)
+    fields = {"frozen": not use_input_stats, "momentum": float(momentum)}
+    return _fused(
+        "instance", eps, fields, input, weight, bias, (running_mean, running_var), **fusion
+    )
 
 
 def group_norm(
@@ -145,9 +149,7 @@ def group_norm(
     eps: float = 1e-5,
     **fusion: "Unpack[Fusion]",
 ) -> Any:
-    return _fused(
-        "group", {"epsilon": float(eps), "groups": num_groups}, input, weight, bias, **fusion
-    )
+    return _fused("group", eps, {"groups": num_groups}, input, weight, bias, **fusion)
 
 
 def layer_norm(
@@ -159,8 +161,8 @@ def layer_norm(
     **fusion: "Unpack[Fusion]",
 ) -> Any:
     """Here weight and bias may have any shape that broadcasts to the input's."""
-    fields = {"epsilon": float(eps), "last_axes": len(last_axes(input.shape, normalized_shape))}
-    return _fused("layer", fields, input, weight, bias, **fusion)
+    fields = {"last_axes": len(last_axes(input.shape, normalized_shape))}
+    return _fused("layer", eps, fields, input, weight, bias, **fusion)
 
 
 def rms_norm(
@@ -171,6 +173,5 @@ def rms_norm(
     **fusion: "Unpack[Fusion]",
 ) -> Any:
     """Here weight may have any shape that broadcasts to the input's."""
-    axes = len(last_axes(input.shape, normalized_shape))
-    fields = {"epsilon": rms_epsilon(eps, input.dtype), "last_axes": axes}
-    return _fused("rms", fields, input, weight, None, **fusion)
+    fields = {"last_axes": len(last_axes(input.shape, normalized_shape))}
+    return _fused("rms", rms_epsilon(eps, input.dtype), fields, input, weight, None, **fusion)
