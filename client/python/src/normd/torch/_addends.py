@@ -30,8 +30,9 @@ def _is_plain(value: Any) -> bool:
 class Sum(Lazy):
     """It stands for x + addend, which has the type and shape of x, or for x alone."""
 
-    def __init__(self, x: torch.Tensor, addend: torch.Tensor | None) -> None:
-        self.x, self.addend = x, addend
+    def __init__(self, x: torch.Tensor, addend: torch.Tensor | None, whole: bool = False) -> None:
+        """A `whole` addend has the shape of x. Any other has one value for each channel."""
+        self.x, self.addend, self._whole = x, addend, whole
 
     @property
     def ndim(self) -> int:
@@ -43,30 +44,31 @@ class Sum(Lazy):
 
     def suits(self, settings: Settings) -> bool:
         """Whether this norm takes the addend at less cost than an addition of its own."""
-        x, addend = self.x, self.addend
-        if addend is None or self._value is not None:
+        if self.addend is None or self._value is not None:
             return False
-        if addend.shape == x.shape:
-            return settings.last_axes == 1 and x.stride(-1) == addend.stride(-1) == 1
+        if self._whole:
+            return settings.last_axes == 1
         return settings.kind in ("group", "instance") or (
-            settings.kind == "batch" and addend.shape[0] == 1
+            settings.kind == "batch" and self.addend.shape[0] == 1
         )
 
     def __add__(self, other: Any) -> Any:
         other, x = resolved(other), self.x
         if self._value is None and _is_plain(other) and other.device == x.device:
-            shape = other.shape
-            if shape == x.shape and self.addend is None:
-                # The sum has the wider type, as under autocast a skip does.
-                if other.dtype == x.dtype or other.itemsize < x.itemsize:
-                    return Sum(x, other)
-                if other.itemsize > x.itemsize:
-                    return Sum(other, x)
-            elif other.dtype == x.dtype and shape == x.shape[:2] + (1,) * (x.dim() - 2):
-                if self.addend is None:
-                    return Sum(x, other)
-                if self.addend.shape != x.shape:
-                    return Sum(x, other + self.addend)
+            shape, own_shape = other.shape, x.shape
+            if shape == own_shape:
+                if self.addend is None and other.stride()[-1:] == x.stride()[-1:] == (1,):
+                    # The sum has the wider type, as under autocast a skip does.
+                    if other.dtype == x.dtype or other.itemsize < x.itemsize:
+                        return Sum(x, other, whole=True)
+                    if other.itemsize > x.itemsize:
+                        return Sum(other, x, whole=True)
+            elif (
+                not self._whole
+                and other.dtype == x.dtype
+                and shape == own_shape[:2] + (1,) * (len(own_shape) - 2)
+            ):
+                return Sum(x, other if self.addend is None else other + self.addend)
         return self.resolve() + other
 
     __radd__ = __add__
@@ -97,4 +99,5 @@ def convolve(module: Any, x: Any) -> Any:
     ):
         return module(x)
     y = module._conv_forward(x, weight, None)
-    return Sum(y, bias.to(y.dtype).view(1, -1, *(1,) * (y.dim() - 2)))
+    addend = bias if bias.dtype == y.dtype else bias.to(y.dtype)
+    return Sum(y, addend.view(1, -1, *(1,) * (y.dim() - 2)))

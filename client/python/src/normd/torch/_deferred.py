@@ -152,14 +152,16 @@ class Deferred(Lazy):
 
 def is_unobserved(module: nn.Module) -> bool:
     """Whether calling the module would do nothing but run its class's forward."""
+    # A module's attributes are much slower to read than its dictionary.
+    fields = module.__dict__
     return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module._compiled_call_impl
-        or "forward" in module.__dict__
-        or module.__dict__.get("gradient_checkpointing")
+        fields["_forward_hooks"]
+        or fields["_forward_pre_hooks"]
+        or fields["_backward_hooks"]
+        or fields["_backward_pre_hooks"]
+        or fields.get("_compiled_call_impl")
+        or "forward" in fields
+        or fields.get("gradient_checkpointing")
         or type(module).__call__ is not nn.Module.__call__
     )
 
@@ -216,14 +218,14 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or kwargs:
         return module(*map(resolved, args), **{name: resolved(one) for name, one in kwargs.items()})
     (value,) = args
-    if isinstance(module, Layer):
+    kind = type(module)
+    if issubclass(kind, Layer):
         return defer(module, value) if is_unobserved(module) else module(resolved(value))
-    if isinstance(module, Block) and is_unobserved(module):
+    if issubclass(kind, Block) and is_unobserved(module):
         return module._run(value)
-    if type(value) is not Deferred:
-        return module(resolved(value))
-    if is_unobserved(module):
-        kind = type(module)
+    if type(value) is torch.Tensor:
+        return value if _does_nothing(module) and is_unobserved(module) else module(value)
+    if type(value) is Deferred and is_unobserved(module):
         if kind in _ACTIVATION_MODULES and value._value is None:
             in_place = bool(module.__dict__.get("inplace"))
             return value._activate(_ACTIVATION_MODULES[kind](module), in_place)
@@ -231,7 +233,7 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return value
         if kind.__name__ in _ACTIVATION_NAMES:
             return module.forward(value)
-    return module(value.resolve())
+    return module(resolved(value))
 
 
 def call_before_norm(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,6 @@ part through _deferred.py.
 
 import functools
 import itertools
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -69,64 +68,52 @@ _BEFORE_NORMS = {
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
-@functools.cache
 def _before_norms(kind: type) -> list[str]:
     return _BEFORE_NORMS.get((library_of(kind), kind.__name__), [])
 
 
-class _Part:
-    """One of a block's modules, as the block's forward sees it."""
+class _Part(functools.partial[Any]):
+    """One of a block's modules, as the block's forward sees it.
 
-    __slots__ = ("_call", "_module")
+    It is made and called for each use of a part, which a partial does without running any Python.
+    """
 
-    def __init__(self, module: nn.Module, before_norm: bool) -> None:
-        self._module, self._call = module, call_before_norm if before_norm else call_module
+    __slots__ = ()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._module, *args, **kwargs)
+    def __getattribute__(self, name: str) -> Any:
+        """This passes `__class__` on too, which keeps isinstance true to the module."""
+        return getattr(_arguments_of(self)[0], name)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """This keeps isinstance true to the module."""
-        return type(self._module)
+_arguments_of = vars(functools.partial)["args"].__get__
 
 
 class _StandIn:
-    __slots__ = ("_block",)
+    """This goes before a block's own class. An instance shares its attributes with the block."""
 
-    def __init__(self, block: Any) -> None:
-        object.__setattr__(self, "_block", block)
+    _before_norms: list[str]
 
-    def __getattribute__(self, name: str) -> Any:
-        """Python would look in vain before each call of a __getattr__, which takes a while."""
-        block = _block_of(self)
-        module = block._modules.get(name)
-        if module is not None and not isinstance(module, _CONTAINERS):
-            return _Part(module, name in _before_norms(block._original_class))
-        # The class's own helpers call parts too.
-        helper = block._original_class.__dict__.get(name)
-        if type(helper) is types.FunctionType and name != "forward":
-            return types.MethodType(helper, self)
-        return getattr(block, name)
-
-    @property
-    def forward(self) -> Any:
-        """transformers looks for this on the class of `self`."""
-        return _block_of(self).forward
+    def __getattr__(self: Any, name: str) -> Any:
+        module = self._modules.get(name)
+        if module is None or issubclass(type(module), _CONTAINERS):
+            return super().__getattr__(name)  # type: ignore[misc]
+        return _Part(call_before_norm if name in self._before_norms else call_module, module)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(_block_of(self), name, resolved(value))
+        super().__setattr__(name, resolved(value))
 
 
-_block_of = vars(_StandIn)["_block"].__get__
+@functools.cache
+def _stand_in_class(kind: type) -> type:
+    return type(kind.__name__, (_StandIn, kind), {"_before_norms": _before_norms(kind)})
 
 
 class LibraryBlock(Block):
     def _run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._original_class.forward(_StandIn(self), *map(resolved, args), **kwargs)
+        kind = self._original_class
+        stand_in: Any = object.__new__(_stand_in_class(kind))
+        object.__setattr__(stand_in, "__dict__", self.__dict__)
+        return kind.forward(stand_in, *map(resolved, args), **kwargs)
 
 
 def _starts_with_norm(module: nn.Module | None) -> bool:

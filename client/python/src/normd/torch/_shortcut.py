@@ -122,7 +122,9 @@ class Shortcut:
         records = torch.is_grad_enabled() and (
             x.requires_grad or any(one is not None and one.requires_grad for one in tensors[1:5])
         )
-        key = _key([activation, promotes, records], (residual, addend))
+        key: _Key | None = (activation, promotes, records)
+        if residual is not None or addend is not None:
+            key = _key([key], (residual, addend))
         passes = self._passes.get(key)
         if passes is None:
             passes = self._passes[key] = self._plan(tensors, activation, promotes, records)
