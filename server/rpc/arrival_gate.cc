@@ -1,6 +1,7 @@
 #include "server/rpc/arrival_gate.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "server/base/budget.h"
@@ -9,6 +10,7 @@ namespace normd::rpc {
 
 ArrivalGate::ArrivalGate(const Options& options, double identity_share, Clock clock)
     : options_(options),
+      has_shares_(identity_share < 1),
       slots_per_identity_(static_cast<int>(ShareOf(options.slots, identity_share))),
       waiting_per_identity_(ShareOf(options.max_waiting, identity_share)),
       clock_(std::move(clock)) {}
@@ -18,7 +20,8 @@ std::optional<ArrivalGate::Line::iterator> ArrivalGate::Next() {
     return std::pair(one->holding, one->last_admission);
   });
   for (Identity* identity : in_line_) {
-    if (identity->holding - identity->slow >= slots_per_identity_) continue;
+    const auto in_use = identity->holding - identity->slow + std::ssize(identity->unanswered);
+    if (in_use >= slots_per_identity_) continue;
     std::optional<Line::iterator> next;
     int fewest = options_.slots_per_caller;
     for (auto entry = identity->waiting.begin(); entry != identity->waiting.end() && fewest > 0;
@@ -90,6 +93,8 @@ void ArrivalGate::Enter(const std::shared_ptr<Reader>& reader, const Caller& cal
   {
     const MutexLock lock(mutex_);
     Identity& identity = identities_[caller.identity];
+    const Identity* before = std::exchange(last_to_enter_, &identity);
+    if (before != nullptr && before != &identity) compete_until_ = clock_() + kCompeteFor;
     auto* connection = &*identity.connections.try_emplace(caller.connection).first;
     ++connection->second.waiting;
     ++waiting_;
@@ -136,12 +141,35 @@ bool ArrivalGate::Withdraw(const Reader* reader, const Caller& caller) {
   return entry != line.end() && Remove(line, entry);
 }
 
+std::optional<uint64_t> ArrivalGate::AwaitAnswer(const Caller& caller) {
+  if (!has_shares_) return std::nullopt;
+  const MutexLock lock(mutex_);
+  const Time now = clock_();
+  if (now >= compete_until_) return std::nullopt;
+  identities_[caller.identity].unanswered.emplace(++answers_, now);
+  return answers_;
+}
+
+void ArrivalGate::Answered(const Caller& caller, uint64_t number) {
+  std::vector<std::shared_ptr<Reader>> admitted;
+  {
+    const MutexLock lock(mutex_);
+    identities_[caller.identity].unanswered.erase(number);
+    admitted = Admit();
+  }
+  for (const auto& next : admitted) next->OnSlot();
+}
+
 void ArrivalGate::Tick() {
   std::vector<std::pair<std::shared_ptr<Reader>, absl::Status>> refused;
   std::vector<std::shared_ptr<Reader>> admitted;
   {
     const MutexLock lock(mutex_);
     const Time now = clock_();
+    for (Identity* identity : in_line_) {
+      std::erase_if(identity->unanswered,
+                    [&](const auto& one) { return now - one.second >= kCountAnswerFor; });
+    }
     const bool wanted = Next().has_value();
     for (auto next = holding_.begin(); next != holding_.end();) {
       const auto entry = next++;

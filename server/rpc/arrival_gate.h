@@ -23,6 +23,10 @@ namespace normd::rpc {
 // So that stalled callers cannot hold every slot, a slow message moves to a second
 // set of as many. If that is full too, it must soon give way to those who wait.
 // An identity that holds no slot does not wait even for that: it takes one of a few spare slots.
+//
+// The network threads take the steps of all calls in the order of arrival, so one identity's many
+// calls delay every step of another's. While identities with a share compete, a call that has been
+// read therefore counts against its identity's slots until it is answered.
 class ArrivalGate {
  public:
   struct Options {
@@ -36,6 +40,10 @@ class ArrivalGate {
 
   static constexpr auto kSlowAfter = std::chrono::seconds(1);
   static constexpr auto kEvictAfter = std::chrono::seconds(5);
+  // Identities compete for this long after one of them has entered behind another.
+  static constexpr auto kCompeteFor = std::chrono::milliseconds(100);
+  // A call that takes longer waits for something other than the network threads.
+  static constexpr auto kCountAnswerFor = std::chrono::milliseconds(100);
 
   // Both are called with no lock held.
   class Reader {
@@ -55,6 +63,9 @@ class ArrivalGate {
   void Leave(const Reader* reader);
   // Returns whether the reader was still waiting; if so, it never gets a slot.
   bool Withdraw(const Reader* reader, const Caller& caller);
+  // Says that a call now waits for its answer. If this returns a number, pass that to Answered.
+  std::optional<uint64_t> AwaitAnswer(const Caller& caller);
+  void Answered(const Caller& caller, uint64_t number);
   void Tick();
 
   const Options& options() const { return options_; }
@@ -82,6 +93,7 @@ class ArrivalGate {
     uint64_t last_admission = 0;
     std::unordered_map<uint64_t, Counts> connections;
     Line waiting;
+    std::map<uint64_t, Time> unanswered;
   };
 
   // The entry that should get the next slot, or nothing if each is over a limit of its own.
@@ -94,6 +106,7 @@ class ArrivalGate {
   std::shared_ptr<Reader> Shed(Identity& identity) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
+  const bool has_shares_;
   const int slots_per_identity_;
   const size_t waiting_per_identity_;
   const Clock clock_;
@@ -103,6 +116,9 @@ class ArrivalGate {
   std::vector<Identity*> in_line_ ABSL_GUARDED_BY(mutex_);
   Line holding_ ABSL_GUARDED_BY(mutex_);
   uint64_t admissions_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t answers_ ABSL_GUARDED_BY(mutex_) = 0;
+  const Identity* last_to_enter_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  Time compete_until_ ABSL_GUARDED_BY(mutex_);
   int waiting_ ABSL_GUARDED_BY(mutex_) = 0;
   int slow_ ABSL_GUARDED_BY(mutex_) = 0;
 };

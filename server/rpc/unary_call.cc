@@ -17,12 +17,16 @@ void UnaryCall::Answer(const absl::Status& status, const google::protobuf::Messa
 }
 
 void UnaryCall::Run(absl::FunctionRef<absl::Status(Decoded&)> decode) {
+  const auto decode_and_await = [&](Decoded& decoded) {
+    NORMD_RETURN_IF_ERROR(decode(decoded));
+    // A rank waits for others, which the gate must not hold back.
+    if (!decoded.request.sync) awaited_ = backend().gate.AwaitAnswer(caller());
+    return absl::OkStatus();
+  };
   const engine::Engine::Ticket ticket =
-      Submit(Self(this), method(), started(), deadline(), decode,
+      Submit(Self(this), method(), started(), deadline(), decode_and_await,
              [self = Self(this)](std::optional<Kind> kind, absl::StatusOr<Encoded> reply) {
-               self->kind_ = kind;
-               if (!reply.ok()) return self->End(reply.status());
-               self->EndWith(reply->message, std::move(reply->lease));
+               self->Reply(kind, std::move(reply));
              });
   {
     const MutexLock lock(ticket_mutex_);
@@ -30,6 +34,12 @@ void UnaryCall::Run(absl::FunctionRef<absl::Status(Decoded&)> decode) {
     if (!cancelled_) return;
   }
   backend().engine.Cancel(ticket);
+}
+
+void UnaryCall::Reply(std::optional<Kind> kind, absl::StatusOr<Encoded> reply) {
+  kind_ = kind;
+  reply.ok() ? EndWith(reply->message, std::move(reply->lease)) : End(reply.status());
+  if (awaited_) backend().gate.Answered(caller(), *awaited_);
 }
 
 // Whoever has the call still ends it: the gate, the read or the engine.

@@ -30,8 +30,10 @@ class UnaryCall : public GatedCall {
   void OnStart() override { ReadGated(); }
   void OnMessage(const absl::Status& status) override;
   void OnCancel() override;
+  void Reply(std::optional<Kind> kind, absl::StatusOr<Encoded> reply);
 
   const Handler& handler_;
+  std::optional<uint64_t> awaited_;  // From ArrivalGate::AwaitAnswer.
 
   Mutex ticket_mutex_;
   bool cancelled_ ABSL_GUARDED_BY(ticket_mutex_) = false;

@@ -84,5 +84,32 @@ TEST_F(ArrivalGateTest, AnIdentityStaysWithinItsShareOfSlotsAndOfTheLine) {
   EXPECT_EQ(After(0), "slot |slot |||busy |slot |slot |");
 }
 
+TEST_F(ArrivalGateTest, WhileIdentitiesCompeteACallUsesItsSlotUntilItIsAnswered) {
+  Open({.slots = 2}, "abcA", 0.5);
+  EXPECT_EQ(After(0), "slot |||slot |");
+  const auto read = [&](int index, char letter) {
+    const std::optional<uint64_t> awaited = gate_->AwaitAnswer(From(letter));
+    gate_->Leave(readers_[index].get());
+    return awaited;
+  };
+  const uint64_t first = read(0, 'a').value_or(0);
+  EXPECT_EQ(After(0.05), "||||");
+  gate_->Answered(From('a'), first);
+  EXPECT_EQ(After(0), "|slot |||");
+
+  // An answer that is long in coming holds up nobody, and the other identity has gone quiet.
+  EXPECT_TRUE(read(1, 'b'));
+  EXPECT_EQ(After(0.09), "||||");
+  EXPECT_EQ(After(0.02), "||slot ||");
+  EXPECT_FALSE(read(2, 'c'));
+}
+
+TEST_F(ArrivalGateTest, AnAnswerIsNotAwaitedWithoutAShareOrARival) {
+  Open({.slots = 2}, "aA");
+  EXPECT_FALSE(gate_->AwaitAnswer(From('a')));
+  Open({.slots = 2}, "ab", 0.5);
+  EXPECT_FALSE(gate_->AwaitAnswer(From('a')));
+}
+
 }  // namespace
 }  // namespace normd::test
