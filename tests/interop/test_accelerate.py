@@ -39,6 +39,12 @@ def calls(monkeypatch):
     return spy_on_forward(monkeypatch, lambda name, residual, _: (name, residual is not None))
 
 
+def addend_kind(_activation, _residual, addend):
+    if addend is None:
+        return None
+    return "skip" if addend.shape[-1] > 1 else "bias" if len(addend) == 1 else "embedding"
+
+
 def step(model, x):
     torch.manual_seed(1)
     x = x.clone().requires_grad_()
@@ -117,15 +123,11 @@ def test_each_norm_is_fused_with_what_follows_it(name, expected, calls):
 )
 @pytest.mark.parametrize("autocast", [False, True])
 def test_the_addition_before_a_norm_is_fused(name, expected, autocast, device, monkeypatch):
-    def describe(_activation, _residual, addend):
-        if addend is None:
-            return None
-        return "skip" if addend.shape[-1] > 1 else "bias" if len(addend) == 1 else "embedding"
-
     theirs, x = zoo.build(name, device)
     ours, _ = accelerated(theirs)
     monkeypatch.setattr(_addends, "adds_bias_apart", lambda *_: True)
-    seen = spy_on_forward(monkeypatch, describe)
+    monkeypatch.setattr(_addends, "_LEAST_GPU_BYTES", 0)
+    seen = spy_on_forward(monkeypatch, addend_kind)
     exact = step(theirs, x)
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         actual, wanted = step(ours, x), step(theirs, x)
@@ -133,6 +135,33 @@ def test_the_addition_before_a_norm_is_fused(name, expected, autocast, device, m
     assert actual[0].dtype == wanted[0].dtype
     for part in (0, 1):
         assert error(actual[part], exact[part]) < 1e-3 + 1.5 * error(wanted[part], exact[part])
+
+
+@pytest.mark.usefixtures("_gpu")
+@pytest.mark.parametrize(("name", "expected"), [("monai unet", "bias"), ("timm vit", "skip")])
+@torch.no_grad()
+def test_a_small_addition_on_the_gpu_is_fused_only_in_a_graph(name, expected, monkeypatch):
+    theirs, x = zoo.build(name, "cuda")
+    ours, _ = accelerated(theirs.eval())
+    seen = spy_on_forward(monkeypatch, addend_kind)
+    assert error(ours(x), theirs(x)) < 2e-3
+    assert set(seen) == {None}
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = ours(x)
+    assert set(seen) == {None, expected}
+    x.normal_()
+    graph.replay()
+    assert error(y, theirs(x)) < 2e-3
+
+
+@pytest.mark.usefixtures("_gpu")
+def test_a_bias_is_fused_by_the_size_of_the_convolutions_output(monkeypatch):
+    model, _ = accelerated(nn.Sequential(nn.Conv2d(1, 64, 1), nn.GroupNorm(8, 64)).cuda())
+    seen = spy_on_forward(monkeypatch, addend_kind)
+    for side in (128, 512):
+        model(torch.randn(1, 1, side, side, device="cuda"))
+    assert seen == [None, "bias"]
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)

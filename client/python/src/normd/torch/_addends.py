@@ -4,6 +4,7 @@ A part of a block that feeds a norm gives a Sum. A convolution leaves its bias i
 embedding or a transformer's skip is added to it, and the norm then takes both terms in one call.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -17,8 +18,20 @@ from ._settings import DTYPE_NAMES, Settings
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
+# A GPU adds tensors below this size in less time than Python takes to put the addition off.
+_LEAST_GPU_BYTES = 16 << 20
 
-def _is_plain(value: Any) -> bool:
+
+def fusion_pays(x: torch.Tensor, growth: float = 1) -> bool:
+    """For a sum of `growth` times the size of x. A graph's replay runs no Python."""
+    return (
+        not x.is_cuda
+        or x.nbytes * growth >= _LEAST_GPU_BYTES
+        or torch.cuda.is_current_stream_capturing()
+    )
+
+
+def is_plain_tensor(value: Any) -> bool:
     return (
         type(value) is torch.Tensor
         and value.dtype in DTYPE_NAMES
@@ -54,7 +67,7 @@ class Sum(Lazy):
 
     def __add__(self, other: Any) -> Any:
         other, x = resolved(other), self.x
-        if self._value is None and _is_plain(other) and other.device == x.device:
+        if self._value is None and is_plain_tensor(other) and other.device == x.device:
             shape, own_shape = other.shape, x.shape
             if shape == own_shape:
                 if self.addend is None and other.stride()[-1:] == x.stride()[-1:] == (1,):
@@ -78,7 +91,8 @@ def awaiting_addend(result: Any) -> Any:
     """Wraps a part's output, or the first of several."""
     if type(result) is tuple and result:
         return awaiting_addend(result[0]), *result[1:]
-    return Sum(result, None) if _is_plain(result) and is_plain_eager() else result
+    fuses = is_plain_tensor(result) and is_plain_eager() and fusion_pays(result)
+    return Sum(result, None) if fuses else result
 
 
 def adds_bias_apart(module: nn.Module, x: torch.Tensor) -> bool:
@@ -89,8 +103,10 @@ def adds_bias_apart(module: nn.Module, x: torch.Tensor) -> bool:
 def convolve(module: Any, x: Any) -> Any:
     """Runs a convolution that has no hook, and leaves its bias to the norm where that pays."""
     bias = tensor_of(module, "bias")
-    if bias is None or not (_is_plain(x) and adds_bias_apart(module, x) and is_plain_eager()):
+    if bias is None or not (is_plain_tensor(x) and adds_bias_apart(module, x) and is_plain_eager()):
         return awaiting_addend(module(x))
+    if not fusion_pays(x, module.out_channels / module.in_channels / math.prod(module.stride)):
+        return module(x)
     weight = tensor_of(module, "weight")
     if (
         type(weight) is not nn.Parameter

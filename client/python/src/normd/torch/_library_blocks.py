@@ -14,8 +14,9 @@ from torch import nn
 
 from . import _check
 from ._adapted import adapted_class, library_of
-from ._addends import CONVOLUTIONS
+from ._addends import CONVOLUTIONS, fusion_pays, is_plain_tensor
 from ._deferred import Block, call_before_norm, call_module
+from ._function import is_plain_eager
 from ._layer import Layer
 from ._lazy import resolved
 
@@ -108,12 +109,20 @@ def _stand_in_class(kind: type) -> type:
     return type(kind.__name__, (_StandIn, kind), {"_before_norms": _before_norms(kind)})
 
 
+@functools.cache
+def _fuses_only_skips(kind: type) -> bool:
+    return (library_of(kind), kind.__name__) not in _NAMES
+
+
 class LibraryBlock(Block):
     def _run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        kind = self._original_class
+        kind, args = self._original_class, tuple(map(resolved, args))
+        x: Any = args[0] if args and _fuses_only_skips(kind) else None
+        if is_plain_tensor(x) and is_plain_eager() and not fusion_pays(x):
+            return kind.forward(self, *args, **kwargs)
         stand_in: Any = object.__new__(_stand_in_class(kind))
         object.__setattr__(stand_in, "__dict__", self.__dict__)
-        return kind.forward(stand_in, *map(resolved, args), **kwargs)
+        return kind.forward(stand_in, *args, **kwargs)
 
 
 def _starts_with_norm(module: nn.Module | None) -> bool:
