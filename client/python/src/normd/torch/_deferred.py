@@ -213,7 +213,7 @@ def defer(layer: Layer, given: Any) -> Any:
     return value
 
 
-def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls one part of a block. Its first argument, and its result, may be deferred."""
     if len(args) != 1 or kwargs:
         return module(*map(resolved, args), **{name: resolved(one) for name, one in kwargs.items()})
