@@ -28,6 +28,9 @@ RUN ln -s /opt/normd/bin/* /usr/bin/ && ln -s /opt/normd/share/normd /usr/share/
 # GKE mounts the driver in the first of these folders.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# This gRPC would read sockets on its EventEngine's threads, which must be woken for each call, and
+# not on the thread that normd keeps awake.
+ENV GRPC_EXPERIMENTS=-event_engine_listener,-event_engine_for_all_other_endpoints,-event_engine_client,-event_engine_dns,-event_engine_dns_non_client_channel,-pollset_alternative
 USER 65532:65532
 EXPOSE 50051 9464
 # These are in the entry point, so that flags after the image's name add to them or replace them.

@@ -62,5 +62,7 @@ newest() {
     -R 'engine_test|service_test|programs_test'
   need_python tests/interop/peers.txt
   python -m pip install -q --force-reinstall --no-deps ./client/python
-  NORMD_BUILD_DIR=$build/newest python -m pytest -q -rs tests/interop/test_sharing.py
+  # The image has gRPC read its sockets in another way, so the tests of sharing run that way.
+  GRPC_EXPERIMENTS=$(sed -n 's/^ENV GRPC_EXPERIMENTS=//p' deploy/Dockerfile) \
+    NORMD_BUILD_DIR=$build/newest python -m pytest -q -rs tests/interop/test_sharing.py
 }
