@@ -114,15 +114,10 @@ Summary Summarize(const Array& array, int64_t listed) {
   return summary;
 }
 
-// These may be too large to list.
-bool IsFullSize(Operand output) {
-  return ShapeOf(output) == OperandShape::kLikeX || output == kDaddend;
-}
-
 void PrintJson(const Result& result, std::ostream& out) {
   nlohmann::ordered_json json;
   for (const auto& [operand, array] : result.outputs) {
-    const Summary summary = Summarize(array, IsFullSize(operand) ? 0 : array.spec.Elements());
+    const Summary summary = Summarize(array, IsElementwise(operand) ? 0 : array.spec.Elements());
     auto& entry = json[Name(operand)];
     entry = {{"dtype", Name(array.spec.dtype)},
              {"shape", std::vector<int64_t>(array.spec.shape.begin(), array.spec.shape.end())},
@@ -131,7 +126,7 @@ void PrintJson(const Result& result, std::ostream& out) {
              {"min", summary.least},
              {"max", summary.most},
              {"not_finite", summary.not_finite}};
-    if (!IsFullSize(operand)) entry["values"] = summary.first;
+    if (!IsElementwise(operand)) entry["values"] = summary.first;
     if (result.paths.contains(operand)) entry["path"] = result.paths.at(operand);
   }
   const v1::Timing& timing = result.timing;
@@ -150,7 +145,7 @@ void PrintText(const Result& result, std::ostream& out) {
     const Summary summary = Summarize(array, kListed);
     std::string text = absl::StrFormat("mean %.4g, deviation %.4g, from %.4g to %.4g", summary.mean,
                                        summary.deviation, summary.least, summary.most);
-    if (!IsFullSize(operand))
+    if (!IsElementwise(operand))
       text = absl::StrJoin(summary.first, " ") + (array.spec.Elements() > kListed ? " ..." : "");
     if (summary.not_finite > 0) absl::StrAppend(&text, "; ", summary.not_finite, " not finite");
     if (result.paths.contains(operand)) absl::StrAppend(&text, " -> ", result.paths.at(operand));

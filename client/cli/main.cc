@@ -127,9 +127,19 @@ void AddDescriptor(CLI::App& command, Descriptor& norm) {
             "The size of one step of an int8 y");
 }
 
+void AddPath(CLI::App& command, Options& options, Operand operand) {
+  const std::string name = absl::StrReplaceAll(Name(operand), {{"_", "-"}});
+  std::string flag = absl::StrCat(IsInput(operand) ? "--" : "--out-", name);
+  std::string help = absl::StrCat(IsInput(operand) ? "Read " : "Write ", Name(operand));
+  if (IsMainOutput(operand)) {
+    flag = "-o,--out";
+    help += ". A .safetensors file also takes every output that has no path of its own";
+  }
+  command.add_option(flag, options.paths[operand], help)->type_name("FILE");
+}
+
 // Returns the flags of which exactly one must be given.
-CLI::Option_group& AddTensors(CLI::App& command, Options& options,
-                              std::initializer_list<Operand> operands) {
+CLI::Option_group& AddInputs(CLI::App& command, Options& options, Pass pass) {
   CLI::Option_group& source = *command.add_option_group("input");
   source.add_option(
       "x,--x", options.paths[kX],
@@ -150,17 +160,19 @@ CLI::Option_group& AddTensors(CLI::App& command, Options& options,
                   "How much of each sample's first spatial axis is real, such as 300,275")
       ->delimiter(',')
       ->allow_extra_args(false);
-  for (const Operand operand : operands) {
-    const std::string name = absl::StrReplaceAll(Name(operand), {{"_", "-"}});
-    std::string flag = absl::StrCat(IsInput(operand) ? "--" : "--out-", name);
-    std::string help = absl::StrCat(IsInput(operand) ? "Read " : "Write ", Name(operand));
-    if (IsMainOutput(operand)) {
-      flag = "-o,--out";
-      help += ". A .safetensors file also takes every output that has no path of its own";
-    }
-    command.add_option(flag, options.paths[operand], help)->type_name("FILE");
+  for (const Operand input : InputOperands()) {
+    // These have flags of other forms.
+    if (input == kX || input == kLengths || ShapeOf(input) == OperandShape::kShard) continue;
+    if (Uses(pass, input)) AddPath(command, options, input);
   }
   return source;
+}
+
+void AddTensors(CLI::App& command, Options& options, Pass pass) {
+  AddInputs(command, options, pass);
+  for (const Operand output : OutputOperands()) {
+    if (Uses(pass, output)) AddPath(command, options, output);
+  }
 }
 
 void AddShards(CLI::App& command, const char* flag, std::vector<std::string>& paths) {
@@ -190,7 +202,7 @@ void AddSync(CLI::App& command, Options& options) {
 void AddBench(CLI::App& command, Options& options) {
   BenchOptions& bench = options.bench;
   load::Settings& settings = bench.settings;
-  AddTensors(command, options, {kAddend, kScale, kBias, kResidual, kRunningMean, kRunningVariance})
+  AddInputs(command, options, Pass::kForward)
       .add_option("--workload", bench.workload, "Or a JSON file that lists a mix of calls");
   command.get_option("--kind")->required(false)->each(
       [&options](const std::string&) { options.has_kind = true; });
@@ -247,30 +259,25 @@ int Main(int argc, char** argv) {
   absl::Status status;
 
   CLI::App& forward = AddCommand(app, options, "forward", "Normalize a tensor");
-  AddTensors(forward, options,
-             {kAddend, kScale, kBias, kResidual, kRunningMean, kRunningVariance, kY, kSum,
-              kSavedMeanOut, kSavedInvVarianceOut, kRunningMeanOut, kRunningVarianceOut});
+  AddTensors(forward, options, Pass::kForward);
   AddSync(forward, options);
   forward.callback([&] { status = RunCall(Pass::kForward, options); });
 
   CLI::App& backward =
       AddCommand(app, options, "backward", "Find the gradients of a normalization");
-  AddTensors(backward, options,
-             {kDy, kAddend, kDsum, kScale, kBias, kResidual, kSavedMean, kSavedInvVariance,
-              kRunningMean, kRunningVariance, kDx, kDscale, kDbias, kDresidual, kDaddend});
+  AddTensors(backward, options, Pass::kBackward);
   AddSync(backward, options);
   AddShards(backward, "--gradient-sums", options.gradient_sums);
   backward.callback([&] { status = RunCall(Pass::kBackward, options); });
 
   CLI::App& moments =
       AddCommand(app, options, "moments", "Find one rank's share of synchronized statistics");
-  AddTensors(moments, options, {kAddend, kShardOut});
+  AddTensors(moments, options, Pass::kMoments);
   moments.callback([&] { status = RunCall(Pass::kMoments, options); });
 
   CLI::App& sums =
       AddCommand(app, options, "gradient-sums", "Find one rank's share of synchronized gradients");
-  AddTensors(sums, options,
-             {kDy, kAddend, kScale, kBias, kResidual, kSavedMean, kSavedInvVariance, kShardOut});
+  AddTensors(sums, options, Pass::kGradientSums);
   AddShards(sums, "--moments", options.moments);
   sums.callback([&] { status = RunCall(Pass::kGradientSums, options); });
 

@@ -46,8 +46,7 @@ absl::Status LoadTensor(const Options& options, Operand operand, const std::stri
   if (array.spec.dtype == DType::kInt8 && (operand != kX || options.quant_scale == 0)) {
     array = Convert(array, DType::kFloat32);
   }
-  const bool like_x = ShapeOf(operand) == OperandShape::kLikeX || operand == kAddend;
-  if (options.dtype && like_x && array.spec.dtype != DType::kInt8)
+  if (options.dtype && IsElementwise(operand) && array.spec.dtype != DType::kInt8)
     array = Convert(array, *options.dtype);
   if (operand == kX) array.spec.quant_scale = options.quant_scale;
   wire::Describe(array.spec, tensor);

@@ -34,7 +34,11 @@ bool IsInput(Operand operand) { return InfoOf(operand).role != internal::Role::k
 
 bool IsRequired(Operand operand) { return InfoOf(operand).role == internal::Role::kRequiredInput; }
 
+bool Uses(Pass pass, Operand operand) { return InfoOf(operand).passes.has(pass); }
+
 OperandShape ShapeOf(Operand operand) { return InfoOf(operand).shape; }
+
+bool IsElementwise(Operand operand) { return internal::kElementwiseSet.has(operand); }
 
 const char* Name(Operand operand) { return InfoOf(operand).name; }
 

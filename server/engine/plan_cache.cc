@@ -49,11 +49,8 @@ class Key {
 // The shard pass over the same inputs as `spec`.
 ProblemSpec ShardPass(const ProblemSpec& spec, Pass pass) {
   ProblemSpec shard{.pass = pass, .norm = spec.norm};
-  for (const Operand input : {kX, kAddend, kLengths}) shard.inputs[input] = spec.inputs[input];
-  if (pass == Pass::kGradientSums) {
-    shard.inputs = spec.inputs;
-    for (const Operand unused : {kRunningMean, kRunningVariance, kGlobalSums, kDsum})
-      shard.inputs[unused].reset();
+  for (const Operand input : InputOperands()) {
+    if (Uses(pass, input)) shard.inputs[input] = spec.inputs[input];
   }
   return shard;
 }

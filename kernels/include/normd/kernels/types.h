@@ -136,7 +136,11 @@ std::span<const Operand> OutputOperands();
 bool IsInput(Operand operand);
 // Whether every pass that can take this input needs it.
 bool IsRequired(Operand operand);
+// Whether the pass can take this input, or give this output, for some kind.
+bool Uses(Pass pass, Operand operand);
 OperandShape ShapeOf(Operand operand);
+// Whether the operand can have a value for each element of x.
+bool IsElementwise(Operand operand);
 
 // What a part of the data contributes to one statistic. Forward, `first` is
 // the mean and `second` the sum of squares about it. Backward, they are the
