@@ -42,7 +42,8 @@ if(NORMD_SERVICE)
   normd_test(service_test LIBRARIES normd_server normd_load SOURCES
     client/load_test.cc client/npy_test.cc server/chunked_test.cc server/guard_test.cc
     server/lifecycle_test.cc server/limits_test.cc server/poller_test.cc server/refusal_test.cc server/security_test.cc
-    server/service_test.cc server/token_file_test.cc server/transport_test.cc wire/codec_test.cc)
+    server/service_test.cc server/token_file_test.cc server/transport_test.cc wire/codec_test.cc
+    wire/convert_test.cc)
   add_test(NAME programs_test
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/client/programs_test.sh ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endif()

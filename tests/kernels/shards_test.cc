@@ -1,6 +1,5 @@
 #include "normd/kernels/shards.h"
 
-#include "kernels/op/operands.h"
 #include "tests/support/backends.h"
 #include "tests/support/ranks.h"
 
@@ -16,7 +15,7 @@ void Exchange(bool gpu, Pass pass, std::vector<Example>& ranks) {
   for (Example rank : ranks) {
     rank.spec.pass = pass;
     for (const Operand input : InputOperands()) {
-      if (!internal::InfoOf(input).passes.has(pass)) rank.Remove(input);
+      if (!Uses(pass, input)) rank.Remove(input);
     }
     const auto outputs = Run({.gpu = gpu}, rank);
     ASSERT_OK(outputs.status());
