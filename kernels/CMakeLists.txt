@@ -1,5 +1,5 @@
 add_library(normd_kernels
-  cpu/copy.cc cpu/cpu.cc cpu/dense_run.cc cpu/halves.cc cpu/layer_run.cc cpu/spans.cc
+  cpu/copy.cc cpu/cpu.cc cpu/dense_run.cc cpu/layer_run.cc cpu/spans.cc
   cpu/thread_pool.cc cpu/walks.cc
   general/program.cc op/names.cc op/operands.cc
   cuda/plan/columns_tilings.cc cuda/plan/cost.cc cuda/plan/repack_tiling.cc cuda/plan/rows_tilings.cc
@@ -20,7 +20,7 @@ target_link_libraries(normd_kernels
 target_compile_options(normd_kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Werror=switch;-fopenmp-simd>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
-set_source_files_properties(cpu/halves.cc cpu/spans.cc PROPERTIES
+set_source_files_properties(cpu/copy.cc cpu/spans.cc PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 if(NORMD_CUDA)

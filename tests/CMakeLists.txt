@@ -24,9 +24,9 @@ function(normd_test name)
 endfunction()
 
 normd_test(kernels_test LIBRARIES normd_cases SOURCES
-  kernels/edges_test.cc kernels/fusions_test.cc kernels/hard_inputs_test.cc kernels/large_test.cc
-  kernels/planner_test.cc kernels/problem_test.cc kernels/random_test.cc kernels/shards_test.cc kernels/spans_test.cc
-  reference/reference_test.cc)
+  kernels/copy_test.cc kernels/edges_test.cc kernels/fusions_test.cc kernels/hard_inputs_test.cc
+  kernels/large_test.cc kernels/planner_test.cc kernels/problem_test.cc kernels/random_test.cc
+  kernels/shards_test.cc kernels/spans_test.cc reference/reference_test.cc)
 if(NORMD_CUDA)
   target_sources(kernels_test PRIVATE kernels/gpu_test.cc kernels/ordering_test.cc)
 endif()

@@ -12,6 +12,8 @@ namespace {
 constexpr int kMostPositions = 512;
 constexpr int64_t kTileElements = 1 << 16;
 
+constexpr int kMostRows = 16;
+
 }  // namespace
 
 LayerRun::LayerRun(const Form& form, const Rows& rows)
@@ -92,48 +94,45 @@ void LayerRun::RunRows(int64_t unit, const Scratch& scratch) const {
   const auto count = static_cast<double>(width);
   const int64_t begin = FirstStatistic(unit);
   const int64_t end = std::min(begin + items_per_unit_, RoundUp(begin + 1, rows_->rows_per_set));
-  const int64_t ahead = StepsAhead(width);
+  // Narrow rows go through each phase several at a time, so that their divisions and roots overlap.
+  const int64_t together = std::min<int64_t>(StepsAhead(width), kMostRows);
   Operands operands(program_, axes_);
-  Operands later(program_, axes_);
+  ChannelValues values[kMostRows];
+  const auto walk = [&](int64_t row, const auto& body) {
+    operands.StartAtRow(*rows_, row, std::min(row + together, form.statistics - 1));
+    ForEachSpan(0, width, body);
+  };
 
-  for (int64_t row = begin; row < end; ++row) {
-    operands.StartAtRow(*rows_, row);
-    if (form.settings.source == Source::kData) {
-      const double pivot = operands.First(0);
-      Partial own{};
-      ForEachSpan(0, width, [&](int64_t at, int n) {
-        spans::SumMoments(operands.X(at, n), n, pivot, own.first, own.second);
+  for (int64_t first = begin; first < end; first += together) {
+    const int64_t last = std::min(first + together, end);
+    for (int64_t row = first; row < last && form.settings.source == Source::kData; ++row) {
+      double pivot = 0, sum = 0, squares = 0;
+      walk(row, [&](int64_t at, int n) {
+        if (at == 0) pivot = operands.First(0);
+        spans::SumMoments(operands.X(at, n), n, pivot, {&sum, &squares});
       });
-      program_.partials[row] = operands.Moments(count, pivot, own.first, own.second);
+      program_.partials[row] = operands.Moments(count, pivot, sum, squares);
     }
-    CombineMoments(program_, row);
-    ChannelValues values = operands.Statistics(row);
-    const auto coefficients = [&](int64_t at) {
-      spans::Coefficients c = values.AsUniform();
+    for (int64_t row = first; row < last; ++row) CombineMoments(program_, row);
+    for (int64_t row = first; row < last; ++row) values[row - first] = operands.Statistics(row);
+    const auto coefficients = [&](int64_t row, int64_t at) {
+      spans::Coefficients c = values[row - first].AsUniform();
       c.parameters_vary = true;
       c.scale = scratch.parameters + at;
       c.bias = c.scale + width;
       return c;
     };
-    if (form.backward()) {
-      Partial own{};
-      ForEachSpan(0, width, [&](int64_t at, int n) {
-        const spans::Coefficients c = coefficients(at);
-        const float* x = operands.X(at, n);
-        const float* gradient = operands.Gradient(c, x, at, n);
-        spans::SumGradients(c, x, gradient, n, own.first, own.second);
-        spans::AddGradients(c, x, gradient, n, 1, scratch.sums + at, scratch.sums + width + at);
+    for (int64_t row = first; row < last && form.backward(); ++row) {
+      double sum = 0, moment = 0;
+      walk(row, [&](int64_t at, int n) {
+        operands.SumGradients(coefficients(row, at), at, n, {&sum, &moment},
+                              {scratch.sums + at, scratch.sums + width + at});
       });
-      values.offset = form.settings.centered ? static_cast<float>(own.first / count) : 0;
-      values.slope = static_cast<float>(own.second / count);
+      values[row - first].offset = form.settings.centered ? static_cast<float>(sum / count) : 0;
+      values[row - first].slope = static_cast<float>(moment / count);
     }
-    if (!form.applies()) continue;
-    const bool prefetches = row + ahead < form.statistics;
-    if (prefetches) later.StartAtRow(*rows_, row + ahead);
-    ForEachSpan(0, width, [&](int64_t at, int n) {
-      if (prefetches) later.Prefetch(Phase::kApply, at, n);
-      operands.Apply(coefficients(at), at, n);
-    });
+    for (int64_t row = first; row < last && form.applies(); ++row)
+      walk(row, [&](int64_t at, int n) { operands.Apply(coefficients(row, at), at, n); });
   }
 }
 
@@ -146,24 +145,23 @@ void LayerRun::RunTile(int64_t tile, const Scratch& scratch) const {
   const int64_t start = tile / tiles_per_outer_ * depth * inner + position;
   const auto n = static_cast<int>(std::min(tile_width_, inner - position));
   Operands operands(program_, axes_);
-  float mean[kMostPositions], inv_variance[kMostPositions], offset[kMostPositions],
+  operands.LookAhead(StepsAhead(n) * inner);
+  alignas(64) float mean[kMostPositions], inv_variance[kMostPositions], offset[kMostPositions],
       slope[kMostPositions];
-  const auto walk = [&, depth = depth, inner = inner](Phase phase, const auto& body) {
+  const auto walk = [&, depth = depth, inner = inner](const auto& body) {
     for (int64_t d = 0; d < depth; ++d) {
-      if (const int64_t later = d + StepsAhead(n); later < depth)
-        operands.Prefetch(phase, start + later * inner, n);
       body(d, start + d * inner,
            spans::Coefficients{true, false, mean, inv_variance, offset, slope,
                                scratch.parameters + d, scratch.parameters + depth + d});
     }
   };
 
-  double firsts[kMostPositions] = {}, seconds[kMostPositions] = {};
+  alignas(64) double firsts[kMostPositions] = {}, seconds[kMostPositions] = {};
   if (form.settings.source == Source::kData) {
-    double pivot[kMostPositions];
-    std::copy_n(operands.X(start, n), n, pivot);
-    walk(Phase::kMoments, [&](int64_t /*d*/, int64_t at, const spans::Coefficients& /*c*/) {
-      spans::AddMoments(operands.X(at, n), n, pivot, firsts, seconds);
+    alignas(64) double pivot[kMostPositions];
+    operands.Pivots(start, n, pivot);
+    walk([&](int64_t /*d*/, int64_t at, const spans::Coefficients& /*c*/) {
+      spans::AddMoments(operands.X(at, n), n, pivot, {firsts, seconds});
     });
     for (int i = 0; i < n; ++i)
       program_.partials[first + i] = operands.Moments(count, pivot[i], std::exchange(firsts[i], 0),
@@ -177,11 +175,8 @@ void LayerRun::RunTile(int64_t tile, const Scratch& scratch) const {
   }
   if (form.backward()) {
     double* const dscale = scratch.sums + depth;
-    walk(Phase::kGradients, [&](int64_t d, int64_t at, const spans::Coefficients& c) {
-      const float* x = operands.X(at, n);
-      const float* gradient = operands.Gradient(c, x, at, n);
-      spans::SumGradients(c, x, gradient, n, scratch.sums[d], dscale[d]);
-      spans::AddGradients(c, x, gradient, n, *c.scale, firsts, seconds);
+    walk([&](int64_t d, int64_t at, const spans::Coefficients& c) {
+      operands.SumGradients(c, at, n, {scratch.sums + d, dscale + d}, {firsts, seconds}, *c.scale);
     });
     for (int i = 0; i < n; ++i) {
       offset[i] = form.settings.centered ? static_cast<float>(firsts[i] / count) : 0;
@@ -189,9 +184,8 @@ void LayerRun::RunTile(int64_t tile, const Scratch& scratch) const {
     }
   }
   if (form.applies())
-    walk(Phase::kApply, [&](int64_t /*d*/, int64_t at, const spans::Coefficients& c) {
-      operands.Apply(c, at, n);
-    });
+    walk(
+        [&](int64_t /*d*/, int64_t at, const spans::Coefficients& c) { operands.Apply(c, at, n); });
 }
 
 }  // namespace normd::internal

@@ -47,7 +47,7 @@ struct ChannelValues {
 class Operands {
  public:
   Operands(const Program& program, const SmallAxes& axes)
-      : program_(program), form_(program.form), axes_(axes), prefetches_(Prefetches(form_)) {}
+      : program_(program), form_(program.form), axes_(axes) {}
 
   int64_t Offset(Operand operand, int64_t statistic, int64_t depth) const {
     int64_t offset = depth * StrideOn(form_, axes_.depth, operand);
@@ -82,10 +82,18 @@ class Operands {
     return value;
   }
 
-  // From here on, offsets count from the start of this row in each tensor.
-  void StartAtRow(const Rows& rows, int64_t row) {
-    for (const Operand operand : kElementwiseSet& OperandSet(form_.present))
+  // From here on, each span prefetches the one that lies this much further on.
+  void LookAhead(int64_t elements) {
+    for (const Operand operand : tensors_) ahead_[operand] = elements;
+  }
+
+  // From here on, offsets count from the start of `row` in each tensor, and `later` is prefetched.
+  void StartAtRow(const Rows& rows, int64_t row, int64_t later) {
+    for (const Operand operand : tensors_) {
       start_[operand] = rows.gapped ? Offset(operand, row, 0) : row * rows.width;
+      ahead_[operand] =
+          (rows.gapped ? Offset(operand, later, 0) : later * rows.width) - start_[operand];
+    }
   }
 
   // Gives the place for a small addend's values, which every span from here on starts with.
@@ -137,7 +145,15 @@ class Operands {
     return values;
   }
 
-  double First(int64_t offset) { return *X(offset, 1); }
+  double First(int64_t offset) {
+    const spans::Input& x = X(offset, 1);
+    return LoadElement(x.data, x.dtype, 0);
+  }
+
+  void Pivots(int64_t offset, int n, double* pivots) {
+    spans::Convert(X(offset, n), n, {dx_});
+    std::copy_n(dx_, n, pivots);
+  }
 
   // From sums about a pivot, in the units that x is stored in.
   Partial Moments(double count, double pivot, double sum, double squares) const {
@@ -156,100 +172,96 @@ class Operands {
     return (channels_.first + i % channels_.width) / channels_.depth;
   }
 
-  // Calls visit(i, lost) for each gradient of the last span that lost digits in becoming a float.
-  template <typename Visit>
-  void ForEachRounded(const Visit& visit) const {
-    for (int k = 0; k < far_count_; ++k) visit(far_[k].index, far_[k].lost);
-  }
-
   // Turns float64 sums of the gradient, and of its product with x itself, into the usual ones.
   Partial Normalized(int64_t statistic, const Partial& sums) const {
     const Statistic& known = program_.statistic[statistic];
     return {sums.count, sums.first, (sums.second - known.mean * sums.first) * known.inv_variance};
   }
 
-  // Asks for a span that `phase` will come to. Without it, memory idles while
-  // the span before is worked on in L1.
-  void Prefetch(Phase phase, int64_t offset, int n) const {
-    if (!prefetches_ || offset + n > form_.elements()) return;
-    const auto ask = [&](Operand operand) {
-      if (!tensors_.has(operand)) return;
-      const int64_t size = SizeOf(form_.dtype[operand]);
-      const char* from =
-          static_cast<const char*>(program_.data[operand]) + (start_[operand] + offset) * size;
-      for (int64_t i = 0; i < n * size; i += kCacheLine) {
-        __builtin_prefetch(from + i);
-        asm volatile("");  // GCC deletes a loop that only prefetches.
-      }
-    };
-    ask(kX);
-    ask(kAddend);
-    if (phase == Phase::kMoments) return;
-    ask(kDy);
-    ask(kResidual);
-    if (phase != Phase::kApply) return;
-    ask(form_.out());
-    ask(form_.backward() ? kDsum : kSum);
+  // Gives x + addend, rounded to the type of x. It stays valid until the next call.
+  const spans::Input& X(int64_t offset, int n) {
+    AimAtSample(inputs_.x, kX, offset, n);
+    if (form_.has(kAddend)) AddAddend(offset, n);
+    return inputs_.x;
   }
 
-  // The pointers below stay valid until the next call.
-
-  // Gives x + addend, rounded to the type of x.
-  const float* X(int64_t offset, int n) {
-    const float* x = ReadOfSample(kX, offset, n, x_);
-    if (!form_.has(kAddend)) return x;
-    spans::Add(x, tensors_.has(kAddend) ? Read(kAddend, offset, n, addend_) : addend_, n, x_);
-    const DType dtype = form_.dtype[kX];
-    if (dtype == DType::kFloat32) return x_;
-    uint16_t rounded[spans::kMaxSpan];
-    spans::Narrow(x_, n, 1, rounded, dtype, 0);
-    return spans::Widen(rounded, dtype, 0, n, x_);
-  }
-
-  // The gradient at the activation's input.
-  const float* Gradient(const spans::Coefficients& c, const float* x, int64_t offset, int n) {
-    const float* dy = ReadOfSample(kDy, offset, n, dy_);
-    if (form_.settings.activation == Activation::kNone) return dy;
-    spans::Normalize(c, x, Read(kResidual, offset, n, other_), n, z_);
-    spans::ActivationGradient(form_.settings.activation, static_cast<float>(form_.settings.alpha),
-                              dy, n, z_);
-    if (form_.settings.frozen && !OnlySelects(form_.settings.activation))
-      RedoFarGradients(c, x, offset, n);
-    return z_;
-  }
-
-  // Writes the outputs of the shape of x, and returns y or dx as it was before rounding.
-  const float* Apply(const spans::Coefficients& c, int64_t offset, int n) {
-    const Settings& settings = form_.settings;
-    const float* x = X(offset, n);
-    const Operand out = form_.out();
-    float* result = form_.backward() ? other_ : z_;
-    if (form_.has(out) && form_.dtype[out] == DType::kFloat32)
-      result = static_cast<float*>(program_.data[out]) + start_[out] + offset;
-    if (form_.backward()) {
-      const float* gradient = Gradient(c, x, offset, n);
-      Write(kDresidual, gradient, offset, n);
-      spans::InputGradient(c, settings.frozen, x, gradient, n, result);
-      if (const float* dsum = Read(kDsum, offset, n, dy_)) spans::Add(result, dsum, n, result);
-      Write(kDaddend, result, offset, n);
-    } else {
-      Write(kSum, x, offset, n);
-      spans::Normalize(c, x, Read(kResidual, offset, n, other_), n, result);
-      spans::Activate(settings.activation, static_cast<float>(settings.alpha), n, result);
+  void SumGradients(const spans::Coefficients& c, int64_t offset, int n, spans::Sums whole,
+                    spans::Sums each, float weight = 1) {
+    const spans::Inputs& inputs = InputsOf(c, offset, n);
+    spans::SumGradients(c, inputs, n, {whole, each, weight, form_.settings.frozen},
+                        stores_gradient_ ? Write(kDresidual, offset, n) : spans::Output{});
+    for (int k = 0; k < far_count_; ++k) {
+      const auto [i, lost] = far_[k];
+      const spans::Sums sums =
+          whole.first != nullptr ? whole : spans::Sums{each.first + i, each.second + i};
+      *sums.first += lost;
+      *sums.second += lost * LoadElement(inputs.x.data, inputs.x.dtype, i);
     }
-    Write(out, result, offset, n);
-    return result;
+  }
+
+  // Writes the outputs of the shape of x.
+  void Apply(const spans::Coefficients& c, int64_t offset, int n) {
+    if (!form_.backward()) {
+      const spans::Inputs& inputs = InputsOf(c, offset, n);
+      if (tensors_.has(kSum)) spans::Convert(inputs.x, n, Write(kSum, offset, n));
+      spans::Forward(c, inputs, n, Write(kY, offset, n));
+    } else if (tensors_.has_any({kDsum, kDaddend})) {
+      ApplyAndKeepDx(c, offset, n);
+    } else {
+      Backward(c, offset, n, Write(kDx, offset, n));
+    }
+  }
+
+  // Also returns dx as it was before rounding, which stays valid until the next call.
+  const float* ApplyAndKeepDx(const spans::Coefficients& c, int64_t offset, int n) {
+    Backward(c, offset, n, {dx_});
+    if (tensors_.has(kDsum)) spans::Add({dx_}, Read(kDsum, offset, n), n, {dx_});
+    for (const Operand output : tensors_& OperandSet{kDx, kDaddend})
+      spans::Convert({dx_}, n, Write(output, offset, n));
+    return dx_;
   }
 
  private:
-  static constexpr int kCacheLine = 64;
-
-  // A small tensor is likely to be in cache, where asking for it only costs time.
-  static bool Prefetches(const Form& form) {
-    return form.elements() * SizeOf(form.dtype[kX]) >= (4 << 20);
+  // Under ReLU the gradient is exact in the type of dy. SumGradients then writes it to dresidual,
+  // and Apply reads that in place of dy and the residual.
+  static bool StoresGradient(const Form& form) {
+    return form.sums_gradients() && form.has(kDresidual) &&
+           form.settings.activation != Activation::kNone && OnlySelects(form.settings.activation) &&
+           form.dtype[kDresidual] == form.dtype[kDy];
   }
 
-  void RedoFarGradients(const spans::Coefficients& c, const float* x, int64_t offset, int n) {
+  void Backward(const spans::Coefficients& c, int64_t offset, int n, const spans::Output& dx) {
+    const bool frozen = form_.settings.frozen;
+    if (!stores_gradient_)
+      return spans::Backward(c, InputsOf(c, offset, n), frozen, n, Write(kDresidual, offset, n),
+                             dx);
+    X(offset, n);
+    Aim(inputs_.dy, kDresidual, offset, n);
+    inputs_.activation = Activation::kNone;
+    spans::Backward(c, inputs_, frozen, n, {}, dx);
+  }
+
+  void AddAddend(int64_t offset, int n) {
+    spans::Add(inputs_.x, tensors_.has(kAddend) ? Read(kAddend, offset, n) : spans::Input{addend_},
+               n, {x_, form_.dtype[kX]});
+    inputs_.x = {x_, form_.dtype[kX]};
+  }
+
+  const spans::Inputs& InputsOf(const spans::Coefficients& c, int64_t offset, int n) {
+    X(offset, n);
+    if (form_.backward()) AimAtSample(inputs_.dy, kDy, offset, n);
+    Aim(inputs_.residual, kResidual, offset, n);
+    inputs_.activation = form_.settings.activation;
+    if (redoes_far_gradients_) RedoFarGradients(c, offset, n);
+    return inputs_;
+  }
+
+  // Puts the gradient in the place of dy, and notes what each far one loses in becoming a float.
+  void RedoFarGradients(const spans::Coefficients& c, int64_t offset, int n) {
+    spans::SumGradients(c, inputs_, n, {}, {gradient_});
+    inputs_.dy = {gradient_};
+    inputs_.activation = Activation::kNone;
+    const spans::Input& x = inputs_.x;
     const auto load = [&](Operand operand, int64_t at, double absent) {
       return form_.has(operand) ? LoadElement(program_.data[operand], form_.dtype[operand], at)
                                 : absent;
@@ -263,40 +275,55 @@ class Operands {
       const Statistic& known = program_.statistic[statistic];
       const double scale =
           load(kScale, Offset(kScale, statistic, 0), 1) + form_.settings.scale_offset;
-      const double z = (x[i] - known.mean) * known.inv_variance * scale +
+      const double z = (LoadElement(x.data, x.dtype, i) - known.mean) * known.inv_variance * scale +
                        load(kBias, Offset(kBias, statistic, 0), 0) + load(kResidual, offset + i, 0);
       const double exact = ActivationGradient(form_.settings.activation, form_.settings.alpha, z,
                                               load(kDy, offset + i, 0));
-      z_[i] = static_cast<float>(exact);
-      far_[far_count_++] = {i, static_cast<float>(exact - z_[i])};
+      gradient_[i] = static_cast<float>(exact);
+      far_[far_count_++] = {i, static_cast<float>(exact - gradient_[i])};
     }
   }
 
-  const float* Read(Operand operand, int64_t offset, int n, float* buffer) const {
-    return tensors_.has(operand) ? spans::Widen(program_.data[operand], form_.dtype[operand],
-                                                start_[operand] + offset, n, buffer)
-                                 : nullptr;
-  }
-
-  const float* ReadOfSample(Operand operand, int64_t offset, int n, float* buffer) const {
-    if (!bad_length_) return Read(operand, offset, n, buffer);
-    std::fill_n(buffer, n, NAN);
-    return buffer;
-  }
-
-  void Write(Operand operand, const float* values, int64_t offset, int n) const {
+  // This fills in a span where it lies. A copy of one that was just written would stall the load.
+  template <typename Span>
+  void Aim(Span& span, Operand operand, int64_t offset, int n) const {
     if (!tensors_.has(operand)) return;
-    spans::Narrow(values, n, static_cast<float>(1 / form_.settings.out_quant_scale),
-                  program_.data[operand], form_.dtype[operand], start_[operand] + offset);
+    span.dtype = form_.dtype[operand];
+    span.data = static_cast<char*>(program_.data[operand]) +
+                (start_[operand] + offset) * SizeOf(span.dtype);
+    span.ahead = offset + ahead_[operand] + n > form_.elements() ? 0 : ahead_[operand];
+  }
+
+  void AimAtSample(spans::Input& span, Operand operand, int64_t offset, int n) {
+    if (!bad_length_) return Aim(span, operand, offset, n);
+    std::fill_n(nans_, n, NAN);
+    span = {nans_};
+  }
+
+  spans::Input Read(Operand operand, int64_t offset, int n) const {
+    spans::Input span;
+    Aim(span, operand, offset, n);
+    return span;
+  }
+
+  spans::Output Write(Operand operand, int64_t offset, int n) const {
+    spans::Output span{.multiplier = multiplier_};
+    Aim(span, operand, offset, n);
+    return span;
   }
 
   const Program& program_;
   const Form& form_;
   const SmallAxes& axes_;
-  const bool prefetches_;
+  const bool stores_gradient_ = StoresGradient(form_);
+  const bool redoes_far_gradients_ =
+      form_.settings.frozen && form_.backward() && !OnlySelects(form_.settings.activation);
+  const float multiplier_ = static_cast<float>(1 / form_.settings.out_quant_scale);
   OperandSet tensors_ = MovedTensors(form_);
+  spans::Inputs inputs_{.alpha = static_cast<float>(form_.settings.alpha)};
   bool bad_length_ = false;
   int64_t start_[kNumOperands] = {};
+  int64_t ahead_[kNumOperands] = {};
   struct {
     int64_t first = 0;
     int width = 1;
@@ -310,9 +337,9 @@ class Operands {
   Far far_[spans::kMaxSpan];
   alignas(64) float x_[spans::kMaxSpan];
   alignas(64) float addend_[spans::kMaxSpan];
-  alignas(64) float dy_[spans::kMaxSpan];
-  alignas(64) float z_[spans::kMaxSpan];
-  alignas(64) float other_[spans::kMaxSpan];
+  alignas(64) float gradient_[spans::kMaxSpan];
+  alignas(64) float dx_[spans::kMaxSpan];
+  alignas(64) float nans_[spans::kMaxSpan];
 };
 
 }  // namespace normd::internal

@@ -3,79 +3,91 @@
 #include <bit>
 #include <type_traits>
 
-#include "kernels/cpu/halves.h"
+#include "kernels/cpu/blocks.h"
 #include "kernels/op/activations.h"
-#include "normd/kernels/elements.h"
-
-// Plain loops that the compiler vectorizes once for each target. The sanitizers
-// cannot run the resolvers, which are called before they start.
-#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) && \
-    !defined(__SANITIZE_ADDRESS__)
-#define NORMD_VECTORIZED \
-  [[gnu::flatten, gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
-#else
-#define NORMD_VECTORIZED
-#endif
 
 namespace normd::internal::spans {
 namespace {
 
-// One value that indexes like an array.
+// These two index alike, from the start of a block.
 struct Uniform {
   float value;
-  explicit Uniform(const float* from) : value(*from) {}
+  Uniform(const float* from, int /*start*/) : value(*from) {}
   float operator[](int /*index*/) const { return value; }
+};
+
+struct Varying {
+  const float* values;
+  Varying(const float* from, int start) : values(from + start) {}
+  float operator[](int index) const { return values[index]; }
 };
 
 template <typename Statistic, typename Parameter>
 struct View {
-  static constexpr bool kParametersVary = std::is_pointer_v<Parameter>;
+  static constexpr bool kParametersVary = std::is_same_v<Parameter, Varying>;
   Statistic mean, inv_variance, offset, slope;
   Parameter scale, bias;
 
-  explicit View(const Coefficients& c)
-      : mean(c.mean),
-        inv_variance(c.inv_variance),
-        offset(c.offset),
-        slope(c.slope),
-        scale(c.scale),
-        bias(c.bias) {}
+  View(const Coefficients& c, int start)
+      : mean(c.mean, start),
+        inv_variance(c.inv_variance, start),
+        offset(c.offset, start),
+        slope(c.slope, start),
+        scale(c.scale, start),
+        bias(c.bias, start) {}
   float Normalized(const float* x, int i) const { return (x[i] - mean[i]) * inv_variance[i]; }
+  float Affine(const float* x, int i) const { return Normalized(x, i) * scale[i] + bias[i]; }
 };
 
 template <typename Body>
-void WithView(const Coefficients& c, const Body& body) {
-  if (c.statistics_vary && c.parameters_vary) return body(View<const float*, const float*>(c));
-  if (c.statistics_vary) return body(View<const float*, Uniform>(c));
-  if (c.parameters_vary) return body(View<Uniform, const float*>(c));
-  body(View<Uniform, Uniform>(c));
+void WithView(const Coefficients& c, int start, const Body& body) {
+  if (c.statistics_vary && c.parameters_vary) return body(View<Varying, Varying>(c, start));
+  if (c.statistics_vary) return body(View<Varying, Uniform>(c, start));
+  if (c.parameters_vary) return body(View<Uniform, Varying>(c, start));
+  body(View<Uniform, Uniform>(c, start));
 }
 
-// Adds up term(i), a pair, in fixed lanes: the order is the same whatever the
-// vectors' width.
-template <typename Term>
-void SumPairs(int n, double& first, double& second, const Term& term) {
-  constexpr int kLanes = 16;
-  double firsts[kLanes] = {};
-  double seconds[kLanes] = {};
-  int i = 0;
-  for (; i + kLanes <= n; i += kLanes) {
+// Adds up pairs in fixed lanes, so that the order is the same whatever the vectors' width.
+class Lanes {
+ public:
+  // GCC would write positive zeros with a string instruction, which is slow to start.
+  Lanes() {
+    for (int j = 0; j < kLanes; ++j) firsts_[j] = seconds_[j] = -0.0;
+  }
+
+  template <typename Term>
+  void Add(int n, const Term& term) {
+    int i = 0;
+    for (; i + kLanes <= n; i += kLanes) {
 #pragma omp simd
-    for (int j = 0; j < kLanes; ++j) term(i + j, firsts[j], seconds[j]);
-  }
-  for (int j = 0; i + j < n; ++j) term(i + j, firsts[j], seconds[j]);
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int j = 0; j < half; ++j) {
-      firsts[j] += firsts[j + half];
-      seconds[j] += seconds[j + half];
+      for (int j = 0; j < kLanes; ++j) term(i + j, firsts_[j], seconds_[j]);
     }
+    for (int j = 0; i + j < n; ++j) term(i + j, firsts_[j], seconds_[j]);
   }
-  first += firsts[0];
-  second += seconds[0];
-}
 
-// Adding this rounds a small float to a whole number, left in the low bits.
-constexpr float kRounder = 0x1.8p23F;
+  void AddTo(Sums whole) {
+    for (int half = kLanes / 2; half > 0; half /= 2) {
+      for (int j = 0; j < half; ++j) {
+        firsts_[j] += firsts_[j + half];
+        seconds_[j] += seconds_[j + half];
+      }
+    }
+    *whole.first += firsts_[0];
+    *whole.second += seconds_[0];
+  }
+
+ private:
+  static constexpr int kLanes = 16;
+  alignas(64) double firsts_[kLanes];
+  alignas(64) double seconds_[kLanes];
+};
+
+template <typename Block, typename Term>
+void AddEach(Block block, Sums each, const Term& term) {
+  double* const first = each.first + block.start;
+  double* const second = each.second + block.start;
+  block.ForEach([=](int i) { term(i, first[i], second[i]); });
+}
 
 // The activations' arithmetic, in forms that the compiler can vectorize.
 struct VectorMath {
@@ -98,157 +110,199 @@ struct VectorMath {
   static float PositivePart(float x) { return x < 0 ? 0 : x; }
 };
 
+std::optional<DType> PlainType(const Inputs& inputs, DType other) {
+  const bool plain = inputs.activation == Activation::kNone && inputs.residual.data == nullptr &&
+                     (inputs.dy.data == nullptr || inputs.dy.dtype == other) &&
+                     inputs.x.dtype == other;
+  return plain ? std::optional(other) : std::nullopt;
+}
+
+template <typename Block>
+void FindZ(Block block, const Coefficients& c, const float* x, const Input& residual, float* z) {
+  WithView(c, block.start,
+           [=](const auto view) { block.ForEach([=](int i) { z[i] = view.Affine(x, i); }); });
+  if (residual.data == nullptr) return;
+  Buffer buffer;
+  const float* values = block.Load(residual, buffer);
+  block.ForEach([=](int i) { z[i] += values[i]; });
+}
+
+template <typename Block>
+const float* FindGradient(Block block, const Coefficients& c, const Inputs& inputs, const float* x,
+                          Buffer& buffer) {
+  const float* dy = block.Load(inputs.dy, buffer);
+  if constexpr (!Block::kPlain) {
+    if (inputs.activation == Activation::kNone) return dy;
+    Buffer z;
+    FindZ(block, c, x, inputs.residual, z.values);
+    WithActivation(inputs.activation, [&](auto function) {
+      block.ForEach([&](int i) {
+        buffer.values[i] = function.Gradient(VectorMath(), z.values[i], dy[i], inputs.alpha);
+      });
+    });
+    return buffer.values;
+  }
+  return dy;
+}
+
 }  // namespace
 
-NORMD_VECTORIZED const float* Widen(const void* tensor, DType dtype, int64_t offset, int n,
-                                    float* buffer) {
-  if (dtype == DType::kFloat32) return static_cast<const float*>(tensor) + offset;
-  if (dtype == DType::kInt8) {
-    const int8_t* from = static_cast<const int8_t*>(tensor) + offset;
-    for (int i = 0; i < n; ++i) buffer[i] = from[i];
-    return buffer;
-  }
-  const uint16_t* from = static_cast<const uint16_t*>(tensor) + offset;
-  if (dtype == DType::kBFloat16) {
-    for (int i = 0; i < n; ++i) buffer[i] = BFloat16ToFloat(from[i]);
-  } else {
-    WidenHalves(from, n, buffer);
-  }
-  return buffer;
-}
-
-NORMD_VECTORIZED void Narrow(const float* values, int n, float multiplier, void* tensor,
-                             DType dtype, int64_t offset) {
-  if (dtype == DType::kFloat32) {
-    float* to = static_cast<float*>(tensor) + offset;
-    for (int i = 0; i < n && to != values; ++i) to[i] = values[i];
-  } else if (dtype == DType::kInt8) {
-    int8_t* to = static_cast<int8_t*>(tensor) + offset;
-    for (int i = 0; i < n; ++i) {
-      float value = values[i] * multiplier;
-      value = std::isnan(value) ? 0 : value;
-      value = value > -127 ? value : -127;
-      value = value < 127 ? value : 127;
-      to[i] = static_cast<int8_t>(std::bit_cast<uint32_t>(value + kRounder));
-    }
-  } else if (uint16_t* to = static_cast<uint16_t*>(tensor) + offset; dtype == DType::kBFloat16) {
-    for (int i = 0; i < n; ++i) to[i] = FloatToBFloat16(values[i]);
-  } else {
-    NarrowHalves(values, n, to);
-  }
-}
-
-NORMD_VECTORIZED void Add(const float* a, const float* b, int n, float* sum) {
-#pragma omp simd
-  for (int i = 0; i < n; ++i) sum[i] = a[i] + b[i];
-}
-
-NORMD_VECTORIZED void Accumulate(const float* values, int n, double* sum) {
-  for (int i = 0; i < n; ++i) sum[i] += values[i];
-}
-
-NORMD_VECTORIZED void SumMoments(const float* x, int n, double pivot, double& sum,
-                                 double& squares) {
-  SumPairs(n, sum, squares, [=](int i, double& first, double& second) {
-    const double gap = x[i] - pivot;
-    first += gap;
-    second += gap * gap;
-  });
-}
-
-NORMD_VECTORIZED void AddMoments(const float* x, int n, const double* pivot, double* sum,
-                                 double* squares) {
-#pragma omp simd
-  for (int i = 0; i < n; ++i) {
-    const double gap = x[i] - pivot[i];
-    sum[i] += gap;
-    squares[i] += gap * gap;
-  }
-}
-
-NORMD_VECTORIZED void Normalize(const Coefficients& c, const float* x, const float* residual, int n,
-                                float* z) {
-  WithView(c, [=](const auto view) {
-#pragma omp simd
-    for (int i = 0; i < n; ++i) z[i] = view.Normalized(x, i) * view.scale[i] + view.bias[i];
-  });
-  if (residual == nullptr) return;
-  for (int i = 0; i < n; ++i) z[i] += residual[i];
-}
-
-NORMD_VECTORIZED void Activate(Activation activation, float alpha, int n, float* z) {
-  WithActivation(activation, [=](auto function) {
-    for (int i = 0; i < n; ++i) z[i] = function.Value(VectorMath(), z[i], alpha);
-  });
-}
-
-NORMD_VECTORIZED void ActivationGradient(Activation activation, float alpha, const float* dy, int n,
-                                         float* z) {
-  WithActivation(activation, [=](auto function) {
-    for (int i = 0; i < n; ++i) z[i] = function.Gradient(VectorMath(), z[i], dy[i], alpha);
-  });
-}
-
-NORMD_VECTORIZED void SumGradients(const Coefficients& c, const float* x, const float* gradient,
-                                   int n, double& sum, double& moment) {
-  WithView(c, [&](const auto view) {
-    SumPairs(n, sum, moment, [=](int i, double& first, double& second) {
-      const float weighted = view.kParametersVary ? gradient[i] * view.scale[i] : gradient[i];
-      first += weighted;
-      second += weighted * view.Normalized(x, i);
+void Convert(const Input& from, int n, const Output& to) {
+  WithInstructionSet([&](auto set) {
+    ForEachBlock(set, n, std::nullopt, [&](auto block) {
+      Buffer buffer;
+      block.Store(block.Load(from, buffer), to);
     });
   });
 }
 
-NORMD_VECTORIZED void AddGradients(const Coefficients& c, const float* x, const float* gradient,
-                                   int n, float weight, double* sum, double* moment) {
-  WithView(c, [=](const auto view) {
-#pragma omp simd
-    for (int i = 0; i < n; ++i) {
-      const float weighted = gradient[i] * weight;
-      sum[i] += weighted;
-      moment[i] += weighted * view.Normalized(x, i);
-    }
+void Add(const Input& a, const Input& b, int n, const Output& sum) {
+  WithInstructionSet([&](auto set) {
+    ForEachBlock(set, n, std::nullopt, [&](auto block) {
+      Buffer buffer, other;
+      const float* left = block.Load(a, buffer);
+      const float* right = block.Load(b, other);
+      block.ForEach([&](int i) { buffer.values[i] = left[i] + right[i]; });
+      block.Store(buffer.values, sum);
+    });
   });
 }
 
-NORMD_VECTORIZED void SumProducts(const float* x, const float* gradient, int n, double& sum,
-                                  double& product) {
-  SumPairs(n, sum, product, [=](int i, double& first, double& second) {
-    first += gradient[i];
-    second += double{gradient[i]} * x[i];
+void Accumulate(const float* values, int n, double* sum) {
+  WithInstructionSet([=](auto /*set*/) {
+    for (int i = 0; i < n; ++i) sum[i] += values[i];
   });
 }
 
-NORMD_VECTORIZED void AddProducts(const float* x, const float* gradient, int n, double* sum,
-                                  double* product) {
-#pragma omp simd
-  for (int i = 0; i < n; ++i) {
-    sum[i] += gradient[i];
-    product[i] += double{gradient[i]} * x[i];
-  }
-}
-
-NORMD_VECTORIZED void MarkFar(const Coefficients& c, const float* x, int n, uint8_t* far) {
-  WithView(c, [=](const auto view) {
-#pragma omp simd
-    for (int i = 0; i < n; ++i) far[i] = std::abs(view.Normalized(x, i)) > kFarDeviations ? 1 : 0;
+void SumMoments(const Input& x, int n, double pivot, Sums whole) {
+  WithInstructionSet([&](auto set) {
+    Lanes lanes;
+    ForEachBlock(set, n, x.dtype, [&](auto block) {
+      Buffer buffer;
+      const float* values = block.Load(x, buffer);
+      lanes.Add(block.n, [=](int i, double& sum, double& squares) {
+        const double gap = values[i] - pivot;
+        sum += gap;
+        squares += gap * gap;
+      });
+    });
+    lanes.AddTo(whole);
   });
 }
 
-NORMD_VECTORIZED void InputGradient(const Coefficients& c, bool frozen, const float* x,
-                                    const float* gradient, int n, float* dx) {
-  WithView(c, [=](const auto view) {
-    if (frozen) {
-      for (int i = 0; i < n; ++i) dx[i] = gradient[i] * view.scale[i] * view.inv_variance[i];
-      return;
-    }
-#pragma omp simd
-    for (int i = 0; i < n; ++i) {
-      dx[i] =
-          (gradient[i] * view.scale[i] - view.offset[i] - view.Normalized(x, i) * view.slope[i]) *
-          view.inv_variance[i];
-    }
+void AddMoments(const Input& x, int n, const double* pivot, Sums each) {
+  WithInstructionSet([&](auto set) {
+    ForEachBlock(set, n, x.dtype, [&](auto block) {
+      Buffer buffer;
+      const float* values = block.Load(x, buffer);
+      AddEach(block, each, [=, pivots = pivot + block.start](int i, double& sum, double& squares) {
+        const double gap = values[i] - pivots[i];
+        sum += gap;
+        squares += gap * gap;
+      });
+    });
+  });
+}
+
+void Forward(const Coefficients& c, const Inputs& inputs, int n, const Output& y) {
+  WithInstructionSet([&](auto set) {
+    ForEachBlock(set, n, PlainType(inputs, y.dtype), [&](auto block) {
+      Buffer buffer;
+      float* const z = buffer.values;
+      const float* x = block.Load(inputs.x, buffer);
+      if constexpr (decltype(block)::kPlain) {
+        WithView(c, block.start, [&](const auto view) {
+          block.ForEach([=](int i) { z[i] = view.Affine(x, i); });
+          block.Store(z, y);
+        });
+      } else {
+        FindZ(block, c, x, inputs.residual, z);
+        WithActivation(inputs.activation, [&](auto function) {
+          block.ForEach([&](int i) { z[i] = function.Value(VectorMath(), z[i], inputs.alpha); });
+        });
+        block.Store(z, y);
+      }
+    });
+  });
+}
+
+void SumGradients(const Coefficients& c, const Inputs& inputs, int n, const GradientSums& sums,
+                  const Output& gradient) {
+  const auto plain_type =
+      gradient.data == nullptr ? PlainType(inputs, inputs.x.dtype) : std::nullopt;
+  WithInstructionSet([&](auto set) {
+    Lanes lanes;
+    ForEachBlock(set, n, plain_type, [&](auto block) {
+      Buffer buffer, other;
+      const float* x = block.Load(inputs.x, buffer);
+      const float* g = FindGradient(block, c, inputs, x, other);
+      if (!block.kPlain) block.Store(g, gradient);
+      const auto add = [&](const auto& to_whole, const auto& to_each) {
+        if (sums.whole.first != nullptr) lanes.Add(block.n, to_whole);
+        if (sums.each.first != nullptr) AddEach(block, sums.each, to_each);
+      };
+      if (sums.frozen) {
+        const auto exact = [=](int i, double& sum, double& product) {
+          sum += g[i];
+          product += double{g[i]} * x[i];
+        };
+        return add(exact, exact);
+      }
+      WithView(c, block.start, [&](const auto view) {
+        const auto weighted_by = [=](auto weight) {
+          return [=](int i, double& sum, double& moment) {
+            const float weighted = g[i] * weight(i);
+            sum += weighted;
+            moment += weighted * view.Normalized(x, i);
+          };
+        };
+        add(weighted_by([=](int i) { return view.kParametersVary ? view.scale[i] : 1.0F; }),
+            weighted_by([weight = sums.weight](int /*index*/) { return weight; }));
+      });
+    });
+    if (sums.whole.first != nullptr) lanes.AddTo(sums.whole);
+  });
+}
+
+void Backward(const Coefficients& c, const Inputs& inputs, bool frozen, int n,
+              const Output& gradient, const Output& dx) {
+  const auto plain_type =
+      gradient.data == nullptr && !frozen ? PlainType(inputs, dx.dtype) : std::nullopt;
+  WithInstructionSet([&](auto set) {
+    ForEachBlock(set, n, plain_type, [&](auto block) {
+      Buffer buffer, other;
+      const float* x = block.Load(inputs.x, buffer);
+      const float* g = FindGradient(block, c, inputs, x, other);
+      if (!block.kPlain) block.Store(g, gradient);
+      float* const result = buffer.values;
+      WithView(c, block.start, [&](const auto view) {
+        if (!block.kPlain && frozen) {
+          block.ForEach([=](int i) { result[i] = g[i] * view.scale[i] * view.inv_variance[i]; });
+        } else {
+          block.ForEach([=](int i) {
+            result[i] =
+                (g[i] * view.scale[i] - view.offset[i] - view.Normalized(x, i) * view.slope[i]) *
+                view.inv_variance[i];
+          });
+        }
+        block.Store(result, dx);
+      });
+    });
+  });
+}
+
+void MarkFar(const Coefficients& c, const Input& x, int n, uint8_t* far) {
+  WithInstructionSet([&](auto set) {
+    ForEachBlock(set, n, std::nullopt, [&](auto block) {
+      Buffer buffer;
+      const float* values = block.Load(x, buffer);
+      uint8_t* const marks = far + block.start;
+      WithView(c, block.start, [=](const auto view) {
+        block.ForEach([=](int i) {
+          marks[i] = std::abs(view.Normalized(values, i)) > kFarDeviations ? 1 : 0;
+        });
+      });
+    });
   });
 }
 

@@ -1,5 +1,4 @@
-// The CPU's arithmetic, on spans short enough to stay in L1. These functions
-// are built for several instruction sets and chosen at run time.
+// The CPU's arithmetic. Each function takes a span of n elements through a whole phase.
 
 #ifndef KERNELS_CPU_SPANS_H_
 #define KERNELS_CPU_SPANS_H_
@@ -11,6 +10,20 @@
 namespace normd::internal::spans {
 
 inline constexpr int kMaxSpan = 1024;
+
+// A span of a tensor, or null. The span that lies `ahead` elements further on is prefetched.
+struct Input {
+  const void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t ahead = 0;
+};
+
+struct Output {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t ahead = 0;
+  float multiplier = 1;  // This applies to int8 only.
+};
 
 // Each pointer leads to one value for the whole span, or to one per element.
 struct Coefficients {
@@ -24,46 +37,48 @@ struct Coefficients {
   const float* bias;
 };
 
-// Returns the elements as floats: in place if they already are, else in
-// `buffer`.
-const float* Widen(const void* tensor, DType dtype, int64_t offset, int n, float* buffer);
-// `multiplier` applies to int8 only.
-void Narrow(const float* values, int n, float multiplier, void* tensor, DType dtype,
-            int64_t offset);
+// With these, z = (x - mean) * inv_variance * scale + bias + residual, and y is its activation.
+// "The gradient" below is the one at z.
+struct Inputs {
+  Input x, dy, residual;
+  Activation activation = Activation::kNone;
+  float alpha = 0;
+};
 
+// Two sums to add to: for the whole span, or with a place for each element. Both may be null.
+struct Sums {
+  double* first = nullptr;
+  double* second = nullptr;
+};
+
+void Convert(const Input& from, int n, const Output& to);
 // `sum` may be `a`.
-void Add(const float* a, const float* b, int n, float* sum);
+void Add(const Input& a, const Input& b, int n, const Output& sum);
 void Accumulate(const float* values, int n, double* sum);
 
-// Add x - pivot to `sum` and its square to `squares`: of the whole span, or
-// element by element.
-void SumMoments(const float* x, int n, double pivot, double& sum, double& squares);
-void AddMoments(const float* x, int n, const double* pivot, double* sum, double* squares);
+// Add x - pivot and its square.
+void SumMoments(const Input& x, int n, double pivot, Sums whole);
+void AddMoments(const Input& x, int n, const double* pivot, Sums each);
 
-// z = (x - mean) * inv_variance * scale + bias + residual, which may be null.
-void Normalize(const Coefficients& c, const float* x, const float* residual, int n, float* z);
-void Activate(Activation activation, float alpha, int n, float* z);
-// Replaces z with the gradient there.
-void ActivationGradient(Activation activation, float alpha, const float* dy, int n, float* z);
+void Forward(const Coefficients& c, const Inputs& inputs, int n, const Output& y);
 
-// Add the gradient to `sum` and its product with the normalized x to `moment`.
-// SumGradients weights both by the scale where that varies, and AddGradients by `weight`.
-void SumGradients(const Coefficients& c, const float* x, const float* gradient, int n, double& sum,
-                  double& moment);
-void AddGradients(const Coefficients& c, const float* x, const float* gradient, int n, float weight,
-                  double* sum, double* moment);
+// Adds the gradient and its product with the normalized x. If the scale varies it weights `whole`,
+// and `weight` weights `each`. If `frozen`, the products are exact, unweighted and with x itself.
+struct GradientSums {
+  Sums whole, each;
+  float weight = 1;
+  bool frozen = false;
+};
+void SumGradients(const Coefficients& c, const Inputs& inputs, int n, const GradientSums& sums,
+                  const Output& gradient);
 
-// These two are the same with x itself in place of the normalized x, and with exact products.
-void SumProducts(const float* x, const float* gradient, int n, double& sum, double& product);
-void AddProducts(const float* x, const float* gradient, int n, double* sum, double* product);
+// dx = (gradient * scale - offset - normalized x * slope) * inv_variance, or without the middle
+// terms if `frozen`.
+void Backward(const Coefficients& c, const Inputs& inputs, bool frozen, int n,
+              const Output& gradient, const Output& dx);
 
 // Sets far[i] to whether x[i] lies more than kFarDeviations from the mean.
-void MarkFar(const Coefficients& c, const float* x, int n, uint8_t* far);
-
-// dx = (gradient * scale - offset - normalized x * slope) * inv_variance, or
-// without the middle terms if `frozen`.
-void InputGradient(const Coefficients& c, bool frozen, const float* x, const float* gradient, int n,
-                   float* dx);
+void MarkFar(const Coefficients& c, const Input& x, int n, uint8_t* far);
 
 }  // namespace normd::internal::spans
 

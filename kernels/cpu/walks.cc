@@ -7,6 +7,10 @@ namespace {
 
 using spans::kMaxSpan;
 
+// Arrays of this length do not lie a multiple of 4 KiB apart, where a load from one would wait for
+// a store to another.
+constexpr int kPadded = kMaxSpan + 80;
+
 // A piece is part of one channel.
 void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t statistic,
              int64_t piece, Partial* results) {
@@ -20,12 +24,13 @@ void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t stat
   const int64_t base =
       statistic / d.groups * d.rows * pitch + (statistic % d.groups * d.depth + depth) * d.length;
   const bool short_rows = d.rows > 1 && d.length <= int64_t{2} * kMaxSpan;
-  const int64_t ahead = short_rows ? StepsAhead(d.length) * pitch : kMaxSpan;
+  operands.LookAhead(short_rows ? StepsAhead(d.length) * pitch : kMaxSpan);
   if (d.small_addend) {
     std::fill_n(operands.UseSmallAddend(), std::min<int64_t>(d.length, kMaxSpan),
                 operands.Parameter(kAddend, statistic, depth));
   }
   Partial sums{};
+  const spans::Sums whole{&sums.first, &sums.second};
   const auto walk = [&](const auto& body) {
     for (int64_t row = begin / d.length; row * d.length < end; ++row) {
       const int64_t run = base + row * pitch;
@@ -36,7 +41,6 @@ void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t stat
               ? to
               : std::clamp(operands.EnterSample(run / d.length / d.lines_per_sample), from, to);
       ForEachSpan(run + from, real_end - from, [&](int64_t at, int n) {
-        operands.Prefetch(phase, at + ahead, n);
         body(at, n);
         sums.count += n;
       });
@@ -47,27 +51,18 @@ void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t stat
     double pivot = 0;
     walk([&](int64_t offset, int n) {
       if (sums.count == 0) pivot = operands.First(offset);
-      spans::SumMoments(operands.X(offset, n), n, pivot, sums.first, sums.second);
+      spans::SumMoments(operands.X(offset, n), n, pivot, whole);
     });
     sums = operands.Moments(sums.count, pivot, sums.first, sums.second);
   } else {
     const ChannelValues values = operands.Channel(statistic, depth, phase == Phase::kApply);
     const spans::Coefficients c = values.AsUniform();
-    const bool frozen = program.form.settings.frozen;
     walk([&](int64_t offset, int n) {
-      if (phase == Phase::kApply) {
-        const float* dx = operands.Apply(c, offset, n);
-        if (results != nullptr) spans::SumMoments(dx, n, 0, sums.first, sums.second);
-        return;
-      }
-      const float* x = operands.X(offset, n);
-      const float* gradient = operands.Gradient(c, x, offset, n);
-      if (!frozen) return spans::SumGradients(c, x, gradient, n, sums.first, sums.second);
-      spans::SumProducts(x, gradient, n, sums.first, sums.second);
-      operands.ForEachRounded(
-          [&](int i, double lost) { sums = MergeSums(sums, {0, lost, lost * x[i]}); });
+      if (phase == Phase::kGradients) return operands.SumGradients(c, offset, n, whole, {});
+      if (results == nullptr) return operands.Apply(c, offset, n);
+      spans::SumMoments({operands.ApplyAndKeepDx(c, offset, n)}, n, 0, whole);
     });
-    if (frozen) sums = operands.Normalized(statistic, sums);
+    if (program.form.settings.frozen) sums = operands.Normalized(statistic, sums);
   }
   if (results != nullptr) results[statistic * cuts.pieces() + piece] = sums;
 }
@@ -103,8 +98,8 @@ class Interleaved {
   void Run() {
     if (cuts_.dense.small_addend) LoadAddend();
     if (phase_ == Phase::kMoments) return ReduceMoments();
-    float mean[kMaxSpan], inv_variance[kMaxSpan], offset[kMaxSpan], slope[kMaxSpan],
-        scale[kMaxSpan], bias[kMaxSpan];
+    alignas(64) float mean[kPadded], inv_variance[kPadded], offset[kPadded], slope[kPadded],
+        scale[kPadded], bias[kPadded];
     for (int i = 0, n = 0; i < width_; i += n) {
       const int64_t statistic = (first_channel_ + i) / cuts_.dense.depth;
       const int64_t depth = (first_channel_ + i) % cuts_.dense.depth;
@@ -123,13 +118,11 @@ class Interleaved {
     for (float* values : {mean, inv_variance, offset, slope, scale, bias}) Repeat(values);
     const spans::Coefficients c{true, true, mean, inv_variance, offset, slope, scale, bias};
     if (phase_ == Phase::kApply) return Apply(c);
-    if (program_.form.settings.frozen) return SumFrozen(c);
-    Sum(
-        [&](int64_t at, int n, double* first, double* second) {
-          const float* x = operands_.X(at, n);
-          spans::AddGradients(c, x, operands_.Gradient(c, x, at, n), n, 1, first, second);
-        },
-        [](int, const Partial& sums) { return sums; });
+    Sum([&](int64_t at, int n, spans::Sums each) { operands_.SumGradients(c, at, n, {}, each); },
+        [&](int i, const Partial& sums) {
+          if (!program_.form.settings.frozen) return sums;
+          return operands_.Normalized(operands_.StatisticOf(i), sums);
+        });
   }
 
  private:
@@ -146,8 +139,10 @@ class Interleaved {
       Walk([&](int64_t at, int n) { operands_.Apply(c, at, n); });
       return;
     }
-    Sum([&](int64_t at, int n, double* sum,
-            double* /*unused*/) { spans::Accumulate(operands_.Apply(c, at, n), n, sum); },
+    Sum(
+        [&](int64_t at, int n, spans::Sums each) {
+          spans::Accumulate(operands_.ApplyAndKeepDx(c, at, n), n, each.first);
+        },
         [](int, const Partial& sums) { return sums; });
   }
 
@@ -170,7 +165,7 @@ class Interleaved {
   int64_t Walk(const Body& body) {
     int64_t real_rows = rows_;
     const int64_t pitch = cuts_.dense.channels();
-    const int64_t ahead = StepsAhead(int64_t{fold_} * width_) * fold_ * pitch;
+    operands_.LookAhead(StepsAhead(int64_t{fold_} * width_) * fold_ * pitch);
     for (int64_t row = 0; row < rows_; row += fold_) {
       const int64_t at = start_ + row * pitch;
       const int n = static_cast<int>(std::min<int64_t>(fold_, rows_ - row)) * width_;
@@ -179,7 +174,6 @@ class Interleaved {
         if (phase_ == Phase::kApply) operands_.Clear(at, n);
         continue;
       }
-      operands_.Prefetch(phase_, at + ahead, n);
       body(at, n);
     }
     return real_rows;
@@ -187,10 +181,10 @@ class Interleaved {
 
   template <typename Add, typename Finish>
   void Sum(const Add& add, const Finish& finish) {
-    double first[kMaxSpan], second[kMaxSpan];
+    alignas(64) double first[kPadded], second[kPadded];
     std::fill_n(first, width_ * fold_, 0);
     std::fill_n(second, width_ * fold_, 0);
-    const int64_t rows = Walk([&](int64_t at, int n) { add(at, n, first, second); });
+    const int64_t rows = Walk([&](int64_t at, int n) { add(at, n, spans::Sums{first, second}); });
     for (int i = 0; i < width_; ++i) {
       Partial sums{.count = static_cast<double>(rows)};
       for (int j = i; j < width_ * fold_; j += width_)
@@ -199,30 +193,14 @@ class Interleaved {
     }
   }
 
-  void SumFrozen(const spans::Coefficients& c) {
-    Sum(
-        [&](int64_t at, int n, double* first, double* second) {
-          const float* x = operands_.X(at, n);
-          const float* gradient = operands_.Gradient(c, x, at, n);
-          spans::AddProducts(x, gradient, n, first, second);
-          operands_.ForEachRounded([&](int i, double lost) {
-            first[i] += lost;
-            second[i] += lost * x[i];
-          });
-        },
-        [&](int i, const Partial& sums) {
-          return operands_.Normalized(operands_.StatisticOf(i), sums);
-        });
-  }
-
   void ReduceMoments() {
-    double pivot[kMaxSpan];
+    alignas(64) double pivot[kPadded];
     int64_t row = 0;
     while (!IsReal(row) && row + 1 < rows_) ++row;
-    std::copy_n(operands_.X(start_ + row * cuts_.dense.channels(), width_), width_, pivot);
+    operands_.Pivots(start_ + row * cuts_.dense.channels(), width_, pivot);
     Repeat(pivot);
-    Sum([&](int64_t at, int n, double* sum,
-            double* squares) { spans::AddMoments(operands_.X(at, n), n, pivot, sum, squares); },
+    Sum([&](int64_t at, int n,
+            spans::Sums each) { spans::AddMoments(operands_.X(at, n), n, pivot, each); },
         [&](int i, const Partial& sums) {
           return operands_.Moments(sums.count, pivot[i], sums.first, sums.second);
         });
