@@ -69,11 +69,11 @@ Partial DenseRun::ChannelSums(const Partial* all, int64_t statistic, int64_t dep
 
 void DenseRun::CombineGradients(int64_t statistic) const {
   const Form& form = program_.form;
-  const Operands operands(program_, cuts_.dense.axes);
+  const Channels channels(program_, cuts_.dense.axes);
   Partial total{};
   for (int64_t depth = 0; depth < cuts_.dense.depth; ++depth) {
     const double weight =
-        form.settings.uniform_scale ? 1 : operands.Parameter(kScale, statistic, depth);
+        form.settings.uniform_scale ? 1 : channels.Parameter(kScale, statistic, depth);
     const Partial sums = ChannelSums(program_.partials, statistic, depth);
     total = MergeSums(total, {sums.count, sums.first * weight, sums.second * weight});
   }
@@ -82,11 +82,11 @@ void DenseRun::CombineGradients(int64_t statistic) const {
 }
 
 void DenseRun::SumParameter(Operand out, void* memory) const {
-  const Operands operands(program_, cuts_.dense.axes);
+  const Channels channels(program_, cuts_.dense.axes);
   const ParameterTotals totals(program_, out, memory);
-  const int64_t stride = operands.Offset(out, 0, 1);
+  const int64_t stride = channels.Offset(out, 0, 1);
   for (int64_t statistic = 0; statistic < program_.form.statistics; ++statistic) {
-    double* into = totals.At(operands.Offset(out, statistic, 0));
+    double* into = totals.At(channels.Offset(out, statistic, 0));
     for (int64_t depth = 0; depth < cuts_.dense.depth; ++depth) {
       const Partial sums =
           ChannelSums(out == kDaddend ? addend_sums_ : program_.partials, statistic, depth);

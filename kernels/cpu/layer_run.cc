@@ -57,7 +57,7 @@ int64_t LayerRun::FirstStatistic(int64_t unit) const {
 void LayerRun::Run(const Buffers& buffers, void* workspace, Threads threads) {
   Bind(buffers, workspace, program_);
   const Form& form = program_.form;
-  const Operands operands(program_, axes_);
+  const Channels channels(program_, axes_);
   char* const memory = static_cast<char*>(workspace);
   const auto scratch_of = [&](int64_t unit) {
     return Scratch{reinterpret_cast<float*>(memory + parameters_) + unit * 2 * form.count,
@@ -67,8 +67,8 @@ void LayerRun::Run(const Buffers& buffers, void* workspace, Threads threads) {
   };
   ParallelFor(threads, units_, [&](int64_t unit) {
     const Scratch scratch = scratch_of(unit);
-    operands.Parameters(kScale, FirstStatistic(unit), 0, form.count, scratch.parameters);
-    operands.Parameters(kBias, FirstStatistic(unit), 0, form.count,
+    channels.Parameters(kScale, FirstStatistic(unit), 0, form.count, scratch.parameters);
+    channels.Parameters(kBias, FirstStatistic(unit), 0, form.count,
                         scratch.parameters + form.count);
     if (form.backward()) std::fill_n(scratch.sums, 2 * form.count, 0);
     if (rows_) return RunRows(unit, scratch);
@@ -78,9 +78,9 @@ void LayerRun::Run(const Buffers& buffers, void* workspace, Threads threads) {
   for (const Operand out : {kDscale, kDbias}) {
     if (!form.has(out)) continue;
     const ParameterTotals totals(program_, out, memory + totals_);
-    const int64_t stride = operands.Offset(out, 0, 1);
+    const int64_t stride = channels.Offset(out, 0, 1);
     for (int64_t unit = 0; unit < units_; ++unit) {
-      double* into = totals.At(operands.Offset(out, FirstStatistic(unit), 0));
+      double* into = totals.At(channels.Offset(out, FirstStatistic(unit), 0));
       const double* sums = scratch_of(unit).sums + (out == kDscale ? form.count : 0);
       for (int64_t depth = 0; depth < form.count; ++depth) into[depth * stride] += sums[depth];
     }
@@ -96,6 +96,7 @@ void LayerRun::RunRows(int64_t unit, const Scratch& scratch) const {
   const int64_t end = std::min(begin + items_per_unit_, RoundUp(begin + 1, rows_->rows_per_set));
   // Narrow rows go through each phase several at a time, so that their divisions and roots overlap.
   const int64_t together = std::min<int64_t>(StepsAhead(width), kMostRows);
+  const Channels channels(program_, axes_);
   Operands operands(program_, axes_);
   ChannelValues values[kMostRows];
   const auto walk = [&](int64_t row, const auto& body) {
@@ -111,10 +112,10 @@ void LayerRun::RunRows(int64_t unit, const Scratch& scratch) const {
         if (at == 0) pivot = operands.First(0);
         spans::SumMoments(operands.X(at, n), n, pivot, {&sum, &squares});
       });
-      program_.partials[row] = operands.Moments(count, pivot, sum, squares);
+      program_.partials[row] = channels.Moments(count, pivot, sum, squares);
     }
     for (int64_t row = first; row < last; ++row) CombineMoments(program_, row);
-    for (int64_t row = first; row < last; ++row) values[row - first] = operands.Statistics(row);
+    for (int64_t row = first; row < last; ++row) values[row - first] = channels.Statistics(row);
     const auto coefficients = [&](int64_t row, int64_t at) {
       spans::Coefficients c = values[row - first].AsUniform();
       c.parameters_vary = true;
@@ -144,6 +145,7 @@ void LayerRun::RunTile(int64_t tile, const Scratch& scratch) const {
   const int64_t first = tile / tiles_per_outer_ * inner + position;
   const int64_t start = tile / tiles_per_outer_ * depth * inner + position;
   const auto n = static_cast<int>(std::min(tile_width_, inner - position));
+  const Channels channels(program_, axes_);
   Operands operands(program_, axes_);
   operands.LookAhead(StepsAhead(n) * inner);
   alignas(64) float mean[kMostPositions], inv_variance[kMostPositions], offset[kMostPositions],
@@ -164,12 +166,12 @@ void LayerRun::RunTile(int64_t tile, const Scratch& scratch) const {
       spans::AddMoments(operands.X(at, n), n, pivot, {firsts, seconds});
     });
     for (int i = 0; i < n; ++i)
-      program_.partials[first + i] = operands.Moments(count, pivot[i], std::exchange(firsts[i], 0),
+      program_.partials[first + i] = channels.Moments(count, pivot[i], std::exchange(firsts[i], 0),
                                                       std::exchange(seconds[i], 0));
   }
   for (int i = 0; i < n; ++i) {
     CombineMoments(program_, first + i);
-    const ChannelValues values = operands.Statistics(first + i);
+    const ChannelValues values = channels.Statistics(first + i);
     mean[i] = values.mean;
     inv_variance[i] = values.inv_variance;
   }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "kernels/cpu/channels.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/spans.h"
 #include "kernels/problem/layouts.h"
@@ -29,58 +30,11 @@ void ForEachSpan(int64_t offset, int64_t length, const Body& body) {
     body(offset + done, static_cast<int>(std::min<int64_t>(spans::kMaxSpan, length - done)));
 }
 
-// What one channel needs to be normalized, in float32.
-struct ChannelValues {
-  float mean = 0;
-  float inv_variance = 0;
-  float offset = 0;
-  float slope = 0;
-  float scale = 1;
-  float bias = 0;
-
-  spans::Coefficients AsUniform() const {
-    return {false, false, &mean, &inv_variance, &offset, &slope, &scale, &bias};
-  }
-};
-
-// Reads and writes a problem's tensors, a channel or a span at a time.
+// Reads and writes a problem's tensors of the shape of x, a span at a time.
 class Operands {
  public:
   Operands(const Program& program, const SmallAxes& axes)
-      : program_(program), form_(program.form), axes_(axes) {}
-
-  int64_t Offset(Operand operand, int64_t statistic, int64_t depth) const {
-    int64_t offset = depth * StrideOn(form_, axes_.depth, operand);
-    auto rest = static_cast<uint32_t>(statistic);
-    for (int i = kMaxKeptAxes; i-- > 0 && rest != 0;) {
-      const Axis& axis = form_.axes[axes_.kept[i]];
-      if (rest < axis.extent) return offset + rest * axis.stride[operand];
-      offset += rest % static_cast<uint32_t>(axis.extent) * axis.stride[operand];
-      rest /= static_cast<uint32_t>(axis.extent);
-    }
-    return offset;
-  }
-
-  // The scale, bias or small addend of `n` consecutive channels of one statistic.
-  void Parameters(Operand operand, int64_t statistic, int64_t depth, int64_t n, float* to) const {
-    if (!form_.has(operand)) {
-      std::fill_n(to, n, operand == kScale ? 1 : 0);
-      return;
-    }
-    const void* data = program_.data[operand];
-    const DType dtype = form_.dtype[operand];
-    const int64_t first = Offset(operand, statistic, depth);
-    const int64_t stride = Offset(operand, 0, 1);
-    const double offset = operand == kScale ? form_.settings.scale_offset : 0;
-    for (int64_t i = 0; i < n; ++i)
-      to[i] = static_cast<float>(LoadElement(data, dtype, first + i * stride) + offset);
-  }
-
-  float Parameter(Operand operand, int64_t statistic, int64_t depth) const {
-    float value = 0;
-    Parameters(operand, statistic, depth, 1, &value);
-    return value;
-  }
+      : program_(program), form_(program.form), channels_(program, axes) {}
 
   // From here on, each span prefetches the one that lies this much further on.
   void LookAhead(int64_t elements) {
@@ -90,9 +44,9 @@ class Operands {
   // From here on, offsets count from the start of `row` in each tensor, and `later` is prefetched.
   void StartAtRow(const Rows& rows, int64_t row, int64_t later) {
     for (const Operand operand : tensors_) {
-      start_[operand] = rows.gapped ? Offset(operand, row, 0) : row * rows.width;
-      ahead_[operand] =
-          (rows.gapped ? Offset(operand, later, 0) : later * rows.width) - start_[operand];
+      start_[operand] = rows.gapped ? channels_.Offset(operand, row, 0) : row * rows.width;
+      ahead_[operand] = (rows.gapped ? channels_.Offset(operand, later, 0) : later * rows.width) -
+                        start_[operand];
     }
   }
 
@@ -117,34 +71,6 @@ class Operands {
     }
   }
 
-  // The mean and the inverse variance of a statistic that has been combined. An int8 x stays in
-  // whole steps.
-  ChannelValues Statistics(int64_t statistic) const {
-    const double unit = form_.settings.x_quant_scale;
-    const Statistic& known = program_.statistic[statistic];
-    // Past this, x - mean may overflow float32.
-    const bool in_range = known.inv_variance == 0 || known.inv_variance > 1e-30;
-    return {.mean = static_cast<float>(known.mean / unit),
-            .inv_variance = in_range ? static_cast<float>(known.inv_variance * unit) : NAN};
-  }
-
-  // For `with_sums`, the statistic's gradient sums must have been combined too.
-  ChannelValues Channel(int64_t statistic, int64_t depth, bool with_sums) const {
-    const Settings& settings = form_.settings;
-    ChannelValues values = Statistics(statistic);
-    values.scale = Parameter(kScale, statistic, depth);
-    values.bias = Parameter(kBias, statistic, depth);
-    if (with_sums && form_.finds_dx() && !settings.frozen) {
-      const Partial& sums =
-          (form_.has(kGlobalSums) ? static_cast<Partial*>(program_.data[kGlobalSums])
-                                  : program_.totals)[statistic];
-      const double weight = (settings.uniform_scale ? values.scale : 1) / sums.count;
-      values.offset = settings.centered ? static_cast<float>(sums.first * weight) : 0;
-      values.slope = static_cast<float>(sums.second * weight);
-    }
-    return values;
-  }
-
   double First(int64_t offset) {
     const spans::Input& x = X(offset, 1);
     return LoadElement(x.data, x.dtype, 0);
@@ -155,28 +81,12 @@ class Operands {
     std::copy_n(dx_, n, pivots);
   }
 
-  // From sums about a pivot, in the units that x is stored in.
-  Partial Moments(double count, double pivot, double sum, double squares) const {
-    if (count == 0) return {};
-    const double unit = form_.settings.x_quant_scale;
-    const double centred = squares - sum * (sum / count);
-    return {count, (pivot + sum / count) * unit, (centred < 0 ? 0 : centred) * unit * unit};
-  }
-
   // Element i of a span belongs to statistic (first_channel + i % width) / depth. Only frozen
   // statistics need to know.
   void PlaceChannels(int64_t first_channel, int width, int64_t depth) {
-    channels_ = {first_channel, width, depth};
+    place_ = {first_channel, width, depth};
   }
-  int64_t StatisticOf(int i) const {
-    return (channels_.first + i % channels_.width) / channels_.depth;
-  }
-
-  // Turns float64 sums of the gradient, and of its product with x itself, into the usual ones.
-  Partial Normalized(int64_t statistic, const Partial& sums) const {
-    const Statistic& known = program_.statistic[statistic];
-    return {sums.count, sums.first, (sums.second - known.mean * sums.first) * known.inv_variance};
-  }
+  int64_t StatisticOf(int i) const { return (place_.first + i % place_.width) / place_.depth; }
 
   // Gives x + addend, rounded to the type of x. It stays valid until the next call.
   const spans::Input& X(int64_t offset, int n) {
@@ -274,9 +184,10 @@ class Operands {
       const int64_t statistic = StatisticOf(i);
       const Statistic& known = program_.statistic[statistic];
       const double scale =
-          load(kScale, Offset(kScale, statistic, 0), 1) + form_.settings.scale_offset;
+          load(kScale, channels_.Offset(kScale, statistic, 0), 1) + form_.settings.scale_offset;
       const double z = (LoadElement(x.data, x.dtype, i) - known.mean) * known.inv_variance * scale +
-                       load(kBias, Offset(kBias, statistic, 0), 0) + load(kResidual, offset + i, 0);
+                       load(kBias, channels_.Offset(kBias, statistic, 0), 0) +
+                       load(kResidual, offset + i, 0);
       const double exact = ActivationGradient(form_.settings.activation, form_.settings.alpha, z,
                                               load(kDy, offset + i, 0));
       gradient_[i] = static_cast<float>(exact);
@@ -314,7 +225,7 @@ class Operands {
 
   const Program& program_;
   const Form& form_;
-  const SmallAxes& axes_;
+  const Channels channels_;
   const bool stores_gradient_ = StoresGradient(form_);
   const bool redoes_far_gradients_ =
       form_.settings.frozen && form_.backward() && !OnlySelects(form_.settings.activation);
@@ -328,7 +239,7 @@ class Operands {
     int64_t first = 0;
     int width = 1;
     int64_t depth = 1;
-  } channels_;
+  } place_;
   struct Far {
     int index;
     float lost;

@@ -15,6 +15,7 @@ constexpr int kPadded = kMaxSpan + 80;
 void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t statistic,
              int64_t piece, Partial* results) {
   const Dense& d = cuts.dense;
+  const Channels channels(program, d.axes);
   Operands operands(program, d.axes);
   operands.PlaceChannels(statistic, 1, 1);
   const int64_t depth = piece / cuts.splits;
@@ -27,7 +28,7 @@ void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t stat
   operands.LookAhead(short_rows ? StepsAhead(d.length) * pitch : kMaxSpan);
   if (d.small_addend) {
     std::fill_n(operands.UseSmallAddend(), std::min<int64_t>(d.length, kMaxSpan),
-                operands.Parameter(kAddend, statistic, depth));
+                channels.Parameter(kAddend, statistic, depth));
   }
   Partial sums{};
   const spans::Sums whole{&sums.first, &sums.second};
@@ -53,16 +54,16 @@ void RunRuns(const Program& program, const Cuts& cuts, Phase phase, int64_t stat
       if (sums.count == 0) pivot = operands.First(offset);
       spans::SumMoments(operands.X(offset, n), n, pivot, whole);
     });
-    sums = operands.Moments(sums.count, pivot, sums.first, sums.second);
+    sums = channels.Moments(sums.count, pivot, sums.first, sums.second);
   } else {
-    const ChannelValues values = operands.Channel(statistic, depth, phase == Phase::kApply);
+    const ChannelValues values = channels.Channel(statistic, depth, phase == Phase::kApply);
     const spans::Coefficients c = values.AsUniform();
     walk([&](int64_t offset, int n) {
       if (phase == Phase::kGradients) return operands.SumGradients(c, offset, n, whole, {});
       if (results == nullptr) return operands.Apply(c, offset, n);
       spans::SumMoments({operands.ApplyAndKeepDx(c, offset, n)}, n, 0, whole);
     });
-    if (program.form.settings.frozen) sums = operands.Normalized(statistic, sums);
+    if (program.form.settings.frozen) sums = channels.Normalized(statistic, sums);
   }
   if (results != nullptr) results[statistic * cuts.pieces() + piece] = sums;
 }
@@ -76,6 +77,7 @@ class Interleaved {
         results_(results),
         cuts_(cuts),
         phase_(phase),
+        channels_(program, cuts.dense.axes),
         operands_(program, cuts.dense.axes),
         split_(piece % cuts.splits) {
     const Dense& d = cuts.dense;
@@ -104,7 +106,7 @@ class Interleaved {
       const int64_t statistic = (first_channel_ + i) / cuts_.dense.depth;
       const int64_t depth = (first_channel_ + i) % cuts_.dense.depth;
       n = static_cast<int>(std::min<int64_t>(width_ - i, cuts_.dense.depth - depth));
-      const ChannelValues values = operands_.Channel(statistic, depth, phase_ == Phase::kApply);
+      const ChannelValues values = channels_.Channel(statistic, depth, phase_ == Phase::kApply);
       std::fill_n(mean + i, n, values.mean);
       std::fill_n(inv_variance + i, n, values.inv_variance);
       std::fill_n(offset + i, n, values.offset);
@@ -112,8 +114,8 @@ class Interleaved {
       scale[i] = values.scale;
       bias[i] = values.bias;
       if (n == 1) continue;
-      operands_.Parameters(kScale, statistic, depth, n, scale + i);
-      operands_.Parameters(kBias, statistic, depth, n, bias + i);
+      channels_.Parameters(kScale, statistic, depth, n, scale + i);
+      channels_.Parameters(kBias, statistic, depth, n, bias + i);
     }
     for (float* values : {mean, inv_variance, offset, slope, scale, bias}) Repeat(values);
     const spans::Coefficients c{true, true, mean, inv_variance, offset, slope, scale, bias};
@@ -121,7 +123,7 @@ class Interleaved {
     Sum([&](int64_t at, int n, spans::Sums each) { operands_.SumGradients(c, at, n, {}, each); },
         [&](int i, const Partial& sums) {
           if (!program_.form.settings.frozen) return sums;
-          return operands_.Normalized(operands_.StatisticOf(i), sums);
+          return channels_.Normalized(operands_.StatisticOf(i), sums);
         });
   }
 
@@ -130,7 +132,7 @@ class Interleaved {
     float* addend = operands_.UseSmallAddend();
     const int64_t depth = cuts_.dense.depth;
     for (int64_t i = 0, channel = first_channel_; i < width_; ++i, ++channel)
-      addend[i] = operands_.Parameter(kAddend, channel / depth, channel % depth);
+      addend[i] = channels_.Parameter(kAddend, channel / depth, channel % depth);
     Repeat(addend);
   }
 
@@ -202,7 +204,7 @@ class Interleaved {
     Sum([&](int64_t at, int n,
             spans::Sums each) { spans::AddMoments(operands_.X(at, n), n, pivot, each); },
         [&](int i, const Partial& sums) {
-          return operands_.Moments(sums.count, pivot[i], sums.first, sums.second);
+          return channels_.Moments(sums.count, pivot[i], sums.first, sums.second);
         });
   }
 
@@ -210,6 +212,7 @@ class Interleaved {
   Partial* const results_;
   const Cuts& cuts_;
   const Phase phase_;
+  const Channels channels_;
   Operands operands_;
   int64_t split_;
   int64_t first_channel_;
