@@ -62,8 +62,10 @@ struct Avx2 {
 
 // The unmasked conversions draw a false warning from GCC 12.
 struct Avx512 {
-  // Every processor with these instructions for words also has the DQ and VL ones.
-  static bool IsThere() { return __builtin_cpu_supports("avx512bw"); }
+  static bool IsThere() {
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl");
+  }
 
   [[NORMD_AVX512]] static void WidenHalves(const uint16_t* from, int n, float* to) {
     int i = 0;
