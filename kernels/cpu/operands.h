@@ -132,14 +132,6 @@ class Operands {
   }
 
  private:
-  // Under ReLU the gradient is exact in the type of dy. SumGradients then writes it to dresidual,
-  // and Apply reads that in place of dy and the residual.
-  static bool StoresGradient(const Form& form) {
-    return form.sums_gradients() && form.has(kDresidual) &&
-           form.settings.activation != Activation::kNone && OnlySelects(form.settings.activation) &&
-           form.dtype[kDresidual] == form.dtype[kDy];
-  }
-
   void Backward(const spans::Coefficients& c, int64_t offset, int n, const spans::Output& dx) {
     const bool frozen = form_.settings.frozen;
     if (!stores_gradient_)
@@ -226,7 +218,8 @@ class Operands {
   const Program& program_;
   const Form& form_;
   const Channels channels_;
-  const bool stores_gradient_ = StoresGradient(form_);
+  // SumGradients writes the gradient to dresidual, and Apply reads it from there.
+  const bool stores_gradient_ = form_.sums_gradients() && DresidualHoldsGradient(form_);
   const bool redoes_far_gradients_ =
       form_.settings.frozen && form_.backward() && !OnlySelects(form_.settings.activation);
   const float multiplier_ = static_cast<float>(1 / form_.settings.out_quant_scale);

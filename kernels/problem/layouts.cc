@@ -5,6 +5,8 @@
 #include <limits>
 #include <numeric>
 
+#include "kernels/op/activations.h"
+
 namespace normd::internal {
 namespace {
 
@@ -185,6 +187,12 @@ OperandSet MovedTensors(const Form& form) {
   if (form.backward() ? form.settings.activation == Activation::kNone : !form.applies())
     tensors -= {kResidual};
   return tensors;
+}
+
+bool DresidualHoldsGradient(const Form& form) {
+  const Activation activation = form.settings.activation;
+  return form.has(kDresidual) && form.dtype[kDresidual] == form.dtype[kDy] &&
+         activation != Activation::kNone && OnlySelects(activation);
 }
 
 bool SuitsFloat32(const Form& form) {

@@ -86,6 +86,10 @@ bool SuitsFloat32(const Form& form);
 // The tensors that the problem reads or writes for each element of x, unless its addend is small.
 OperandSet MovedTensors(const Form& form);
 
+// Under ReLU the gradient is dy or 0, so dresidual holds it exactly if it has the type of dy. A
+// second pass can then read dresidual in place of dy and the residual.
+bool DresidualHoldsGradient(const Form& form);
+
 bool VariesParameters(const Axis& axis);
 
 // These take -1 for an axis that is not there.

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "kernels/general/formulas.h"
-#include "kernels/op/activations.h"
 
 namespace normd::internal {
 namespace {
@@ -45,12 +44,10 @@ bool LeavesParameterSums(const Task& task, const Tiling& tiling) {
           !form.settings.uniform_scale || !ParametersMatchStatistics(form));
 }
 
-// Under ReLU the gradient is dy or 0, so dresidual holds it exactly if it has the type of dy.
 bool StoresGradient(const Task& task, const Tiling& tiling) {
   const Form& form = task.form;
   return tiling.As<TileTiling>() != nullptr && !tiling.frozen() && task.reduces &&
-         task.reads.has(kResidual) && form.has(kDx) && form.has(kDresidual) &&
-         OnlySelects(form.settings.activation) && form.dtype[kDresidual] == form.dtype[kDy];
+         task.reads.has(kResidual) && form.has(kDx) && DresidualHoldsGradient(form);
 }
 
 // The blocks leave their parameter sums as [copies][kept axes][depth]. They have already summed
