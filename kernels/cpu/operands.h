@@ -12,8 +12,6 @@
 
 namespace normd::internal {
 
-enum class Phase : uint8_t { kMoments, kGradients, kApply };
-
 // A piece of work has this many elements: enough pieces for many threads, each long enough to hide
 // its set-up.
 inline int64_t PieceElements(const Form& form) {

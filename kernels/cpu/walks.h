@@ -12,6 +12,8 @@
 
 namespace normd::internal {
 
+enum class Phase : uint8_t { kMoments, kGradients, kApply };
+
 enum class Walk : uint8_t {
   kRuns,         // A piece is part of one channel.
   kInterleaved,  // A piece is some rows of a block of channels.
