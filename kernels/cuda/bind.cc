@@ -11,13 +11,20 @@ class OperandBinder {
       : program_(program),
         form_(program.form),
         operands_(launch.operands),
+        types_(launch.tiling.types),
         small_addend_(launch.tiling.small_addend()),
         axes_(launch.tiling.axes()) {}
 
-  FullOperand Full(Operand operand) const {
-    if (!operands_.has(operand) || (small_addend_ && kBroadcastSet.has(operand))) return {};
-    const DType dtype = form_.dtype[operand];
-    return {program_.data[operand], 0, dtype, static_cast<uint8_t>(SizeOf(dtype))};
+  void BindFull(Operation& op) const {
+    const int packet = PacketElements(types_);
+    op.last_whole_packet = op.elements - packet;
+    for (const auto& [operand, field] : kFullOperands) {
+      if (!operands_.has(operand) || (small_addend_ && kBroadcastSet.has(operand))) continue;
+      const DType dtype = form_.dtype[operand];
+      op.*field = {program_.data[operand], 0, dtype, static_cast<uint8_t>(SizeOf(dtype))};
+      if (reinterpret_cast<uintptr_t>(program_.data[operand]) % (packet * SizeOf(dtype)) != 0)
+        op.last_whole_packet = -1;
+    }
   }
 
   SmallOperand Small(Operand operand) const {
@@ -44,6 +51,7 @@ class OperandBinder {
   const Program& program_;
   const Form& form_;
   const OperandSet operands_;
+  const Types types_;
   const bool small_addend_;
   const SmallAxes& axes_;
 };
@@ -82,15 +90,6 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
   const OperandBinder bind(program, launch);
   const SmallAxes& axes = launch.tiling.axes();
   Operation op{
-      .x = bind.Full(kX),
-      .dy = bind.Full(kDy),
-      .residual = bind.Full(kResidual),
-      .out = bind.Full(form.out()),
-      .dresidual = bind.Full(kDresidual),
-      .addend = bind.Full(kAddend),
-      .dsum = bind.Full(kDsum),
-      .sum = bind.Full(kSum),
-      .daddend = bind.Full(kDaddend),
       .elements = form.elements(),
       .early_blocks = launch.tiling.grid.early_blocks,
       .admits_early = launch.tiling.grid.admits_early,
@@ -116,14 +115,8 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
       .dscale = bind.Small(kDscale),
       .dbias = bind.Small(kDbias),
   };
+  bind.BindFull(op);
   BindStatistics(bind, form, launch, op);
-  const int packet = PacketElements(launch.tiling.types);
-  op.last_whole_packet = op.elements - packet;
-  for (const FullOperand& tensor :
-       {op.x, op.dy, op.residual, op.out, op.dresidual, op.addend, op.dsum, op.sum, op.daddend}) {
-    const auto address = reinterpret_cast<uintptr_t>(tensor.data);
-    if (address != 0 && address % (packet * tensor.element_bytes) != 0) op.last_whole_packet = -1;
-  }
   if (launch.operands.has(kGlobalSums))
     op.given_sums = static_cast<const Partial*>(program.data[kGlobalSums]);
   if (launch.reads_combined_sums) op.given_sums = program.totals;

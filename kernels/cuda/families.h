@@ -19,7 +19,7 @@ struct BoundLaunch {
   const Form& form;
   const WalkLaunch& launch;
   Operation op;
-  void* exchange_memory;
+  char* own_memory;  // The part of the workspace that the family lays out.
   const int64_t* lengths;
   // Enqueues a kernel on the launch's grid, with this as its one argument.
   absl::FunctionRef<absl::Status(const void* kernel, void* args)> enqueue;
@@ -38,9 +38,10 @@ struct BoundLaunch {
   // comes last, so it may have less.
   void StageInputs(int packets) {
     int offset = 0;
-    for (FullOperand* input : {&op.x, &op.dy, &op.addend, &op.dsum, &op.residual}) {
-      input->shared_offset = offset;
-      offset += packets * PacketElements(tiling().types) * input->element_bytes;
+    for (const auto& [operand, field] : kFullOperands) {
+      if (!IsInput(operand)) continue;
+      (op.*field).shared_offset = offset;
+      offset += packets * PacketElements(tiling().types) * (op.*field).element_bytes;
     }
   }
 };

@@ -32,10 +32,9 @@ class Launcher {
     BoundLaunch bound{program_.form,
                       launch,
                       BindOperation(program_, launch, ParameterSums()),
-                      workspace_ + schedule_.program_offset + schedule_.exchange,
+                      WalkMemory(),
                       static_cast<const int64_t*>(program_.data[kLengths]),
                       enqueue};
-    if (tiling.small_addend() && launch.operands.has(kDaddend)) bound.op.addend_sums = AddendSums();
     return std::visit([&](const auto& family) { return Enqueue(family, bound); }, tiling.family);
   }
 
@@ -49,29 +48,12 @@ class Launcher {
   }
 
   absl::Status operator()(const SumLaunch& launch) const {
-    const auto output = [&](Operand operand) {
-      void* data = launch.repacked_offset ? buffers_[operand] : program_.data[operand];
-      return launch.outputs.has(operand) ? static_cast<float*>(data) : nullptr;
-    };
-    const bool of_addend = launch.outputs.has(kDaddend);
-    const void* terms = of_addend ? AddendSums() : ParameterSums();
-    const int sharers = launch.shape.sharers();
+    const int sharers = launch.sum.shape.sharers();
     const int threads = sharers > 1 ? sharers * SumArgs::kSharedOutputs : 4 * kWarp;
-    const auto job = [&](const SumShape& shape, const void* from, float* firsts, float* seconds) {
-      const bool shares = shape.sharers() > 1;
-      const int blocks = CeilDiv(shape.outputs, shares ? SumArgs::kSharedOutputs : threads);
-      return SumArgs{from, firsts, seconds, shares, blocks, shape};
-    };
-    SumArgs args =
-        job(launch.shape, launch.repacked_offset ? workspace_ + *launch.repacked_offset : terms,
-            output(of_addend ? kDaddend : kDbias), output(kDscale));
-    SumArgs addend{};
-    if (launch.addend_shape) {
-      addend = job(*launch.addend_shape, AddendSums(), static_cast<float*>(program_.data[kDaddend]),
-                   nullptr);
-    }
-    return Start(SumKernel(launch.term, launch.addend_shape.has_value()),
-                 {args.blocks + addend.blocks, threads}, &args, &addend);
+    SumArgs args = BindSum(launch.sum, threads);
+    SumArgs beside = launch.beside ? BindSum(*launch.beside, threads) : SumArgs{};
+    return Start(SumKernel(launch.sum.term, launch.beside.has_value()),
+                 {args.blocks + beside.blocks, threads}, &args, &beside);
   }
 
   absl::Status operator()(const RepackLaunch& launch) const {
@@ -114,8 +96,20 @@ class Launcher {
     return workspace_ + schedule_.program_offset + schedule_.parameter_sums;
   }
 
-  float* AddendSums() const {
-    return reinterpret_cast<float*>(workspace_ + schedule_.program_offset + schedule_.addend_sums);
+  char* WalkMemory() const { return workspace_ + schedule_.program_offset + schedule_.walk_memory; }
+
+  SumArgs BindSum(const Summation& sum, int threads) const {
+    const auto output = [&](std::optional<Operand> operand) -> float* {
+      if (!operand) return nullptr;
+      return static_cast<float*>(sum.repacked ? buffers_[*operand] : program_.data[*operand]);
+    };
+    const bool shares = sum.shape.sharers() > 1;
+    return {.terms = (sum.repacked ? workspace_ : WalkMemory()) + sum.offset,
+            .firsts = output(sum.firsts),
+            .seconds = output(sum.seconds),
+            .shares = shares,
+            .blocks = CeilDiv(sum.shape.outputs, shares ? SumArgs::kSharedOutputs : threads),
+            .shape = sum.shape};
   }
 
   absl::Status Start(const void* kernel, const Shape& shape, void* first,

@@ -5,6 +5,7 @@
 #define KERNELS_CUDA_OPERATION_H_
 
 #include <cstdint>
+#include <utility>
 
 #include "kernels/cuda/divisor.h"
 #include "kernels/cuda/limits.h"
@@ -71,7 +72,6 @@ struct Operation {
   const Partial* given_sums;  // [statistic]
   Partial* partials;          // [statistic][member] if deferred, and otherwise [statistic].
   void* parameter_sums;       // [split][outer][channel] of (dbias, dscale)
-  float* addend_sums;         // Likewise, of a small daddend.
 
   // The running statistics that the launch updates.
   SmallOperand old_mean, old_variance, new_mean, new_variance;
@@ -80,6 +80,20 @@ struct Operation {
   float unbias;  // Turns a variance into the running one's target.
 
   NORMD_HOST_DEVICE bool adds() const { return addend.element_bytes != 0; }
+};
+
+// The field of each tensor of the shape of x. Inputs lie in shared memory in this order.
+inline constexpr std::pair<Operand, FullOperand Operation::*> kFullOperands[] = {
+    {kX, &Operation::x},
+    {kDy, &Operation::dy},
+    {kAddend, &Operation::addend},
+    {kDsum, &Operation::dsum},
+    {kResidual, &Operation::residual},
+    {kY, &Operation::out},
+    {kDx, &Operation::out},
+    {kDresidual, &Operation::dresidual},
+    {kSum, &Operation::sum},
+    {kDaddend, &Operation::daddend},
 };
 
 }  // namespace normd::internal

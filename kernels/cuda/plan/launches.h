@@ -35,15 +35,23 @@ struct ColumnSumLaunch {
   WalkLaunch walk;
 };
 
-// Adds up the parameter sums that blocks have left, into dscale, dbias, both of those, or daddend.
-struct SumLaunch {
+// Adds up the terms that other launches have left in the workspace.
+struct Summation {
   SumShape shape;
   SumTerm term;
-  OperandSet outputs;
-  // If this is set, the terms are a repacked output, and the sums go to the caller's buffer.
-  std::optional<size_t> repacked_offset;
-  // A small daddend can share the launch of the parameters' sums, which saves a launch.
-  std::optional<SumShape> addend_shape;
+  // These take the sums of each pair's two values.
+  std::optional<Operand> firsts;
+  std::optional<Operand> seconds;
+  // Where the terms lie, counted from Schedule::walk_memory.
+  size_t offset;
+  // The terms are a repacked output at its Copy's offset, and the sums go to the caller's buffer.
+  bool repacked;
+};
+
+struct SumLaunch {
+  Summation sum;
+  // A sum of float terms can share the launch of one of pairs.
+  std::optional<Summation> beside;
 };
 
 // Copies an input into the workspace, or an output out of it.

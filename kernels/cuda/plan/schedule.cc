@@ -62,9 +62,10 @@ Schedule General(const Form& form, const cuda::DeviceInfo& device, Tier tier) {
 std::optional<Launch> PlanCopy(const Copy& copy, const cuda::DeviceInfo& device) {
   if (!copy.sums()) return PlanRepack(copy, device);
   if (copy.elements() > kMaxCount) return std::nullopt;
-  SumLaunch sum{.term = SumTerm::kFloat, .outputs = {copy.operand}, .repacked_offset = copy.offset};
+  Summation sum{
+      .term = SumTerm::kFloat, .firsts = copy.operand, .offset = copy.offset, .repacked = true};
   for (const Copy::Axis& axis : copy.axes) sum.shape.AddAxis(axis.extent, axis.to);
-  return sum;
+  return SumLaunch{sum};
 }
 
 struct Candidate {

@@ -151,12 +151,12 @@ class Sequencer {
       launches_.emplace_back(ColumnSumLaunch{walk});
     }
     if (leaves_sums) SumParameters();
-    if (!task_.small_addend() || !form_.has(kDaddend)) return;
-    const SumShape shape = ShapeSums(form_, tiling_, kDaddend);
+    if (!task_.sums_addend()) return;
+    const Summation sum{ShapeSums(form_, tiling_, kDaddend), SumTerm::kFloat, kDaddend};
     if (leaves_sums) {
-      std::get<SumLaunch>(launches_.back()).addend_shape = shape;
+      std::get<SumLaunch>(launches_.back()).beside = sum;
     } else {
-      launches_.emplace_back(SumLaunch{shape, SumTerm::kFloat, {kDaddend}});
+      launches_.emplace_back(SumLaunch{sum});
     }
   }
 
@@ -203,10 +203,12 @@ class Sequencer {
                           });
     for (const Operand out : {kDscale, kDbias}) {
       if (!form_.has(out)) continue;
-      launches_.emplace_back(
-          SumLaunch{ShapeSums(form_, tiling_, out),
-                    tiling_.frozen() ? SumTerm::kDoublePair : SumTerm::kFloatPair,
-                    together ? kParameterGradients : OperandSet{out}});
+      Summation sum{.shape = ShapeSums(form_, tiling_, out),
+                    .term = tiling_.frozen() ? SumTerm::kDoublePair : SumTerm::kFloatPair,
+                    .offset = tiling_.own_bytes()};
+      if (together || out == kDbias) sum.firsts = kDbias;
+      if (together || out == kDscale) sum.seconds = kDscale;
+      launches_.emplace_back(SumLaunch{sum});
       if (together) return;
     }
   }
@@ -245,16 +247,9 @@ Schedule Sequence(const Task& task, const Tiling& tiling, const std::optional<Ti
     borrows |= chunks > 0 || std::holds_alternative<StepLaunch>(launch);
   }
   s.program = MakeCombiner(task.form, chunks, kWarp);
-  s.exchange = borrows ? WorkspaceBytes(s.program) : 0;
-  const size_t exchange_bytes = tiling.exchanges_through_memory()
-                                    ? task.form.statistics * tiling.team() * 3 * sizeof(float)
-                                    : 0;
-  s.parameter_sums = s.exchange + RoundUp<size_t>(exchange_bytes, 16);
-  s.workspace_bytes = s.addend_sums = s.parameter_sums + ParameterSumBytes(task, tiling);
-  if (task.small_addend() && task.form.has(kDaddend)) {
-    const auto [copies, summed, depth] = ParameterSumsOf(task.form, tiling);
-    s.workspace_bytes += copies * task.form.statistics * depth * sizeof(float);
-  }
+  s.walk_memory = borrows ? WorkspaceBytes(s.program) : 0;
+  s.parameter_sums = s.walk_memory + tiling.own_bytes();
+  s.workspace_bytes = s.parameter_sums + ParameterSumBytes(task, tiling);
   return s;
 }
 

@@ -21,6 +21,7 @@ struct Task {
   OperandSet writes;
 
   bool small_addend() const { return layouts.dense && layouts.dense->small_addend; }
+  bool sums_addend() const { return backward && small_addend() && form.has(kDaddend); }
   // Whether the tile family needs TileCode::kExtended.
   bool extends_tiles() const;
 

@@ -208,6 +208,7 @@ class TileEnumerator {
         device_, t.threads, shared_bytes,
         t.frozen ? kFrozenResidentThreads : TileResidentThreads(t.walk, task_.backward, packet_));
     if (resident < std::max(wanted, 1)) return 0;
+    LayOutMemory(t);
     Grid grid = MakeGrid(task_, device_, t.blocks(), t.threads, shared_bytes, resident);
     grid.admits_early |= t.tier == Tier::kGrid;
     visit_({t.tier, types_, grid, TileTiling(t)});
@@ -243,6 +244,15 @@ class TileEnumerator {
         std::min(task_.form.padding.samples, lines / t.dense.lines_per_sample + 2));
   }
 
+  void LayOutMemory(Draft& t) const {
+    const int64_t terms = task_.sums_addend() ? t.splits * t.dense.outer * t.dense.channels() : 0;
+    const int64_t posts =
+        t.tier == Tier::kGrid || t.collects ? task_.form.statistics * t.team() : 0;
+    t.memory.exchange_pairs = RoundUp<size_t>(terms * sizeof(float), 16);
+    t.memory.exchange_counts = t.memory.exchange_pairs + posts * 2 * sizeof(float);
+    t.memory.end = RoundUp<size_t>(t.memory.exchange_counts + posts * sizeof(float), 16);
+  }
+
   // Fills t.shared, and returns the block's bytes.
   int LayOut(Draft& t, int packet_bytes) const {
     const int residual_bytes = std::min(t.steps, kResidualSlots) * t.threads * packet_ *
@@ -261,7 +271,7 @@ class TileEnumerator {
     shared.positions = layout.Take(t.samples * 4);
     shared.exact_table = layout.Take(t.frozen ? t.width * 4 * static_cast<int>(sizeof(double)) : 0);
     // The scratch memory also holds each thread's terms of a small daddend.
-    const bool sums_addend = task_.backward && t.dense.small_addend && task_.form.has(kDaddend);
+    const bool sums_addend = task_.sums_addend();
     const int addend_sum_bytes =
         sums_addend ? t.threads * (t.walk == TileWalk::kRuns ? 1 : packet_) * 4 : 0;
     if (!task_.reduces || t.frozen) {

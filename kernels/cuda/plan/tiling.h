@@ -42,6 +42,12 @@ struct TileTiling {
     int fold = 1;  // The rows that are taken as one, to fill whole packets.
   } interleaved;
   TileShared shared;
+  // Byte offsets into the family's own memory, which starts with the terms of a small daddend.
+  struct {
+    size_t exchange_pairs;
+    size_t exchange_counts;
+    size_t end;
+  } memory;
 
   int groups() const { return parts > 1 ? 1 : width / static_cast<int>(dense.depth); }
   int team() const { return parts * splits; }
@@ -149,6 +155,10 @@ struct Tiling {
   bool small_addend() const {
     if (const auto* tile = As<TileTiling>()) return tile->dense.small_addend;
     return As<SlabTiling>() != nullptr && As<SlabTiling>()->dense.small_addend;
+  }
+  // The workspace that the family lays out for itself.
+  size_t own_bytes() const {
+    return As<TileTiling>() != nullptr ? As<TileTiling>()->memory.end : 0;
   }
   // Whether a team posts its partials in the workspace, for all of its members to merge.
   bool exchanges_through_memory() const { return tier == cuda::Tier::kGrid || collects(); }

@@ -1,4 +1,4 @@
-// The arguments of the kernel that adds up dscale, dbias and daddend.
+// The arguments of the kernel that adds up the gradients of small operands.
 
 #ifndef KERNELS_CUDA_SUM_ARGS_H_
 #define KERNELS_CUDA_SUM_ARGS_H_
@@ -68,8 +68,8 @@ struct SumArgs {
   SumShape shape;
 };
 
-// With an addend, the kernel takes a second SumArgs, of float terms, for its last blocks.
-const void* SumKernel(SumTerm term, bool with_addend);
+// With `two_sums`, the kernel takes a second SumArgs, of float terms, for its last blocks.
+const void* SumKernel(SumTerm term, bool two_sums);
 
 }  // namespace normd::internal
 

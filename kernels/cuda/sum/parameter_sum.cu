@@ -1,4 +1,4 @@
-// Adds up dscale, dbias and daddend where several blocks each saw a part of them.
+// Adds up the gradients of small operands where several blocks each saw a part of them.
 
 #include "kernels/cuda/pick.h"
 #include "kernels/cuda/reduce.cuh"
@@ -82,28 +82,26 @@ __global__ void __launch_bounds__(1024) ParameterSum(const __grid_constant__ Sum
 }
 
 template <typename Term>
-__global__ void __launch_bounds__(1024)
-    ParameterAndAddendSum(const __grid_constant__ SumArgs parameters,
-                          const __grid_constant__ SumArgs addend) {
+__global__ void __launch_bounds__(1024) TwoParameterSums(const __grid_constant__ SumArgs pairs,
+                                                         const __grid_constant__ SumArgs floats) {
   const int block = static_cast<int>(blockIdx.x);
-  if (block < parameters.blocks) {
-    AddUp<Term>(parameters, block);
+  if (block < pairs.blocks) {
+    AddUp<Term>(pairs, block);
   } else {
-    AddUp<float>(addend, block - parameters.blocks);
+    AddUp<float>(floats, block - pairs.blocks);
   }
 }
 
 template <typename Term>
-const void* PairKernel(bool with_addend) {
-  return with_addend ? EntryPoint(ParameterAndAddendSum<Term>) : EntryPoint(ParameterSum<Term>);
+const void* PairKernel(bool two_sums) {
+  return two_sums ? EntryPoint(TwoParameterSums<Term>) : EntryPoint(ParameterSum<Term>);
 }
 
 }  // namespace
 
-const void* SumKernel(SumTerm term, bool with_addend) {
+const void* SumKernel(SumTerm term, bool two_sums) {
   if (term == SumTerm::kFloat) return EntryPoint(ParameterSum<float>);
-  return term == SumTerm::kFloatPair ? PairKernel<float2>(with_addend)
-                                     : PairKernel<double2>(with_addend);
+  return term == SumTerm::kFloatPair ? PairKernel<float2>(two_sums) : PairKernel<double2>(two_sums);
 }
 
 }  // namespace normd::internal

@@ -55,7 +55,7 @@ class AddendSums {
   // free. The whole block must call it.
   NORMD_DEVICE void Report(const Tile& tile, const WalkT& walk) const {
     const TileArgs& args = tile.args;
-    if (!kAddsBackward<WalkT> || args.op.addend_sums == nullptr) return;
+    if (!kAddsBackward<WalkT> || args.addend_sums == nullptr) return;
     float* area = SharedAt<float>(args.shared.scratch);
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
@@ -63,7 +63,7 @@ class AddendSums {
         area[sharer * tile.width + channel] = sums_[c];
     }
     __syncthreads();
-    float* out = args.op.addend_sums + tile.FirstParameterSum();
+    float* out = args.addend_sums + tile.FirstParameterSum();
     MergeMany<Sums>(
         args.addend_shift, tile.width, walk.Sharers(),
         [&](int channel, int sharer) { return Sums{area[sharer * tile.width + channel], 0}; },

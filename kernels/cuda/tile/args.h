@@ -61,6 +61,7 @@ struct TileArgs {
   TileShared shared;
   void* exchange_pairs;    // [statistic][member]
   float* exchange_counts;  // [statistic][member]
+  float* addend_sums;      // [split][outer][channel], the terms of a small daddend.
   int64_t all_channels;    // Of all outer indices.
   int32_t addend_shift;    // As channel_shift, for the terms of a small daddend.
 

@@ -55,11 +55,10 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
   args.group_shift = MergeShift(threads, t.groups(), t.slices * (t.width / t.groups()));
   args.team_shift = MergeShift(threads, t.groups(), t.team());
   args.shared = t.shared;
-  if (bound.tiling().exchanges_through_memory()) {
-    args.exchange_pairs = bound.exchange_memory;
-    args.exchange_counts =
-        static_cast<float*>(args.exchange_pairs) + 2 * bound.form.statistics * t.team();
-  }
+  args.exchange_pairs = bound.own_memory + t.memory.exchange_pairs;
+  args.exchange_counts = reinterpret_cast<float*>(bound.own_memory + t.memory.exchange_counts);
+  if (t.dense.small_addend && bound.launch.operands.has(kDaddend))
+    args.addend_sums = reinterpret_cast<float*>(bound.own_memory);
   args.all_channels = dense.outer * dense.channels();
   args.addend_shift = MergeShift(threads, t.width, t.sharers());
   if (const Form& form = bound.form; form.has(kLengths)) {
