@@ -99,7 +99,7 @@ struct TileShared {
   int scratch;        // Two planes of [row][channel].
   int counts;         // [row], where padding makes the rows' counts differ.
   int positions;      // [sample], under padding.
-  int addend;         // A packet of a small addend for each thread.
+  int addend;         // The packets of a small addend.
   int scratch_pitch;  // In floats.
   int scratch_plane;  // In floats.
   int partials;       // [channel][slice]

@@ -41,9 +41,10 @@ class Mover {
   // an address, and otherwise it counts packets.
   static constexpr int kSlotPitch = kMixed ? 1 : sizeof(Packet<In, kElements>);
 
-  NORMD_DEVICE static Slot FirstSlot() {
-    return kMixed ? threadIdx.x : AddressOf(SharedAt<char>(threadIdx.x * kSlotPitch));
+  NORMD_DEVICE static Slot SlotAt(uint32_t index) {
+    return kMixed ? index : AddressOf(SharedAt<char>(index * kSlotPitch));
   }
+  NORMD_DEVICE static Slot FirstSlot() { return SlotAt(threadIdx.x); }
 
   // Starts to copy the packet at `offset` of an input into its slot.
   NORMD_DEVICE static void Fetch(const Operation& op, const FullOperand& input, int64_t offset,
@@ -58,24 +59,25 @@ class Mover {
   // Reads x + addend, rounded to the type of x.
   NORMD_DEVICE static void ReadSum(const Operation& op, Slot slot, Slot addend_slot,
                                    Values& values) {
-    if constexpr (kMixed) {
+    if (kMixed && op.adds() && op.addend.dtype != op.x.dtype) [[unlikely]] {
       Read(op.x, slot, values);
-      if (!op.adds()) return;
       Add(op.addend, addend_slot, values);
       WithType<In>(op.x, [&]<typename T>(T) {
         if constexpr (sizeof(T) == 2) Packet<T, kElements>::Pack(values).Unpack(values);
       });
-    } else {
-      Packet<In, kElements> x, addend;
-      LoadShared(Locate<In>(op.x, slot), x.word);
-      if constexpr (sizeof(In) > 1) {
+      return;
+    }
+    WithType<In>(op.x, [&]<typename T>(T) {
+      Packet<T, kElements> x, addend;
+      LoadShared(Locate<T>(op.x, slot), x.word);
+      if constexpr (sizeof(T) > 1) {
         if (op.adds()) {
-          LoadShared(Locate<In>(op.addend, addend_slot), addend.word);
+          LoadShared(Locate<T>(op.addend, addend_slot), addend.word);
           x.Add(addend);
         }
       }
       x.Unpack(values);
-    }
+    });
   }
 
   // Likewise for packets in registers.

@@ -58,6 +58,7 @@ class TileEnumerator {
       Draft t = Start(dense, TileWalk::kRuns, width);
       t.runs.packets_per_run = static_cast<int>(per_run);
       t.aligned = dense.length % packet_ == 0;
+      t.channel_packets = t.width;
       for (const int threads : kThreadCounts) {
         auto lanes = static_cast<int>(std::min(threads / width, packets));
         // Keep a channel's threads on whole cache lines, or at least on whole sectors.
@@ -139,6 +140,8 @@ class TileEnumerator {
       if (per_step == shape.rows_per_step || per_step == 0) continue;
       shape.rows_per_step = static_cast<int>(per_step);
       t.threads = RoundUp(shape.threads_per_row * shape.rows_per_step, kWarp);
+      t.channel_packets =
+          shape.threads_per_row * std::min(shape.rows_per_step, Period(pitch, packet_));
       t.slices = CeilDiv(shape.rows_per_step * fold, kRowsPerSlice);
       TryTiers(t, CeilDiv(rows, per_step));
     }
@@ -257,31 +260,27 @@ class TileEnumerator {
   int LayOut(Draft& t, int packet_bytes) const {
     const int residual_bytes = std::min(t.steps, kResidualSlots) * t.threads * packet_ *
                                task_.Bytes(task_.reads & OperandSet{kResidual});
-    // The frozen kernel reuses the packets' memory to add up its float64 pairs.
-    const int pair_bytes =
-        t.frozen ? t.sharers() * t.width * 2 * static_cast<int>(sizeof(double)) : 0;
-    SharedLayout layout(std::max(packet_bytes + residual_bytes, pair_bytes));
     TileShared& shared = t.shared;
     // The spare places in both pitches spread neighbouring threads over the banks.
     shared.table_pitch = RoundUp(t.width + t.width / packet_ + 1, 4);
+    shared.scratch_pitch = RoundUp(t.width - 4, 8) + 4;
+    // In the end, the packets' memory serves to add up the frozen kernel's float64 pairs, and the
+    // terms of a small daddend.
+    const int pair_bytes =
+        t.frozen ? t.sharers() * t.width * 2 * static_cast<int>(sizeof(double)) : 0;
+    const int term_bytes = task_.sums_addend() ? t.sharers() * shared.scratch_pitch * 4 : 0;
+    SharedLayout layout(std::max({packet_bytes + residual_bytes, pair_bytes, term_bytes}));
     shared.table =
         layout.Take((kTableColumns + (t.dense.small_addend ? 1 : 0)) * shared.table_pitch * 4);
-    shared.addend = layout.Take(t.dense.small_addend ? t.threads * 16 : 0);
+    shared.addend = layout.Take(t.dense.small_addend ? t.channel_packets * 16 : 0);
     t.samples = SamplesMet(t);
     shared.positions = layout.Take(t.samples * 4);
     shared.exact_table = layout.Take(t.frozen ? t.width * 4 * static_cast<int>(sizeof(double)) : 0);
-    // The scratch memory also holds each thread's terms of a small daddend.
-    const bool sums_addend = task_.sums_addend();
-    const int addend_sum_bytes =
-        sums_addend ? t.threads * (t.walk == TileWalk::kRuns ? 1 : packet_) * 4 : 0;
-    if (!task_.reduces || t.frozen) {
-      shared.scratch = layout.Take(addend_sum_bytes);
-      return layout.bytes();
-    }
-    shared.scratch_pitch = RoundUp(t.width - 4, 8) + 4;
-    shared.scratch_plane = shared.scratch_pitch * t.interleaved.rows_per_step * t.interleaved.fold;
-    shared.scratch = layout.Take(std::max(2 * shared.scratch_plane * 4, addend_sum_bytes));
-    shared.counts = layout.Take(t.extended || t.dense.small_addend ? t.sharers() * 4 : 0);
+    if (!task_.reduces || t.frozen) return layout.bytes();
+    const int rows = t.interleaved.rows_per_step * t.interleaved.fold;
+    shared.scratch_plane = shared.scratch_pitch * rows;
+    shared.scratch = layout.Take(2 * shared.scratch_plane * 4);
+    shared.counts = layout.Take(t.extended ? rows * 4 : 0);
     shared.partials = layout.Take(t.width * t.slices * kPartialBytes);
     shared.inbox =
         layout.Take(t.tier == Tier::kCluster ? t.groups() * t.team() * kPartialBytes : 0);

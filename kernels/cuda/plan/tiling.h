@@ -22,10 +22,12 @@ struct TileTiling {
   int parts;
   int splits;
   int teams_per_outer;
-  int slices;    // The partials that a block has for each channel.
-  int steps;     // The packets of the busiest thread.
-  int slots;     // The steps that stay in shared memory.
-  int held;      // The steps that stay in registers.
+  int slices;  // The partials that a block has for each channel.
+  int steps;   // The packets of the busiest thread.
+  int slots;   // The steps that stay in shared memory.
+  int held;    // The steps that stay in registers.
+  // The packets of one step that differ in their channels.
+  int channel_packets;
   int samples;   // Under padding, the most samples that one block meets.
   bool aligned;  // No packet straddles an edge.
   // On the split tier, the second launch merges the partials itself, so there is no third.

@@ -1,5 +1,4 @@
-// An addend that has one value for each channel, and its gradient. A thread keeps its packet of
-// the addend in shared memory, where it takes no registers.
+// An addend that has one value for each channel, and its gradient.
 
 #ifndef KERNELS_CUDA_TILE_ADDEND_CUH_
 #define KERNELS_CUDA_TILE_ADDEND_CUH_
@@ -8,34 +7,46 @@
 
 namespace normd::internal {
 
-// Starts to load the addend of this thread's first channel.
-NORMD_DEVICE Pending AskForAddend(const Tile& tile) {
-  const int index = static_cast<int>(threadIdx.x);
-  if (tile.op.small_addend.data == nullptr || index >= tile.width) return {};
-  return {tile.op.small_addend, tile.PositionOf(tile.ChannelAt(index))};
-}
-
-// Leaves each thread's packet of the addend in its first slot. The whole block must call it.
+// The addend as packets in shared memory, where it takes no registers. Threads with the same
+// channels share a packet, which leaves nearly all the room to x.
 template <typename Move, typename WalkT>
-NORMD_DEVICE void KeepAddend(const Tile& tile, const WalkT& walk, Slot first, Pending pending) {
-  const SmallOperand& addend = tile.op.small_addend;
-  if (addend.data == nullptr) return;
-  tile.ForEachChannel([&](const Tile::Channel& channel) {
-    if (channel.index >= Threads()) pending = {addend, tile.PositionOf(channel)};
-    walk.Table(kAddendColumn, channel.index) = pending.Get(addend);
-  });
-  __syncthreads();
-  float own[WalkT::kChannels];
-  walk.ReadTable(kAddendColumn, own);
-  typename Move::Values values;
-#pragma unroll
-  for (int j = 0; j < Move::kElements; ++j) values[j] = own[j % WalkT::kChannels];
-  Move::Replace(tile.op.addend, first, values);
-}
+class SmallAddend {
+ public:
+  // Starts to load the value of this thread's first channel.
+  NORMD_DEVICE void Ask(const Tile& tile) {
+    const int index = static_cast<int>(threadIdx.x);
+    if (tile.op.small_addend.data != nullptr && index < tile.width)
+      pending_ = {tile.op.small_addend, tile.PositionOf(tile.ChannelAt(index))};
+  }
 
-// Whether a backward kernel can take a small addend.
-template <typename WalkT>
-inline constexpr bool kAddsBackward = WalkT::kWithAddend || WalkT::kExtended;
+  // Returns whether there are packets, which can be read after the next barrier. The whole block
+  // must call it.
+  NORMD_DEVICE bool Keep(const Tile& tile, const WalkT& walk) {
+    const SmallOperand& addend = tile.op.small_addend;
+    if (addend.data == nullptr) return false;
+    tile.ForEachChannel([&](const Tile::Channel& channel) {
+      if (channel.index >= Threads()) pending_ = {addend, tile.PositionOf(channel)};
+      walk.Table(kAddendColumn, channel.index) = pending_.Get(addend);
+    });
+    __syncthreads();
+    const auto [index, first] = walk.OwnPacket();
+    slot_ = Move::SlotAt(index);
+    if (!first) return true;
+    float own[WalkT::kChannels];
+    walk.ReadTable(kAddendColumn, own);
+    typename Move::Values values;
+#pragma unroll
+    for (int j = 0; j < Move::kElements; ++j) values[j] = own[j % WalkT::kChannels];
+    Move::Replace(tile.op.addend, slot_, values);
+    return true;
+  }
+
+  NORMD_DEVICE Slot slot() const { return slot_; }
+
+ private:
+  Pending pending_;
+  Slot slot_ = 0;
+};
 
 // Sums dx for each channel.
 template <typename WalkT, int kElements>
@@ -51,22 +62,31 @@ class AddendSums {
     for (int c = 0; c < kChannels; ++c) sums_[c] += dx[c];
   }
 
-  // Leaves the block's sums for ParameterSum to add up, through the scratch memory, which must be
-  // free. The whole block must call it.
+  // Leaves the block's sums for ParameterSum to add up, through the memory of its packets. The
+  // whole block must call it.
   NORMD_DEVICE void Report(const Tile& tile, const WalkT& walk) const {
     const TileArgs& args = tile.args;
-    if (!kAddsBackward<WalkT> || args.addend_sums == nullptr) return;
-    float* area = SharedAt<float>(args.shared.scratch);
+    if (!WalkT::kAddsBackward || args.addend_sums == nullptr) return;
+    const auto place = [&](int channel, int sharer) {
+      return SharedAt<float>(0) + sharer * args.shared.scratch_pitch + channel;
+    };
+    __syncthreads();
+    if constexpr (WalkT::kPlain && kChannels > 1) {
+      using Floats = Packet<float, kChannels>;
+      if (const auto [channel, sharer] = walk.Share(tile, 0); channel >= 0)
+        *reinterpret_cast<Floats*>(place(channel, sharer)) = Floats::Pack(sums_);
+    } else {
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
-      if (const auto [channel, sharer] = walk.Share(tile, c); channel >= 0)
-        area[sharer * tile.width + channel] = sums_[c];
+      for (int c = 0; c < kChannels; ++c) {
+        if (const auto [channel, sharer] = walk.Share(tile, c); channel >= 0)
+          *place(channel, sharer) = sums_[c];
+      }
     }
     __syncthreads();
     float* out = args.addend_sums + tile.FirstParameterSum();
     MergeMany<Sums>(
         args.addend_shift, tile.width, walk.Sharers(),
-        [&](int channel, int sharer) { return Sums{area[sharer * tile.width + channel], 0}; },
+        [&](int channel, int sharer) { return Sums{*place(channel, sharer), 0}; },
         [&](int channel, int lane, const Sums& total) {
           if (lane == 0) out[channel] = total.gradient;
         });

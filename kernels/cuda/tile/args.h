@@ -11,10 +11,18 @@ namespace normd::internal {
 enum class TileCode : uint8_t {
   kPlain,  // There are no edges and no misaligned addresses.
   kEdges,
-  // This is kPlain with a small addend, for backward. Every forward kernel can take one.
+  // These two add a small addend to backward. Every forward kernel can take one.
   kPlainWithAddend,
+  kEdgesWithAddend,
   // This also has padding, and the tensors of the shape of x that come with an addend.
   kExtended,
+};
+
+template <TileCode kCode>
+struct TileFeatures {
+  static constexpr bool kPlain = kCode == TileCode::kPlain || kCode == TileCode::kPlainWithAddend;
+  static constexpr bool kExtended = kCode == TileCode::kExtended;
+  static constexpr bool kAddsBackward = kCode != TileCode::kPlain && kCode != TileCode::kEdges;
 };
 
 // The names are those of TileTiling and Dense. Pitches count elements.
@@ -45,7 +53,7 @@ struct TileArgs {
     int64_t length;
   };
   struct Interleaved {
-    Divisor threads_per_row, rows_per_step;
+    Divisor threads_per_row, rows_per_step, channel_packets;
     int32_t rows;  // After folding.
     int32_t rows_per_split;
     int32_t fold;

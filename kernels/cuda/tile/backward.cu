@@ -114,15 +114,13 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   Ring<Move, true, WalkT, kHold> ring(args, walk);
   ring.Anticipate();
   tile.Enter();
-  const Pending addend = kAddsBackward<WalkT> ? AskForAddend(tile) : Pending();
+  TileSteps<Move, true, WalkT> steps(tile, walk);
   tile.LoadChannels(
       true, [&] { ring.Start(); },
       [&](const Tile::Channel& channel, const PendingChannel& pending) {
         KeepChannel(op, walk, channel, pending);
       });
-  if (kAddsBackward<WalkT>) KeepAddend<Move>(tile, walk, ring.first(), addend);
-  const RealPositions<WalkT> positions(tile, walk);
-  __syncthreads();
+  steps.Prepare();
 
   StepReader<Move, kChannels> reader;
   walk.ReadTable(kMeanColumn, reader.mean);
@@ -133,10 +131,10 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   const Sums* totals = nullptr;
   if (op.reduces) {
     Sums sums[kChannels] = {};
-    ring.Down(PickLoop<WalkT>{args}, [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
-                                                        Slot residual_slot) {
+    ring.Down(steps.Loops(), [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
+                                                Slot residual_slot) {
       float gap[kElements], gradient[kElements];
-      const TileStep<Move, true, WalkT, Loop> step(args, walk, positions, at, slot, ring.first());
+      const auto step = steps.At(loop, at, slot);
       reader.Read(loop, op, step, residual_slot, true, gap, gradient);
       if (Loop::kGeneral && args.stores_gradient) {
         step.Store(op.dresidual, gradient);
@@ -174,27 +172,27 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
     float offset[kChannels], slope[kChannels];
     walk.ReadTable(kOffsetColumn, offset);
     walk.ReadTable(kSlopeColumn, slope);
-    ring.Back(PickLoop<WalkT>{args}, [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
-                                                        Slot residual_slot) {
-      float gap[kElements], gradient[kElements];
-      const bool stored = Loop::kGeneral && args.stores_gradient;
-      const TileStep<Move, true, WalkT, Loop> step(args, walk, positions, at, slot, ring.first());
-      reader.Read(loop, op, step, residual_slot, !stored, gap, gradient);
-      if (Loop::kGeneral && op.dresidual.data != nullptr && !stored)
-        step.Store(op.dresidual, gradient);
-      if (Loop::kGeneral && op.frozen) {
+    ring.Back(steps.Loops(),
+              [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot, Slot residual_slot) {
+                float gap[kElements], gradient[kElements];
+                const bool stored = Loop::kGeneral && args.stores_gradient;
+                const auto step = steps.At(loop, at, slot);
+                reader.Read(loop, op, step, residual_slot, !stored, gap, gradient);
+                if (Loop::kGeneral && op.dresidual.data != nullptr && !stored)
+                  step.Store(op.dresidual, gradient);
+                if (Loop::kGeneral && op.frozen) {
 #pragma unroll
-        for (int j = 0; j < kElements; ++j) gradient[j] *= reader.gain[j % kChannels];
-      } else {
+                  for (int j = 0; j < kElements; ++j) gradient[j] *= reader.gain[j % kChannels];
+                } else {
 #pragma unroll
-        for (int j = 0; j < kElements; ++j) {
-          const float pull =
-              fmaf(gap[j] * (1 / kSlopeScale<kTypes>), slope[j % kChannels], offset[j % kChannels]);
-          gradient[j] = fmaf(gradient[j], reader.gain[j % kChannels], pull);
-        }
-      }
-      step.StoreDx(gradient, addend_sums);
-    });
+                  for (int j = 0; j < kElements; ++j) {
+                    const float pull = fmaf(gap[j] * (1 / kSlopeScale<kTypes>),
+                                            slope[j % kChannels], offset[j % kChannels]);
+                    gradient[j] = fmaf(gradient[j], reader.gain[j % kChannels], pull);
+                  }
+                }
+                step.StoreDx(gradient, addend_sums);
+              });
     addend_sums.Report(tile, walk);
   }
   ReportChannels(tile, partials);
@@ -208,7 +206,7 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
 template <Types kTypes>
 const void* Pick(TileWalk walk, TileCode code, Hold hold) {
   using enum TileCode;
-  return PickTile<CanHold(kTypes), kPlain, kEdges, kPlainWithAddend, kExtended>(
+  return PickTile<CanHold(kTypes), kPlain, kEdges, kPlainWithAddend, kEdgesWithAddend, kExtended>(
       walk, code, hold, []<typename W, typename C, typename H>(W, C, H) {
         return EntryPoint(TileBackward<W::value, kTypes, C::value, H::value>);
       });

@@ -8,7 +8,7 @@ TileCode CodeOf(const TileTiling& t, const BoundLaunch& bound) {
   const bool plain = !t.ragged() && bound.addresses_aligned();
   if (t.extended) return TileCode::kExtended;
   if (bound.launch.backward && t.dense.small_addend)
-    return plain ? TileCode::kPlainWithAddend : TileCode::kExtended;
+    return plain ? TileCode::kPlainWithAddend : TileCode::kEdgesWithAddend;
   return plain ? TileCode::kPlain : TileCode::kEdges;
 }
 
@@ -46,6 +46,7 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
     args.step_pitch = args.row_pitch * rows_per_step;
     args.interleaved = {.threads_per_row = Divisor::Of(lanes),
                         .rows_per_step = Divisor::Of(rows_per_step),
+                        .channel_packets = Divisor::Of(t.channel_packets),
                         .rows = static_cast<int32_t>(dense.rows / fold),
                         .rows_per_split = t.steps * rows_per_step,
                         .fold = fold};
@@ -99,8 +100,9 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
 
 void ListTileKernels(Types types, bool plain, std::vector<const void*>& kernels) {
   for (const TileWalk walk : {TileWalk::kRuns, TileWalk::kInterleaved}) {
-    for (const TileCode code : {plain ? TileCode::kPlain : TileCode::kEdges,
-                                TileCode::kPlainWithAddend, TileCode::kExtended}) {
+    for (const TileCode code :
+         {plain ? TileCode::kPlain : TileCode::kEdges,
+          plain ? TileCode::kPlainWithAddend : TileCode::kEdgesWithAddend, TileCode::kExtended}) {
       kernels.push_back(TileFrozenKernel(walk, types, code));
       for (const Hold hold : kHolds) {
         kernels.push_back(TileForwardKernel(walk, types, code, hold));

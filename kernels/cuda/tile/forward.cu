@@ -87,26 +87,28 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   Ring<Move, false, WalkT, kHold> ring(args, walk);
   ring.Anticipate();
   tile.Enter();
-  const Pending addend = AskForAddend(tile);
+  TileSteps<Move, false, WalkT> steps(tile, walk);
   tile.LoadChannels(
       op.applies, [&] { ring.Start(); },
       [&](const Tile::Channel& channel, const PendingChannel& pending) {
         KeepChannel<Move>(tile, walk, channel, pending);
       });
-  KeepAddend<Move>(tile, walk, ring.first(), addend);
-  const RealPositions<WalkT> positions(tile, walk);
+  steps.Prepare();
 
   const Moments* totals = nullptr;
   if (op.reduces) {
     MomentSum<kTypes, kChannels> sum;
-    ring.Down(std::conditional_t<WalkT::kExtended, PickLoop<WalkT>, OneLoop>{args},
-              [&]<typename Loop>(Loop, const Cursor& at, Slot slot, Slot /*residual_slot*/) {
-                const TileStep<Move, false, WalkT, Loop> step(args, walk, positions, at, slot,
-                                                              ring.first());
-                float x[kElements];
-                step.ReadX(x);
-                if (!WalkT::kExtended || step.real() != 0) sum.Add(x, step.real());
-              });
+    const auto add = [&](auto loop, const Cursor& at, Slot slot, Slot /*residual_slot*/) {
+      const auto step = steps.At(loop, at, slot);
+      float x[kElements];
+      step.ReadX(x);
+      if (!WalkT::kExtended || step.real() != 0) sum.Add(x, step.real());
+    };
+    if constexpr (WalkT::kExtended) {
+      ring.Down(steps.Loops(), add);
+    } else {
+      ring.Down(OneLoop(), add);
+    }
     Moments* partials = SharedAt<Moments>(args.shared.partials);
     walk.template Gather<Moments>(
         tile, [&](int c) { return sum.Result(c); },
@@ -134,23 +136,24 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   walk.ReadTable(kMeanColumn, mean);
   walk.ReadTable(kGainColumn, gain);
   walk.ReadTable(kBiasColumn, bias);
-  ring.Back(PickLoop<WalkT>{args}, [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
-                                                      Slot residual_slot) {
-    const TileStep<Move, false, WalkT, Loop> step(args, walk, positions, at, slot, ring.first());
-    float y[kElements];
-    step.ReadX(y);
-    if (step.WritesSum()) {
-      step.Store(op.sum, y);
-      if (op.out.data == nullptr) return;
-    }
+  ring.Back(steps.Loops(),
+            [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot, Slot residual_slot) {
+              const auto step = steps.At(loop, at, slot);
+              float y[kElements];
+              step.ReadX(y);
+              if (step.WritesSum()) {
+                step.Store(op.sum, y);
+                if (op.out.data == nullptr) return;
+              }
 #pragma unroll
-    for (int j = 0; j < kElements; ++j) {
-      y[j] = fmaf(y[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
-    }
-    if (Loop::kGeneral && args.residual_on_way_back) Move::Add(op.residual, residual_slot, y);
-    loop.Activate(op, y);
-    step.Store(op.out, y);
-  });
+              for (int j = 0; j < kElements; ++j) {
+                y[j] = fmaf(y[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
+              }
+              if (Loop::kGeneral && args.residual_on_way_back)
+                Move::Add(op.residual, residual_slot, y);
+              loop.Activate(op, y);
+              step.Store(op.out, y);
+            });
 }
 
 template <Types kTypes>

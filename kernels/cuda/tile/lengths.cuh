@@ -12,20 +12,30 @@ namespace normd::internal {
 template <typename WalkT>
 class RealPositions {
  public:
-  // The whole block must construct it.
-  NORMD_DEVICE RealPositions(const Tile& tile, const WalkT& walk) {
+  // Starts to load the length of this thread's first sample.
+  NORMD_DEVICE void Ask(const Tile& tile, const WalkT& walk) {
     const TileArgs::Lines& lines = tile.args.lines;
-    if (!WalkT::kExtended || lines.lengths == nullptr) return;
+    if (lines.lengths == nullptr) return;
     const int first = lines.per_sample.Divide(walk.FirstLine(tile));
-    const int end = min(first + lines.tile_samples, static_cast<int>(lines.padding.samples));
     table_ = SharedAt<int>(tile.args.shared.positions) - first;
+    sample_ = first + static_cast<int>(threadIdx.x);
+    end_ = min(first + lines.tile_samples, static_cast<int>(lines.padding.samples));
+    if (sample_ < end_) length_ = lines.lengths[sample_];
+  }
+
+  // Fills the table, and returns whether it holds a bad length. The whole block must call it.
+  NORMD_DEVICE bool Keep(const Tile& tile) {
+    const TileArgs::Lines& lines = tile.args.lines;
+    bool bad = false;
 #pragma unroll 1
-    for (int sample = first + static_cast<int>(threadIdx.x); sample < end; sample += Threads()) {
-      const int64_t length = lines.lengths[sample];
-      const auto positions = static_cast<int>(lines.padding.Positions(length));
-      table_[sample] = lines.padding.Allows(length) ? positions : -positions;
+    while (sample_ < end_) {
+      const auto positions = static_cast<int>(lines.padding.Positions(length_));
+      bad |= !lines.padding.Allows(length_);
+      table_[sample_] = lines.padding.Allows(length_) ? positions : -positions;
+      sample_ += Threads();
+      if (sample_ < end_) length_ = lines.lengths[sample_];
     }
-    __syncthreads();
+    return __syncthreads_or(bad) != 0;
   }
 
   // This is negated for a sample whose length is bad.
@@ -33,6 +43,9 @@ class RealPositions {
 
  private:
   int* table_ = SharedAt<int>(0);
+  int sample_ = 0;
+  int end_ = 0;
+  int64_t length_ = 0;
 };
 
 // One element's share of each of a tile's statistics, from the lengths if there is padding.

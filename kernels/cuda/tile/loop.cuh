@@ -55,14 +55,15 @@ struct UsualLoop {
 // and only if it is short enough for a branch to matter.
 template <typename WalkT>
 struct PickLoop {
-  const TileArgs& args;
+  const Operation& op;
+  bool usual;
 
   template <typename Body>
   NORMD_DEVICE void operator()(const Body& body) const {
     if constexpr (WalkT::kPlain) {
       bool done = false;
-      if (args.usual) {
-        WithActivation(args.op.activation, [&]<typename Function>(Function) {
+      if (usual) {
+        WithActivation(op.activation, [&]<typename Function>(Function) {
           if constexpr (Function::kInstructions.value < 8) {
             body(UsualLoop<Function>());
             done = true;
@@ -71,7 +72,7 @@ struct PickLoop {
       }
       if (done) return;
     } else if constexpr (WalkT::kExtended) {
-      if (args.usual) return body(PaddedLoop());
+      if (usual) return body(PaddedLoop());
     }
     body(GeneralLoop());
   }
@@ -79,8 +80,6 @@ struct PickLoop {
 
 // For a step that gains nothing from a loop of its own.
 struct OneLoop {
-  const TileArgs& args;
-
   template <typename Body>
   NORMD_DEVICE void operator()(const Body& body) const {
     body(GeneralLoop());

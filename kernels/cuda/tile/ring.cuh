@@ -34,8 +34,6 @@ class Ring {
         first_kept_(op_.applies ? walk.steps - args.slots : walk.steps),
         ahead_(walk.At(op_.reduces ? 0 : max(walk.steps - 1, 0))) {}
 
-  NORMD_DEVICE Slot first() const { return first_; }
-
   // This comes before Enter. Asking for more steps gains nothing.
   NORMD_DEVICE void Anticipate() const {
     if (!IsEarly(op_) || !op_.reduces) return;

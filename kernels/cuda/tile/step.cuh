@@ -6,36 +6,36 @@
 
 #include "kernels/cuda/tile/addend.cuh"
 #include "kernels/cuda/tile/lengths.cuh"
+#include "kernels/cuda/tile/loop.cuh"
 
 namespace normd::internal {
 
 template <typename Move, bool kBackward, typename WalkT, typename Loop>
 class TileStep {
   static constexpr bool kAdds =
-      WalkT::kExtended ? Loop::kGeneral : !kBackward || WalkT::kWithAddend;
+      WalkT::kExtended ? Loop::kGeneral : !kBackward || WalkT::kAddsBackward;
   // Whether the addend and what comes with it may have the shape of x.
   static constexpr bool kAddsFull = kAdds && WalkT::kExtended;
   static constexpr int kElements = Move::kElements;
   using Values = typename Move::Values;
 
  public:
-  // `first` is the thread's first slot, which holds a small addend.
   NORMD_DEVICE TileStep(const TileArgs& args, const WalkT& walk,
                         const RealPositions<WalkT>& positions, const typename WalkT::Cursor& at,
-                        Slot slot, Slot first)
+                        Slot slot, Slot small_addend)
       : args_(args),
         op_(args.op),
         offset_(walk.Offset(at)),
         slot_(slot),
-        addend_slot_(kAddsFull && op_.addend.data != nullptr ? slot : first),
+        addend_slot_(kAddsFull && op_.addend.data != nullptr ? slot : small_addend),
         mask_(walk.Mask(at)),
         real_(mask_) {
     if (!WalkT::kExtended || (Loop::kGeneral && args.lines.lengths == nullptr)) return;
     int sample = walk.Line(at);
     const int line = args.lines.per_sample.Peel(sample);
     const int real_positions = positions.Of(sample);
-    bad_length_ = real_positions < 0;
-    real_ = walk.RealMask(at, line, abs(real_positions));
+    bad_length_ = Loop::kGeneral && real_positions < 0;
+    real_ = walk.RealMask(at, line, bad_length_ ? -real_positions : real_positions);
   }
 
   // The elements that are ours and are not padding.
@@ -96,6 +96,45 @@ class TileStep {
   const uint32_t mask_;
   uint32_t real_;
   bool bad_length_ = false;
+};
+
+// Makes a thread's steps, from what the block has to load for them.
+template <typename Move, bool kBackward, typename WalkT>
+class TileSteps {
+  static constexpr bool kAdds = !kBackward || WalkT::kAddsBackward;
+
+ public:
+  // This comes before the ring starts, so that its small loads do not queue behind the large ones.
+  NORMD_DEVICE TileSteps(const Tile& tile, const WalkT& walk)
+      : tile_(tile), walk_(walk), usual_(tile.args.usual) {
+    if (kAdds) addend_.Ask(tile);
+    if (WalkT::kExtended) positions_.Ask(tile, walk);
+  }
+
+  // The whole block must call it before the first step. Backward, it ends with a barrier.
+  NORMD_DEVICE void Prepare() {
+    const bool adds = kAdds && addend_.Keep(tile_, walk_);
+    if constexpr (WalkT::kExtended) {
+      usual_ &= !positions_.Keep(tile_);
+    } else if (kBackward || adds) {
+      __syncthreads();
+    }
+  }
+
+  NORMD_DEVICE PickLoop<WalkT> Loops() const { return {tile_.op, usual_}; }
+
+  template <typename Loop>
+  NORMD_DEVICE TileStep<Move, kBackward, WalkT, Loop> At(Loop, const typename WalkT::Cursor& at,
+                                                         Slot slot) const {
+    return {tile_.args, walk_, positions_, at, slot, addend_.slot()};
+  }
+
+ private:
+  const Tile& tile_;
+  const WalkT& walk_;
+  SmallAddend<Move, WalkT> addend_;
+  RealPositions<WalkT> positions_;
+  bool usual_;  // As in TileArgs, and no length that the block meets is bad.
 };
 
 }  // namespace normd::internal

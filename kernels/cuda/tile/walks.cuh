@@ -13,6 +13,8 @@
 //                 out, and ReadTable copies for all the threads on that channel
 //   Share         which of the tile's channels a thread's number c is, or -1, and which of the
 //                 Sharers() of that channel the thread is
+//   OwnPacket     a number for the channels of this thread's packets, and whether the thread is
+//                 the first of those that have the same
 //   Gather        turns own(c) of every thread into calls of
 //                 post(channel * slices + slice, channel, partial)
 
@@ -29,17 +31,20 @@ struct ChannelShare {
   int sharer;
 };
 
+struct ChannelPacket {
+  int index;
+  bool first;
+};
+
 NORMD_DEVICE float* TableColumn(const TileArgs& args, int column) {
   return SharedAt<float>(args.shared.table) + column * args.shared.table_pitch;
 }
 
 // In channels first, several threads share the runs of one channel.
 template <int kElements, TileCode kCode>
-class RunsWalk {
+class RunsWalk : public TileFeatures<kCode> {
  public:
-  static constexpr bool kWithAddend = kCode == TileCode::kPlainWithAddend;
-  static constexpr bool kPlain = kCode == TileCode::kPlain || kWithAddend;
-  static constexpr bool kExtended = kCode == TileCode::kExtended;
+  using TileFeatures<kCode>::kPlain;
   static constexpr int kChannels = 1;
 
   struct Cursor {
@@ -115,6 +120,9 @@ class RunsWalk {
     const int lane = shape().threads_per_channel.Peel(channel);
     return {channel < tile.width ? channel : -1, lane};
   }
+  NORMD_DEVICE ChannelPacket OwnPacket() const {
+    return {channel_, channel_ * Sharers() == static_cast<int>(threadIdx.x)};
+  }
 
   template <typename P, typename Own, typename Post>
   NORMD_DEVICE void Gather(const Tile& tile, Own own, Post post) const {
@@ -141,11 +149,10 @@ class RunsWalk {
 // In channels last, some threads lie across a row, and the block moves down
 // `rows_per_step` rows at a time.
 template <int kElements, TileCode kCode>
-class InterleavedWalk {
+class InterleavedWalk : public TileFeatures<kCode> {
  public:
-  static constexpr bool kWithAddend = kCode == TileCode::kPlainWithAddend;
-  static constexpr bool kPlain = kCode == TileCode::kPlain || kWithAddend;
-  static constexpr bool kExtended = kCode == TileCode::kExtended;
+  using TileFeatures<kCode>::kPlain;
+  using TileFeatures<kCode>::kExtended;
   static constexpr int kChannels = kElements;
 
   using Cursor = int64_t;
@@ -205,6 +212,11 @@ class InterleavedWalk {
     int folded = column_ + c;
     const int channel = args_.width.Peel(folded);
     return {channel, row_ * shape().fold + folded};
+  }
+  NORMD_DEVICE ChannelPacket OwnPacket() const {
+    int earlier = static_cast<int>(threadIdx.x);
+    const int index = shape().channel_packets.Peel(earlier);
+    return {index, earlier == 0};
   }
 
   // A transposition: a thread gives one row of several channels, and takes
@@ -309,8 +321,7 @@ const void* PickTile(TileWalk walk, TileCode code, Hold hold, const Pick& pick) 
   return PickAmong<TileWalk::kRuns, TileWalk::kInterleaved>(walk, [&](auto a_walk) {
     return PickAmong<kCodes...>(code, [&]<typename Code>(Code a_code) {
       const auto with = [&](auto a_hold) { return pick(a_walk, a_code, a_hold); };
-      if constexpr (kCanHold && (Code::value == TileCode::kPlain ||
-                                 Code::value == TileCode::kPlainWithAddend)) {
+      if constexpr (kCanHold && TileFeatures<Code::value>::kPlain) {
         return PickAmong<Hold::kNone, Hold::kWideBlock, Hold::kNarrowBlock>(hold, with);
       } else {
         return with(std::integral_constant<Hold, Hold::kNone>());
