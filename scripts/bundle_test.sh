@@ -10,7 +10,7 @@ if [[ ${1:-} == sanitize ]]; then
   export LD_LIBRARY_PATH=$PWD/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
   for tool in memcheck:4 racecheck:20; do
     NORMD_TEST_THINNING=${tool#*:} compute-sanitizer --tool "${tool%:*}" --error-exitcode 1 \
-      libexec/kernels_test --gtest_brief=1 --gtest_filter='GpuTest.*:RandomTest.*/Gpu:EdgesTest.*/Gpu'
+      libexec/kernels_test --gtest_brief=1 --gtest_filter='GpuTest.*:RandomTest.*/Gpu:EdgesTest.*/Gpu:FusionsTest.*/Gpu'
   done
   exit
 fi

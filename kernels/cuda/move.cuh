@@ -56,10 +56,11 @@ class Mover {
     ReadEach(input, [&](const auto& read) { read(slot, values); });
   }
 
-  // Reads x + addend, rounded to the type of x.
+  // Reads x + addend, rounded to the type of x. Without kAnyAddend, both have that type.
+  template <bool kAnyAddend = true>
   NORMD_DEVICE static void ReadSum(const Operation& op, Slot slot, Slot addend_slot,
                                    Values& values) {
-    if (kMixed && op.adds() && op.addend.dtype != op.x.dtype) [[unlikely]] {
+    if (kMixed && kAnyAddend && op.adds() && op.addend.dtype != op.x.dtype) [[unlikely]] {
       Read(op.x, slot, values);
       Add(op.addend, addend_slot, values);
       WithType<In>(op.x, [&]<typename T>(T) {

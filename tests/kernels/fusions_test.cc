@@ -91,6 +91,34 @@ TEST_P(FusionsTest, ABadLengthMakesNanOfItsSampleAlone) {
   }
 }
 
+TEST_P(FusionsTest, ABatchMayHaveMoreSamplesThanABlockHasThreads) {
+  std::vector<int64_t> lengths(1100);
+  for (int64_t n = 0; n < std::ssize(lengths); ++n) lengths[n] = n * 7 % 13;
+  for (const Layout layout : kLayouts) {
+    Example example =
+        MakeExample(Kind::kBatch, layout, DType::kFloat16, {std::ssize(lengths), 3, 12}, Noise(1));
+    Verify(Example(example).Pad(lengths));
+    Verify(example.Backward(2).Pad(lengths));
+  }
+}
+
+// With 22 channels last, neighbouring rows start at different places in a packet.
+TEST_P(FusionsTest, AnEmbeddingOfAnyTypeReachesEveryRowOfItsChannel) {
+  for (const Layout layout : kLayouts) {
+    for (const int64_t channels : {22, 24}) {
+      for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {
+        Example example =
+            MakeExample(Kind::kGroup, layout, DType::kFloat16, {2, channels, 203}, Noise(1), 2);
+        const Dims shape =
+            layout == Layout::kChannelsLast ? Dims{2, 1, channels} : Dims{2, channels, 1};
+        example.Affine({channels}).Set(kAddend, {dtype, shape}, Noise(3));
+        Verify(example);
+        Verify(example.Backward(2));
+      }
+    }
+  }
+}
+
 TEST_P(FusionsTest, TheSumIsRoundedOnceToTheTypeOfX) {
   // The first sum lies just above a tie of float16, and float32 cannot tell it from that tie.
   const std::pair<DType, double> cases[] = {{DType::kFloat64, 1 + 0x1p-10}, {DType::kFloat32, 1}};

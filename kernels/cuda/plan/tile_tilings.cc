@@ -203,9 +203,9 @@ class TileEnumerator {
     const int slot_bytes = t.threads * packet_ * task_.Bytes(task_.reads - OperandSet{kResidual});
     const int least = std::min(t.steps, in_flight_);
     const int budget = wanted == 0 ? device_.shared_bytes_per_block : SharedBudget(device_, wanted);
-    const int room = (budget - LayOut(t, 0)) / slot_bytes;
-    if (room < least) return 0;
-    t.slots = wanted == 0 ? least : std::min(t.steps, room);
+    const int spare = budget - LayOut(t, least * slot_bytes);
+    if (spare < 0) return 0;
+    t.slots = wanted == 0 ? least : std::min(t.steps, least + spare / slot_bytes);
     const int shared_bytes = LayOut(t, t.slots * slot_bytes);
     const int resident = ResidentBlocks(
         device_, t.threads, shared_bytes,

@@ -36,8 +36,8 @@ struct TileArgs {
   // and the way back reads that in place of dy and the residual.
   bool stores_gradient;
   bool residual_on_way_back;
-  // There is no residual, y or dx is the only large output, and dx needs its sums. For an extended
-  // kernel, there is also padding and no addend.
+  // There is no residual, y or dx is the only large output, dx needs its sums, and any addend has
+  // the type of x. For an extended kernel, there is also padding and no addend.
   bool usual;
   int32_t slots;
   int32_t held;

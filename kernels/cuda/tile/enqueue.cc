@@ -80,6 +80,7 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
       args.op.applies && args.op.residual.data != nullptr && !args.stores_gradient && !t.frozen;
   args.usual = args.op.residual.data == nullptr && args.op.dresidual.data == nullptr &&
                !(bound.launch.backward && args.op.frozen) &&
+               (!args.op.adds() || args.op.addend.dtype == args.op.x.dtype) &&
                (args.op.out.data != nullptr || !args.op.applies);
   args.dy_on_way_back = args.op.dy;
   if (args.stores_gradient) args.dy_on_way_back.data = args.op.dresidual.data;

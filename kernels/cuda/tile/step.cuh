@@ -43,7 +43,7 @@ class TileStep {
 
   NORMD_DEVICE void ReadX(Values& x) const {
     if constexpr (kAdds) {
-      Move::ReadSum(op_, slot_, addend_slot_, x);
+      Move::template ReadSum<Loop::kGeneral>(op_, slot_, addend_slot_, x);
     } else {
       Move::Read(op_.x, slot_, x);
     }
