@@ -5,6 +5,14 @@
 namespace normd::internal {
 namespace {
 
+static_assert(
+    [] {
+      OperandSet listed;
+      for (const auto& row : kFullOperands) listed.insert(row.first);
+      return listed == kElementwiseSet;
+    }(),
+    "every tensor of the shape of x needs a field");
+
 class OperandBinder {
  public:
   OperandBinder(const Program& program, const WalkLaunch& launch)

@@ -19,7 +19,7 @@ struct BoundLaunch {
   const Form& form;
   const WalkLaunch& launch;
   Operation op;
-  char* own_memory;  // The part of the workspace that the family lays out.
+  char* family_memory;  // The part of the workspace that the family lays out.
   const int64_t* lengths;
   // Enqueues a kernel on the launch's grid, with this as its one argument.
   absl::FunctionRef<absl::Status(const void* kernel, void* args)> enqueue;

@@ -32,7 +32,7 @@ class Launcher {
     BoundLaunch bound{program_.form,
                       launch,
                       BindOperation(program_, launch, ParameterSums()),
-                      WalkMemory(),
+                      FamilyMemory(),
                       static_cast<const int64_t*>(program_.data[kLengths]),
                       enqueue};
     return std::visit([&](const auto& family) { return Enqueue(family, bound); }, tiling.family);
@@ -96,7 +96,9 @@ class Launcher {
     return workspace_ + schedule_.program_offset + schedule_.parameter_sums;
   }
 
-  char* WalkMemory() const { return workspace_ + schedule_.program_offset + schedule_.walk_memory; }
+  char* FamilyMemory() const {
+    return workspace_ + schedule_.program_offset + schedule_.family_memory;
+  }
 
   SumArgs BindSum(const Summation& sum, int threads) const {
     const auto output = [&](std::optional<Operand> operand) -> float* {
@@ -104,7 +106,7 @@ class Launcher {
       return static_cast<float*>(sum.repacked ? buffers_[*operand] : program_.data[*operand]);
     };
     const bool shares = sum.shape.sharers() > 1;
-    return {.terms = (sum.repacked ? workspace_ : WalkMemory()) + sum.offset,
+    return {.terms = (sum.repacked ? workspace_ : FamilyMemory()) + sum.offset,
             .firsts = output(sum.firsts),
             .seconds = output(sum.seconds),
             .shares = shares,

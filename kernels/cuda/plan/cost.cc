@@ -232,7 +232,7 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
       .cluster_launch = If(clustered),
       .cluster_size = If(clustered, moved * std::log2(cluster) / 4),
       .grid_barrier = If(cooperative),
-      .grid_merge = If(tiling.exchanges_through_memory(),
+      .grid_merge = If(cooperative || tiling.collects(),
                        together * tiling.team() * w.statistics_per_block / 1e3),
       .combine_launch = If(combines),
       .combine_partials =

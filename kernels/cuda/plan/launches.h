@@ -42,7 +42,7 @@ struct Summation {
   // These take the sums of each pair's two values.
   std::optional<Operand> firsts;
   std::optional<Operand> seconds;
-  // Where the terms lie, counted from Schedule::walk_memory.
+  // Where the terms lie, counted from Schedule::family_memory.
   size_t offset;
   // The terms are a repacked output at its Copy's offset, and the sums go to the caller's buffer.
   bool repacked;

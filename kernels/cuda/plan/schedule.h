@@ -30,7 +30,7 @@ struct Schedule {
   // The workspace holds the copies and then, from here, the program's memory.
   size_t program_offset;
   // The kernel family's own memory, and then the parameter sums, count from program_offset.
-  size_t walk_memory;
+  size_t family_memory;
   size_t parameter_sums;
 
   size_t workspace_bytes;

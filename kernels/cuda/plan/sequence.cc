@@ -205,7 +205,7 @@ class Sequencer {
       if (!form_.has(out)) continue;
       Summation sum{.shape = ShapeSums(form_, tiling_, out),
                     .term = tiling_.frozen() ? SumTerm::kDoublePair : SumTerm::kFloatPair,
-                    .offset = tiling_.own_bytes()};
+                    .offset = tiling_.family_bytes()};
       if (together || out == kDbias) sum.firsts = kDbias;
       if (together || out == kDscale) sum.seconds = kDscale;
       launches_.emplace_back(SumLaunch{sum});
@@ -247,8 +247,8 @@ Schedule Sequence(const Task& task, const Tiling& tiling, const std::optional<Ti
     borrows |= chunks > 0 || std::holds_alternative<StepLaunch>(launch);
   }
   s.program = MakeCombiner(task.form, chunks, kWarp);
-  s.walk_memory = borrows ? WorkspaceBytes(s.program) : 0;
-  s.parameter_sums = s.walk_memory + tiling.own_bytes();
+  s.family_memory = borrows ? WorkspaceBytes(s.program) : 0;
+  s.parameter_sums = s.family_memory + tiling.family_bytes();
   s.workspace_bytes = s.parameter_sums + ParameterSumBytes(task, tiling);
   return s;
 }

@@ -159,11 +159,9 @@ struct Tiling {
     return As<SlabTiling>() != nullptr && As<SlabTiling>()->dense.small_addend;
   }
   // The workspace that the family lays out for itself.
-  size_t own_bytes() const {
+  size_t family_bytes() const {
     return As<TileTiling>() != nullptr ? As<TileTiling>()->memory.end : 0;
   }
-  // Whether a team posts its partials in the workspace, for all of its members to merge.
-  bool exchanges_through_memory() const { return tier == cuda::Tier::kGrid || collects(); }
 };
 
 inline Hold HoldOf(const TileTiling& tile, int threads) {

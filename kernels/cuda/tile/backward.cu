@@ -131,8 +131,8 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   const Sums* totals = nullptr;
   if (op.reduces) {
     Sums sums[kChannels] = {};
-    ring.Down(steps.Loops(), [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
-                                                Slot residual_slot) {
+    const auto reduce = [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
+                                           Slot residual_slot) {
       float gap[kElements], gradient[kElements];
       const auto step = steps.At(loop, at, slot);
       reader.Read(loop, op, step, residual_slot, true, gap, gradient);
@@ -149,7 +149,8 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
       }
       if (kChannels == 1)
         sums[0] = {sums[0].gradient + subtotal.gradient, sums[0].moment + subtotal.moment};
-    });
+    };
+    ring.Down(steps.Loops(), reduce);
     walk.template Gather<Sums>(
         tile, [&](int c) { return sums[c]; },
         [&](int index, int channel, Sums own) {
@@ -172,27 +173,28 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
     float offset[kChannels], slope[kChannels];
     walk.ReadTable(kOffsetColumn, offset);
     walk.ReadTable(kSlopeColumn, slope);
-    ring.Back(steps.Loops(),
-              [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot, Slot residual_slot) {
-                float gap[kElements], gradient[kElements];
-                const bool stored = Loop::kGeneral && args.stores_gradient;
-                const auto step = steps.At(loop, at, slot);
-                reader.Read(loop, op, step, residual_slot, !stored, gap, gradient);
-                if (Loop::kGeneral && op.dresidual.data != nullptr && !stored)
-                  step.Store(op.dresidual, gradient);
-                if (Loop::kGeneral && op.frozen) {
+    const auto apply = [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
+                                          Slot residual_slot) {
+      float gap[kElements], gradient[kElements];
+      const bool stored = Loop::kGeneral && args.stores_gradient;
+      const auto step = steps.At(loop, at, slot);
+      reader.Read(loop, op, step, residual_slot, !stored, gap, gradient);
+      if (Loop::kGeneral && op.dresidual.data != nullptr && !stored)
+        step.Store(op.dresidual, gradient);
+      if (Loop::kGeneral && op.frozen) {
 #pragma unroll
-                  for (int j = 0; j < kElements; ++j) gradient[j] *= reader.gain[j % kChannels];
-                } else {
+        for (int j = 0; j < kElements; ++j) gradient[j] *= reader.gain[j % kChannels];
+      } else {
 #pragma unroll
-                  for (int j = 0; j < kElements; ++j) {
-                    const float pull = fmaf(gap[j] * (1 / kSlopeScale<kTypes>),
-                                            slope[j % kChannels], offset[j % kChannels]);
-                    gradient[j] = fmaf(gradient[j], reader.gain[j % kChannels], pull);
-                  }
-                }
-                step.StoreDx(gradient, addend_sums);
-              });
+        for (int j = 0; j < kElements; ++j) {
+          const float pull =
+              fmaf(gap[j] * (1 / kSlopeScale<kTypes>), slope[j % kChannels], offset[j % kChannels]);
+          gradient[j] = fmaf(gradient[j], reader.gain[j % kChannels], pull);
+        }
+      }
+      step.StoreDx(gradient, addend_sums);
+    };
+    ring.Back(steps.Loops(), apply);
     addend_sums.Report(tile, walk);
   }
   ReportChannels(tile, partials);

@@ -56,10 +56,10 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
   args.group_shift = MergeShift(threads, t.groups(), t.slices * (t.width / t.groups()));
   args.team_shift = MergeShift(threads, t.groups(), t.team());
   args.shared = t.shared;
-  args.exchange_pairs = bound.own_memory + t.memory.exchange_pairs;
-  args.exchange_counts = reinterpret_cast<float*>(bound.own_memory + t.memory.exchange_counts);
+  args.exchange_pairs = bound.family_memory + t.memory.exchange_pairs;
+  args.exchange_counts = reinterpret_cast<float*>(bound.family_memory + t.memory.exchange_counts);
   if (t.dense.small_addend && bound.launch.operands.has(kDaddend))
-    args.addend_sums = reinterpret_cast<float*>(bound.own_memory);
+    args.addend_sums = reinterpret_cast<float*>(bound.family_memory);
   args.all_channels = dense.outer * dense.channels();
   args.addend_shift = MergeShift(threads, t.width, t.sharers());
   if (const Form& form = bound.form; form.has(kLengths)) {

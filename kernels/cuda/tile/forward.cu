@@ -98,16 +98,16 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   const Moments* totals = nullptr;
   if (op.reduces) {
     MomentSum<kTypes, kChannels> sum;
-    const auto add = [&](auto loop, const Cursor& at, Slot slot, Slot /*residual_slot*/) {
+    const auto reduce = [&](auto loop, const Cursor& at, Slot slot, Slot /*residual_slot*/) {
       const auto step = steps.At(loop, at, slot);
       float x[kElements];
       step.ReadX(x);
       if (!WalkT::kExtended || step.real() != 0) sum.Add(x, step.real());
     };
     if constexpr (WalkT::kExtended) {
-      ring.Down(steps.Loops(), add);
+      ring.Down(steps.Loops(), reduce);
     } else {
-      ring.Down(OneLoop(), add);
+      ring.Down(OneLoop(), reduce);
     }
     Moments* partials = SharedAt<Moments>(args.shared.partials);
     walk.template Gather<Moments>(
@@ -136,24 +136,24 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   walk.ReadTable(kMeanColumn, mean);
   walk.ReadTable(kGainColumn, gain);
   walk.ReadTable(kBiasColumn, bias);
-  ring.Back(steps.Loops(),
-            [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot, Slot residual_slot) {
-              const auto step = steps.At(loop, at, slot);
-              float y[kElements];
-              step.ReadX(y);
-              if (step.WritesSum()) {
-                step.Store(op.sum, y);
-                if (op.out.data == nullptr) return;
-              }
+  const auto apply = [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
+                                        Slot residual_slot) {
+    const auto step = steps.At(loop, at, slot);
+    float y[kElements];
+    step.ReadX(y);
+    if (step.WritesSum()) {
+      step.Store(op.sum, y);
+      if (op.out.data == nullptr) return;
+    }
 #pragma unroll
-              for (int j = 0; j < kElements; ++j) {
-                y[j] = fmaf(y[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
-              }
-              if (Loop::kGeneral && args.residual_on_way_back)
-                Move::Add(op.residual, residual_slot, y);
-              loop.Activate(op, y);
-              step.Store(op.out, y);
-            });
+    for (int j = 0; j < kElements; ++j) {
+      y[j] = fmaf(y[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
+    }
+    if (Loop::kGeneral && args.residual_on_way_back) Move::Add(op.residual, residual_slot, y);
+    loop.Activate(op, y);
+    step.Store(op.out, y);
+  };
+  ring.Back(steps.Loops(), apply);
 }
 
 template <Types kTypes>

@@ -121,56 +121,57 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
   walk.ReadTable(kBiasColumn, bias);
   WideSums sums[kChannels] = {};
   AddendSums<WalkT, kElements> addend_sums;
-  ring.Down(
-      OneLoop(), [&](auto loop, const typename WalkT::Cursor& at, Slot slot, Slot residual_slot) {
-        const auto step = steps.At(loop, at, slot);
-        const uint32_t mask = step.real();
-        float x[kElements], gradient[kElements];
-        step.ReadX(x);
-        step.ReadDy(gradient);
-        const auto add = [&](int j, double term) {
-          WideSums& sum = sums[j % kChannels];
-          sum = {sum.gradient + term, fma(term, double{x[j]}, sum.moment)};
-        };
-        if (op.activation != Activation::kNone) {
-          float z[kElements];
+  const auto apply = [&](auto loop, const typename WalkT::Cursor& at, Slot slot,
+                         Slot residual_slot) {
+    const auto step = steps.At(loop, at, slot);
+    const uint32_t mask = step.real();
+    float x[kElements], gradient[kElements];
+    step.ReadX(x);
+    step.ReadDy(gradient);
+    const auto add = [&](int j, double term) {
+      WideSums& sum = sums[j % kChannels];
+      sum = {sum.gradient + term, fma(term, double{x[j]}, sum.moment)};
+    };
+    if (op.activation != Activation::kNone) {
+      float z[kElements];
 #pragma unroll
-          for (int j = 0; j < kElements; ++j)
-            z[j] = fmaf(x[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
-          if (op.residual.data != nullptr) Move::Add(op.residual, residual_slot, z);
-          ActivationGradient(op, z, gradient);
-        }
-        uint32_t far = 0;
-        if (!OnlySelects(op.activation)) {
-          float limit[kChannels];
-          walk.ReadTable(kFarColumn, limit);
+      for (int j = 0; j < kElements; ++j)
+        z[j] = fmaf(x[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
+      if (op.residual.data != nullptr) Move::Add(op.residual, residual_slot, z);
+      ActivationGradient(op, z, gradient);
+    }
+    uint32_t far = 0;
+    if (!OnlySelects(op.activation)) {
+      float limit[kChannels];
+      walk.ReadTable(kFarColumn, limit);
 #pragma unroll
-          for (int j = 0; j < kElements; ++j)
-            far |= fabsf(x[j] - mean[j % kChannels]) > limit[j % kChannels] ? mask & 1U << j : 0;
-        }
+      for (int j = 0; j < kElements; ++j)
+        far |= fabsf(x[j] - mean[j % kChannels]) > limit[j % kChannels] ? mask & 1U << j : 0;
+    }
 #pragma unroll
-        for (int j = 0; j < kElements && far != 0; ++j) {
-          if ((far >> j & 1) == 0) continue;
-          float residual[kElements] = {}, dy[kElements];
-          if (op.residual.data != nullptr) Move::Read(op.residual, residual_slot, residual);
-          Move::Read(op.dy, slot, dy);
-          const double exact =
-              ExactGradient(op.activation, args.exact_alpha, args.shared.exact_table,
-                            walk.Share(tile, j % kChannels).channel, x[j], residual[j], dy[j]);
-          gradient[j] = static_cast<float>(exact);
-          add(j, exact - gradient[j]);
-        }
+    for (int j = 0; j < kElements && far != 0; ++j) {
+      if ((far >> j & 1) == 0) continue;
+      float residual[kElements] = {}, dy[kElements];
+      if (op.residual.data != nullptr) Move::Read(op.residual, residual_slot, residual);
+      Move::Read(op.dy, slot, dy);
+      const double exact =
+          ExactGradient(op.activation, args.exact_alpha, args.shared.exact_table,
+                        walk.Share(tile, j % kChannels).channel, x[j], residual[j], dy[j]);
+      gradient[j] = static_cast<float>(exact);
+      add(j, exact - gradient[j]);
+    }
 
-        if (op.dresidual.data != nullptr) step.Store(op.dresidual, gradient);
-        float dx[kElements];
+    if (op.dresidual.data != nullptr) step.Store(op.dresidual, gradient);
+    float dx[kElements];
 #pragma unroll
-        for (int j = 0; j < kElements; ++j) dx[j] = gradient[j] * gain[j % kChannels];
-        step.StoreDx(dx, addend_sums);
-        if (op.parameter_sums == nullptr) return;
-        step.KeepReal(x, gradient);
+    for (int j = 0; j < kElements; ++j) dx[j] = gradient[j] * gain[j % kChannels];
+    step.StoreDx(dx, addend_sums);
+    if (op.parameter_sums == nullptr) return;
+    step.KeepReal(x, gradient);
 #pragma unroll
-        for (int j = 0; j < kElements; ++j) add(j, gradient[j]);
-      });
+    for (int j = 0; j < kElements; ++j) add(j, gradient[j]);
+  };
+  ring.Down(OneLoop(), apply);
   if (op.parameter_sums != nullptr) ReportChannels(tile, walk, sums);
   addend_sums.Report(tile, walk);
 }
