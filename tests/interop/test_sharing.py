@@ -19,7 +19,9 @@ from misbehaving import MIB, SERVICE
 X = np.array([1, 2, 3, 4], np.float32)
 Y = (X - X.mean()) / np.sqrt(X.var() + 1e-5)
 A = [("authorization", "Bearer token-a")]
-OLD_GRPC = "libgrpc++.so.1.51" in output_of("ldd", BUILD / "bin/normd")
+# In a bundle, bin/normd is only a script that starts the program.
+PROGRAM = BUILD / ("libexec/normd" if (BUILD / "libexec").exists() else "bin/normd")
+OLD_GRPC = "libgrpc++.so.1.51" in output_of("ldd", PROGRAM)
 
 
 @pytest.fixture
