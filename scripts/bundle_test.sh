@@ -6,12 +6,17 @@ set -euo pipefail
 cd "$(dirname "$0")"
 export NORMD_REQUIRE_GPU=${NORMD_REQUIRE_GPU:-1}
 
+sanitize() {
+  compute-sanitizer --tool "$1" --error-exitcode 1 libexec/kernels_test --gtest_brief=1 \
+    --gtest_filter='GpuTest.*:RandomTest.*/Gpu:EdgesTest.*/Gpu:FusionsTest.*/Gpu'
+}
+
 if [[ ${1:-} == sanitize ]]; then
   export LD_LIBRARY_PATH=$PWD/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-  for tool in memcheck:4 racecheck:20; do
-    NORMD_TEST_THINNING=${tool#*:} compute-sanitizer --tool "${tool%:*}" --error-exitcode 1 \
-      libexec/kernels_test --gtest_brief=1 --gtest_filter='GpuTest.*:RandomTest.*/Gpu:EdgesTest.*/Gpu:FusionsTest.*/Gpu'
-  done
+  NORMD_TEST_THINNING=4 sanitize memcheck
+  # synccheck misreports barriers past a cluster's eighth block; see docs/status.md.
+  NORMD_TEST_THINNING=4 NORMD_TEST_MAX_CLUSTER_BLOCKS=8 sanitize synccheck
+  NORMD_TEST_THINNING=20 sanitize racecheck
   exit
 fi
 for program in bin/*_test; do "$program" --gtest_brief=1; done

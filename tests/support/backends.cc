@@ -1,10 +1,8 @@
 #include "tests/support/backends.h"
 
-#include <cstdlib>
-
-#include "absl/strings/numbers.h"
 #include "normd/kernels/cpu.h"
 #include "normd/kernels/status.h"
+#include "tests/support/setting.h"
 
 #ifdef NORMD_CUDA_ENABLED
 #include "tests/support/gpu.h"
@@ -14,12 +12,6 @@ namespace normd::test {
 namespace {
 
 using cuda::Tier;
-
-int Setting(const char* name, int absent) {
-  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets any.
-  int value = 0;
-  return text != nullptr && absl::SimpleAtoi(text, &value) ? value : absent;
-}
 
 absl::StatusOr<Tensors> RunOnCpu(const Backend& backend, const Example& example,
                                  const Problem& problem) {

@@ -1,12 +1,25 @@
 #include "tests/support/gpu.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <iostream>
 
+#include "tests/support/setting.h"
+
 namespace normd::test {
+namespace {
+
+absl::StatusOr<cuda::DeviceInfo> Initialize() {
+  NORMD_ASSIGN_OR_RETURN(cuda::DeviceInfo info, cuda::Initialize());
+  const int most = info.max_cluster_blocks;
+  info.max_cluster_blocks = std::clamp(Setting("NORMD_TEST_MAX_CLUSTER_BLOCKS", most), 1, most);
+  return info;
+}
+
+}  // namespace
 
 const absl::StatusOr<cuda::DeviceInfo>& Gpu() {
-  static const auto* const info = new absl::StatusOr<cuda::DeviceInfo>(cuda::Initialize());
+  static const auto* const info = new absl::StatusOr<cuda::DeviceInfo>(Initialize());
   return *info;
 }
 
