@@ -162,6 +162,17 @@ TEST(PlannerTest, AnAddendAndLengthsTakeNoPassOfTheirOwn) {
       ElementsAre("runs x y"));
 }
 
+// Repacking x as well would allow the slab kernel, which saves far less than a copy costs.
+TEST(PlannerTest, NothingIsRepackedJustToReachTheSlabKernel) {
+  ProblemSpec spec =
+      *bench::ParseCase("a,group,bfloat16,channels_first,26x1024x10x8x8,32,silu,")->Spec("forward");
+  spec.output_strides = {1, 2090, 209, 26, 2140160};
+  cuda::DeviceInfo h200 = kH100;
+  h200.memory_bytes_per_second = 4'800'000'000'000;
+  EXPECT_THAT(ScheduleOf(spec, h200).copies,
+              testing::ElementsAre(testing::Field(&internal::Copy::operand, kY)));
+}
+
 TEST(PlannerTest, RepackingKeepsToItsLimit) {
   const Problem problem = *Problem::Create(
       *bench::ParseCase("a,batch,float16,channels_last,8x64x28x28,,,dy_nchw")->Spec("backward"));

@@ -261,8 +261,11 @@ double Cost(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& devi
 }
 
 double CopyCost(const Copy& copy, const cuda::DeviceInfo& device) {
-  return 2 +
-         1.3 * 2 * static_cast<double>(copy.elements() * copy.element_bytes) / Bandwidth(device);
+  return PassCost(2 * copy.elements() * copy.element_bytes, device);
+}
+
+double PassCost(int64_t bytes, const cuda::DeviceInfo& device) {
+  return 2 + 1.3 * static_cast<double>(bytes) / Bandwidth(device);
 }
 
 double CostWorthRepacking(const Form& form, const cuda::DeviceInfo& device) {

@@ -23,6 +23,8 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
 // This is roughly microseconds on an H100, and is only meant to rank the ways to run one problem.
 double Cost(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device);
 double CopyCost(const Copy& copy, const cuda::DeviceInfo& device);
+// For a launch that has no model of its own, and reads and writes `bytes` in all.
+double PassCost(int64_t bytes, const cuda::DeviceInfo& device);
 
 // A problem that fits a layout as it is, and costs less than this, is not worth planning another
 // way.

@@ -82,6 +82,9 @@ std::optional<Candidate> Tuned(const Repacking& repacking, const cuda::DeviceInf
       choice ? MakeSchedule(*task, choice->tiling, device) : std::nullopt;
   if (!schedule) return std::nullopt;
   double cost = choice->cost;
+  // The slab kernel's own cost only ranks it first, and would make any copy look worthwhile.
+  if (choice->tiling.As<SlabTiling>() != nullptr)
+    cost = PassCost(task->form.elements() * task->Bytes(task->reads | task->writes), device);
   for (const Copy& copy : repacking.copies) {
     const std::optional<Launch> launch = PlanCopy(copy, device);
     if (!launch) return std::nullopt;
