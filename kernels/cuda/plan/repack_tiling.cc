@@ -200,6 +200,15 @@ double PagesInUse(const Copy& copy, const Box& box, const Order& order, int64_t 
   return total;
 }
 
+// Whether two tiles can write parts of one sector. Memory is slow to take such a part by itself, so
+// the second tile has to come while L2 still holds the first one's.
+bool SplitsSectors(const Copy& copy) {
+  constexpr int kSectorBytes = 32;
+  return std::ranges::any_of(copy.axes, [&](const Copy::Axis& axis) {
+    return axis.to > 1 && axis.to * copy.element_bytes % kSectorBytes != 0;
+  });
+}
+
 // Tiles that run at the same time should be neighbours in both layouts, so that they share sectors
 // and rows of memory. That gives way if it needs more pages than address translation keeps at hand.
 Order OrderOfTiles(const Copy& copy, const Box& box, int64_t together) {
@@ -211,6 +220,7 @@ Order OrderOfTiles(const Copy& copy, const Box& box, int64_t together) {
                 order.end());
     return order;
   };
+  if (SplitsSectors(copy)) return order_by(kTo);
   const Order reading = order_by(kFrom), writing = order_by(kTo);
   Order best = writing;
   if (!best.empty() && reading[0] != best[0]) {
@@ -267,6 +277,15 @@ std::optional<Tiles> PlanTiles(const Copy& copy, int64_t most, int places, bool 
   }
 }
 
+// A block works out its threads' places once, and then takes tiles in turn. But blocks drift apart
+// as they go, so that neighbouring tiles no longer run together. Narrow elements leave no spare
+// instructions for working the places out at every tile.
+int32_t CountBlocks(const Copy& copy, int32_t tiles, int places) {
+  if (copy.element_bytes >= 4) return tiles;
+  const int tiles_per_block = SplitsSectors(copy) ? 2 : 4;
+  return places * std::max(1, tiles / (places * tiles_per_block));
+}
+
 }  // namespace
 
 std::optional<RepackLaunch> PlanRepack(const Copy& copy, const cuda::DeviceInfo& device) {
@@ -277,17 +296,14 @@ std::optional<RepackLaunch> PlanRepack(const Copy& copy, const cuda::DeviceInfo&
   const std::optional<Tiles> tiles = PlanTiles(copy, volume, places, /*aligned=*/true);
   const std::optional<Tiles> scalar = PlanTiles(copy, volume, places, /*aligned=*/false);
   if (!tiles || !scalar) return std::nullopt;
-  // A block works out its threads' places once, and then takes tiles in turn.
-  constexpr int kTilesPerBlock = 4;
-  return RepackLaunch{
-      .operand = copy.operand,
-      .offset = copy.offset,
-      .element_bytes = copy.element_bytes,
-      .reads_vectors = tiles->reads_vectors,
-      .writes_vectors = tiles->writes_vectors,
-      .shape = tiles->shape,
-      .scalar_shape = scalar->shape,
-      .blocks = places * std::max(1, tiles->shape.tiles / (places * kTilesPerBlock))};
+  return RepackLaunch{.operand = copy.operand,
+                      .offset = copy.offset,
+                      .element_bytes = copy.element_bytes,
+                      .reads_vectors = tiles->reads_vectors,
+                      .writes_vectors = tiles->writes_vectors,
+                      .shape = tiles->shape,
+                      .scalar_shape = scalar->shape,
+                      .blocks = CountBlocks(copy, tiles->shape.tiles, places)};
 }
 
 }  // namespace normd::internal
