@@ -11,7 +11,10 @@ from pathlib import Path
 import normd
 import normd.torch
 import numpy as np
+import timm
 import torch
+import torchvision
+import transformers
 import yaml
 from conftest import BUILD, ROOT, output_of, start_server
 
@@ -86,6 +89,49 @@ def converted_model():
     return normd.torch.convert(model)
 
 
+def plain_model():
+    """Has the norms of PyTorch and of other libraries, in a library's block and in Sequential."""
+    nn, llama = torch.nn, transformers.models.llama.modeling_llama
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Conv2d(4, 4, 3, padding=1),
+        nn.GroupNorm(2, 4),
+        nn.SiLU(),
+        torchvision.models.resnet.BasicBlock(4, 4),
+        timm.layers.BatchNormAct2d(4),
+        timm.layers.GroupNormAct(4, 2),
+        timm.layers.LayerNorm2d(4),
+        torchvision.ops.FrozenBatchNorm2d(4),
+        nn.InstanceNorm2d(4, affine=True),
+        llama.LlamaRMSNorm(6),
+        nn.LayerNorm(6),
+    )
+
+
+def accelerated_model():
+    model = plain_model()
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter)
+    assert normd.torch.accelerate(model, channels_last=True).left == []
+    return model
+
+
+class Functions(torch.nn.Module):
+    """Exported, it holds normd::forward."""
+
+    def forward(self, x, weight):
+        y = normd.torch.functional.group_norm(x, 2, weight, residual=x, activation="silu")
+        return normd.torch.functional.rms_norm(y, 6, addend=x, return_sum=True)
+
+
+def exported_program():
+    program = torch.export.export(Functions(), (torch.randn(2, 4, 6), torch.randn(4)))
+    # These would hold the paths of the machine that made the program.
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    return program
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     with start_server("--device", "cpu") as started:
@@ -93,5 +139,7 @@ if __name__ == "__main__":
     text = json.dumps({**names, "signatures": signatures()}, indent=1)
     (folder / "surface.json").write_text(text + "\n")
     torch.save(converted_model(), folder / "converted.pt")
+    torch.save(accelerated_model(), folder / "accelerated.pt")
+    torch.export.save(exported_program(), folder / "exported.pt2")
     build = ["buf", "build", ROOT / "proto", "--exclude-source-info", "-o", folder / "proto.json"]
     subprocess.run(build, check=True)

@@ -9,11 +9,14 @@ import surface
 import torch
 from conftest import BUILD, ROOT, output_of, start_server
 
-each_release = pytest.mark.parametrize(
-    "release",
-    sorted(path.parent for path in ROOT.glob("tests/compat/*/surface.json")),
-    ids=lambda folder: folder.name,
-)
+
+def each_release_with(name):
+    folders = sorted(path.parent for path in ROOT.glob(f"tests/compat/*/{name}"))
+    assert folders
+    return pytest.mark.parametrize("release", folders, ids=lambda folder: folder.name)
+
+
+each_release = each_release_with("surface.json")
 
 
 def recorded(release, part):
@@ -80,6 +83,29 @@ def test_a_model_that_was_saved_whole_opens_and_runs(release, server, monkeypatc
         x = torch.randn(2, 4, *[3] * (int(name[-2]) if name.endswith("d") else 1))
         torch.testing.assert_close(layer(x), twin(x), rtol=1e-4, atol=1e-4)
     normd.default_client.cache_clear()
+
+
+@each_release_with("accelerated.pt")
+def test_a_model_that_was_saved_after_accelerate_opens_and_runs(release):
+    ours, theirs = torch.load(release / "accelerated.pt", weights_only=False), surface.plain_model()
+    theirs.load_state_dict(ours.state_dict())
+    x = torch.randn(2, 4, 6, 6)
+    results = [[model(x), *model.buffers()] for model in (ours, theirs)]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    normd.torch.restore(ours)
+    assert [(type(one), vars(one).keys()) for one in ours.modules()] == [
+        (type(one), vars(one).keys()) for one in theirs.modules()
+    ]
+    assert ours[0].weight.is_contiguous()
+
+
+@each_release_with("exported.pt2")
+def test_an_exported_program_opens_and_runs(release):
+    program = torch.export.load(release / "exported.pt2")
+    assert "normd.forward" in str(program.graph)
+    x, weight, F = torch.randn(2, 4, 6), torch.randn(4), torch.nn.functional
+    total = F.silu(F.group_norm(x, 2, weight) + x) + x
+    torch.testing.assert_close(program.module()(x, weight), (F.rms_norm(total, [6]), total))
 
 
 def test_a_released_cpp_client_program(server):
