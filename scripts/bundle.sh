@@ -25,9 +25,7 @@ cp "$build/proto/normd.binpb" "$root/proto"
 cp scripts/server.sh "$root/scripts"
 cp scripts/bundle_test.sh "$root/test"
 cp tests/client/programs_test.sh "$root/tests/client"
-mkdir "$root"/tests/{bench,interop}
-cp tests/bench/*.{py,csv,json} "$root/tests/bench"
-cp tests/interop/*.py "$root/tests/interop"
+cp --parents bench/*/*.{py,csv,json} tests/interop/*.py "$root"
 # Most programs hold the same kernels, which only a large dictionary stores once.
 XZ_OPT='--lzma2=preset=2,dict=128MiB' tar -C "$build/bundle" -cJf "$build/normd-bundle.tar.xz" normd
 echo "Wrote $build/normd-bundle.tar.xz. Unpack it on the GPU host and run normd/test."

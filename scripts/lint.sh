@@ -11,7 +11,7 @@ buf lint proto
 for released in tests/compat/*/proto.json; do buf breaking proto --against "$released"; done
 ruff check -q
 ruff format -q --check
-python -m mypy tests/bench client/python/src kernels/python/src client/python/hatch_build.py
+python -m mypy bench client/python/src kernels/python/src client/python/hatch_build.py
 [[ -z $(gofmt -l client/examples) ]]
 rubocop --only Lint,Layout --format quiet client/examples
 

@@ -48,7 +48,6 @@ if(NORMD_SERVICE)
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/client/programs_test.sh ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endif()
 
-add_subdirectory(bench)
 add_subdirectory(compat)
 if(NORMD_FUZZ)
   add_subdirectory(fuzz)

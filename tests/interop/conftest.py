@@ -24,7 +24,7 @@ DTYPES = [None, torch.float32, torch.float16, torch.bfloat16, torch.float64, tor
 # The native module comes from the build, for this process and those that it starts.
 sys.path.insert(0, str(BUILD / "python"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.getenv("PYTHONPATH")]))
-sys.path.append(str(ROOT / "tests/bench"))
+sys.path += [str(ROOT / "bench/models"), str(ROOT / "bench/service")]
 
 POOL = descriptor_pool.DescriptorPool()
 DESCRIPTORS = descriptor_pb2.FileDescriptorSet.FromString(

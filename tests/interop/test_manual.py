@@ -14,7 +14,7 @@ RUN_ELSEWHERE = re.compile(r"^(\./run (demo|test|wheel)|pip install) .*\n", re.M
 
 def run_shell(script, folder, server):
     """A server that the script starts takes free ports, and stops with the script."""
-    for name in ("tests", "proto", "client"):
+    for name in ("bench", "proto", "client"):
         (folder / name).symlink_to(ROOT / name)
     (folder / "build").mkdir()
     (folder / "build/bin").symlink_to(BUILD / "bin")

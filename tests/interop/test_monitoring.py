@@ -64,7 +64,7 @@ def test_every_query_has_data_under_load(server, tmp_path):
         "--server",
         server.address,
         "--workload",
-        ROOT / "tests/bench/small.json",
+        ROOT / "bench/service/small.json",
         "--rate",
         100,
         "--seconds",

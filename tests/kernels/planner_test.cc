@@ -2,11 +2,11 @@
 
 #include <filesystem>
 
+#include "bench/kernels/random_cases.h"
+#include "bench/kernels/sweep.h"
 #include "kernels/cuda/plan/cost.h"
 #include "kernels/cuda/plan/schedule.h"
 #include "normd/kernels/cpu.h"
-#include "tests/bench/random_cases.h"
-#include "tests/bench/sweep.h"
 #include "tests/support/backends.h"
 #include "tests/support/random_example.h"
 
@@ -198,7 +198,7 @@ TEST(PlannerTest, TheChosenPlanIsNearTheFastestThatWasTimed) {
       std::filesystem::path(__FILE__).parent_path() / "../bench/small_sweep.csv";
   // A bundle has no sources, and runs its tests from its own root.
   const auto problems = bench::ReadSweep(exists(beside_source) ? beside_source.string()
-                                                               : "tests/bench/small_sweep.csv");
+                                                               : "bench/kernels/small_sweep.csv");
   ASSERT_OK(problems.status());
   double logs = 0;
   for (const bench::SweptProblem& swept : *problems) {

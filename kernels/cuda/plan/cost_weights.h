@@ -1,4 +1,4 @@
-// Written by tests/bench/fit_cost.py from a sweep of random shapes on an H100.
+// Written by bench/kernels/fit_cost.py from a sweep of random shapes on an H100.
 
 #ifndef KERNELS_CUDA_PLAN_COST_WEIGHTS_H_
 #define KERNELS_CUDA_PLAN_COST_WEIGHTS_H_

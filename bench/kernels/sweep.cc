@@ -1,4 +1,4 @@
-#include "tests/bench/sweep.h"
+#include "bench/kernels/sweep.h"
 
 #include <algorithm>
 #include <fstream>

@@ -11,7 +11,7 @@ import torch
 ROOT = Path(__file__).parents[2]
 HEADER = ROOT / "kernels/cuda/plan/cost_weights.h"
 TEMPLATE = """\
-// Written by tests/bench/fit_cost.py from a sweep of random shapes on an H100.
+// Written by bench/kernels/fit_cost.py from a sweep of random shapes on an H100.
 
 #ifndef KERNELS_CUDA_PLAN_COST_WEIGHTS_H_
 #define KERNELS_CUDA_PLAN_COST_WEIGHTS_H_

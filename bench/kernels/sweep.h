@@ -1,13 +1,13 @@
 // A sweep is the measured time of many tilings of the same problems. The planner's weights are
 // fitted to one, and a test holds the planner to another.
 
-#ifndef TESTS_BENCH_SWEEP_H_
-#define TESTS_BENCH_SWEEP_H_
+#ifndef BENCH_KERNELS_SWEEP_H_
+#define BENCH_KERNELS_SWEEP_H_
 
 #include <map>
 
+#include "bench/kernels/cases.h"
 #include "kernels/cuda/plan/tiling.h"
-#include "tests/bench/cases.h"
 
 namespace normd::bench {
 
@@ -33,4 +33,4 @@ std::vector<internal::Tiling> TilingsToSweep(const internal::Task& task,
 
 }  // namespace normd::bench
 
-#endif  // TESTS_BENCH_SWEEP_H_
+#endif  // BENCH_KERNELS_SWEEP_H_

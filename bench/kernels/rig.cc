@@ -1,9 +1,9 @@
-#include "tests/bench/rig.h"
+#include "bench/kernels/rig.h"
 
 #include <algorithm>
 
+#include "bench/kernels/cases.h"
 #include "kernels/general/formulas.h"
-#include "tests/bench/cases.h"
 #include "tests/support/other_work.h"
 
 namespace normd::bench {

@@ -6,9 +6,9 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "bench/kernels/cases.h"
 #include "normd/kernels/cpu.h"
 #include "normd/kernels/status.h"
-#include "tests/bench/cases.h"
 #include "tests/support/example.h"
 
 namespace normd::bench {

@@ -1,7 +1,7 @@
 // The benchmark's own kernels. All run on the given stream.
 
-#ifndef TESTS_BENCH_DEVICE_OPS_H_
-#define TESTS_BENCH_DEVICE_OPS_H_
+#ifndef BENCH_KERNELS_DEVICE_OPS_H_
+#define BENCH_KERNELS_DEVICE_OPS_H_
 
 #include <cuda_runtime_api.h>
 
@@ -38,4 +38,4 @@ int64_t CountWrong(DeviceArray actual, DeviceArray expected, DeviceArray also, f
 
 }  // namespace normd::bench
 
-#endif  // TESTS_BENCH_DEVICE_OPS_H_
+#endif  // BENCH_KERNELS_DEVICE_OPS_H_

@@ -1,4 +1,4 @@
-#include "tests/bench/random_cases.h"
+#include "bench/kernels/random_cases.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,7 +1,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "tests/bench/device_ops.h"
+#include "bench/kernels/device_ops.h"
 
 namespace normd::bench {
 namespace {

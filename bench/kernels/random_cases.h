@@ -1,9 +1,9 @@
 // Seeded random layers, which show whether the kernels' speed is general.
 
-#ifndef TESTS_BENCH_RANDOM_CASES_H_
-#define TESTS_BENCH_RANDOM_CASES_H_
+#ifndef BENCH_KERNELS_RANDOM_CASES_H_
+#define BENCH_KERNELS_RANDOM_CASES_H_
 
-#include "tests/bench/cases.h"
+#include "bench/kernels/cases.h"
 
 namespace normd::bench {
 
@@ -24,4 +24,4 @@ std::vector<Case> RandomCases(int count, uint64_t seed, Draw draw);
 
 }  // namespace normd::bench
 
-#endif  // TESTS_BENCH_RANDOM_CASES_H_
+#endif  // BENCH_KERNELS_RANDOM_CASES_H_

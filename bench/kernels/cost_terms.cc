@@ -3,9 +3,9 @@
 
 #include <iostream>
 
+#include "bench/kernels/sweep.h"
 #include "kernels/cuda/plan/cost.h"
 #include "normd/kernels/status.h"
-#include "tests/bench/sweep.h"
 
 namespace normd::bench {
 namespace {

@@ -1,10 +1,10 @@
-#ifndef TESTS_BENCH_RIG_H_
-#define TESTS_BENCH_RIG_H_
+#ifndef BENCH_KERNELS_RIG_H_
+#define BENCH_KERNELS_RIG_H_
 
 #include <functional>
 #include <vector>
 
-#include "tests/bench/device_ops.h"
+#include "bench/kernels/device_ops.h"
 #include "tests/support/gpu.h"
 
 namespace normd::bench {
@@ -50,4 +50,4 @@ class Rig {
 
 }  // namespace normd::bench
 
-#endif  // TESTS_BENCH_RIG_H_
+#endif  // BENCH_KERNELS_RIG_H_

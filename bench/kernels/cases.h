@@ -1,7 +1,7 @@
 // The layers that the benchmarks run.
 
-#ifndef TESTS_BENCH_CASES_H_
-#define TESTS_BENCH_CASES_H_
+#ifndef BENCH_KERNELS_CASES_H_
+#define BENCH_KERNELS_CASES_H_
 
 #include <string>
 #include <vector>
@@ -51,4 +51,4 @@ int64_t MovedBytes(const Problem& problem);
 
 }  // namespace normd::bench
 
-#endif  // TESTS_BENCH_CASES_H_
+#endif  // BENCH_KERNELS_CASES_H_

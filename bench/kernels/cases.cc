@@ -1,4 +1,4 @@
-#include "tests/bench/cases.h"
+#include "bench/kernels/cases.h"
 
 #include <algorithm>
 #include <fstream>

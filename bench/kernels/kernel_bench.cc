@@ -7,9 +7,9 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
-#include "tests/bench/random_cases.h"
-#include "tests/bench/rig.h"
-#include "tests/bench/sweep.h"
+#include "bench/kernels/random_cases.h"
+#include "bench/kernels/rig.h"
+#include "bench/kernels/sweep.h"
 
 namespace normd::bench {
 namespace {
@@ -127,10 +127,10 @@ int main(int argc, char** argv) try {
                                              {"anything", Draw::kAnything}};
   normd::bench::Options options;
   auto* source = app.add_option_group("cases")->require_option(1);
-  source->add_option("--cases", path, "A case list, such as tests/bench/cases.csv");
+  source->add_option("--cases", path, "A case list, such as bench/kernels/cases.csv");
   source->add_option("--random", random, "This many random problems");
   app.add_option("--seed", seed, "Of the random problems");
-  app.add_option("--draw", draw, "What they are drawn from; see tests/bench/random_cases.h")
+  app.add_option("--draw", draw, "What they are drawn from; see bench/kernels/random_cases.h")
       ->check(CLI::IsMember(draws));
   app.add_option("--passes", options.passes, "Any of forward, backward, inference, int8")
       ->delimiter(',');
