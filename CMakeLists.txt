@@ -1,5 +1,9 @@
 cmake_minimum_required(VERSION 3.25)
-project(normd VERSION 0.1.0 LANGUAGES C CXX
+set(version_file ${CMAKE_CURRENT_SOURCE_DIR}/client/python/src/normd/_version.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${version_file})
+file(STRINGS ${version_file} version REGEX ^__version__)
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(normd VERSION ${version} LANGUAGES C CXX
   DESCRIPTION "Batch, group, instance, layer and RMS normalization for CUDA and the CPU")
 
 include(CheckLanguage)

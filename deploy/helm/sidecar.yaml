@@ -16,7 +16,7 @@ spec:
   initContainers:
     # From Kubernetes 1.29, this starts before the application and stops after it.
     - name: normd
-      image: normd:0.1.0
+      image: normd:0.2.0
       restartPolicy: Always
       command: [normd]
       args:
@@ -51,7 +51,7 @@ spec:
         - {name: memory, mountPath: /dev/shm}
   containers:
     - name: application
-      image: normd:0.1.0
+      image: normd:0.2.0
       command: [normctl]
       args: [bench, --sample=4x64x16384, --kind=instance, --transport=shm, --verify, --seconds=1]
       env:

@@ -1,7 +1,7 @@
 apiVersion: v2
 name: normd
 description: A gRPC service for batch, group, instance, layer and RMS normalization
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 # For gRPC probes.
 kubeVersion: ">=1.27.0-0"

@@ -10,8 +10,7 @@ from ._local import Local
 from ._shared import SharedMemory
 from ._stream import Stream
 from ._tensors import Handle, InRegion
-
-__version__ = "0.1.0"
+from ._version import __version__ as __version__
 
 __all__ = [
     "AsyncClient",
