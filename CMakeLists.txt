@@ -24,6 +24,7 @@ option(NORMD_TESTS "Build tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(NORMD_TCMALLOC "Link the programs with tcmalloc, if it is installed" ON)
 option(NORMD_FUZZ "Build the fuzzers; see ./run fuzz" OFF)
 option(NORMD_PROFILABLE "Keep line numbers in the GPU code, which more than doubles its size" ON)
+option(NORMD_FEW_KERNELS "Build the tuned GPU kernels for bfloat16 alone, for development" OFF)
 option(NORMD_WERROR "Treat the C++ compiler's warnings as errors" OFF)
 set(NORMD_CUDA_ARCHS "" CACHE STRING
   "CUDA architectures; 'release' is Turing to Blackwell. Default: this machine's GPU, else 9.0")
@@ -38,6 +39,17 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+find_program(NORMD_CCACHE ccache)
+if(NORMD_CCACHE AND PROJECT_IS_TOP_LEVEL)
+  # With paths relative to the sources, one checkout's results serve another.
+  set(ccache ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${NORMD_CCACHE})
+  foreach(language CXX CUDA)
+    if(NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER)
+      set(CMAKE_${language}_COMPILER_LAUNCHER ${ccache})
+    endif()
+  endforeach()
+endif()
 
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"

@@ -18,10 +18,10 @@ need_packages() {
 }
 
 need_build_packages() {
-  need_packages g++ cmake ninja-build pkg-config libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler \
+  need_packages g++ ccache cmake ninja-build pkg-config libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler \
     protobuf-compiler-grpc prometheus-cpp-dev libcivetweb-dev libcurl4-openssl-dev zlib1g-dev libssl-dev \
     libcli11-dev libspdlog-dev nlohmann-json3-dev libgtest-dev libgmock-dev libgoogle-perftools-dev \
-    libdlpack-dev python3-dev openssl
+    libdlpack-dev libzip-dev python3-dev openssl
 }
 
 tools=${NORMD_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/normd}

@@ -19,7 +19,7 @@ function(normd_test name)
   target_link_libraries(${name} PRIVATE normd_backends ${ARG_LIBRARIES})
   target_compile_options(${name} PRIVATE -Og)
   set_target_properties(${name} PROPERTIES UNITY_BUILD ${NORMD_UNITY_TESTS} UNITY_BUILD_BATCH_SIZE 0)
-  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 

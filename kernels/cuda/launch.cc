@@ -116,6 +116,8 @@ class Launcher {
 
   absl::Status Start(const void* kernel, const Shape& shape, void* first,
                      void* second = nullptr) const {
+    if (kernel == nullptr)
+      return absl::UnimplementedError("this build lacks the call's kernel; see NORMD_FEW_KERNELS");
     std::array<cudaLaunchAttribute, 2> attributes{};
     unsigned count = 0;
     if (shape.cluster > 1) {

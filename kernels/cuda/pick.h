@@ -22,10 +22,19 @@ const void* PickBool(bool value, const Pick& pick) {
   return PickAmong<false, true>(value, pick);
 }
 
+template <Types... kTypes, typename Pick>
+const void* PickAmongTypes(Types types, const Pick& pick) {
+#ifdef NORMD_FEW_KERNELS
+  return PickAmong<Types::kBFloat16>(types, pick);
+#else
+  return PickAmong<kTypes...>(types, pick);
+#endif
+}
+
 // Every family is built for these. Only forward tiles have kernels of their own for int8.
 template <typename Pick>
 const void* PickTypes(Types types, const Pick& pick) {
-  return PickAmong<Types::kFloat32, Types::kFloat16, Types::kBFloat16, Types::kMixed>(types, pick);
+  return PickAmongTypes<Types::kFloat32, Types::kFloat16, Types::kBFloat16, Types::kMixed>(types, pick);
 }
 
 // The form in which cudaLaunchKernel takes a kernel.

@@ -1,6 +1,5 @@
 // The planner is a pure function, so this needs no GPU.
 
-#include <filesystem>
 
 #include "bench/kernels/random_cases.h"
 #include "bench/kernels/sweep.h"
@@ -194,11 +193,8 @@ TEST(PlannerTest, RepackingKeepsToItsLimit) {
 
 // The sweep holds times from an H100, of shapes that the cost weights were not fitted to.
 TEST(PlannerTest, TheChosenPlanIsNearTheFastestThatWasTimed) {
-  const std::filesystem::path beside_source =
-      std::filesystem::path(__FILE__).parent_path() / "../bench/small_sweep.csv";
-  // A bundle has no sources, and runs its tests from its own root.
-  const auto problems = bench::ReadSweep(exists(beside_source) ? beside_source.string()
-                                                               : "bench/kernels/small_sweep.csv");
+  // The tests run from the root of the checkout, or of a bundle.
+  const auto problems = bench::ReadSweep("bench/kernels/small_sweep.csv");
   ASSERT_OK(problems.status());
   double logs = 0;
   for (const bench::SweptProblem& swept : *problems) {

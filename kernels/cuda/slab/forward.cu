@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 }  // namespace
 
 const void* SlabForwardKernel(Types types, bool plain) {
-  return PickAmong<Types::kFloat32, Types::kFloat16, Types::kBFloat16>(types, [&]<typename T>(T) {
+  return PickAmongTypes<Types::kFloat32, Types::kFloat16, Types::kBFloat16>(types, [&]<typename T>(T) {
     return EntryPoint(plain ? SlabForward<T::value, true> : SlabForward<T::value, false>);
   });
 }
