@@ -74,19 +74,6 @@ need_perf_analyzer() {
   PATH=$folder/wrapper:$PATH
 }
 
-# install_released_package FOLDER puts the first release's Python package there, from git's history.
-install_released_package() {
-  local release=eddb1be
-  [[ ! -d $1/normd ]] || return 0
-  if ! git cat-file -e "$release" 2>/dev/null; then
-    echo "This checkout lacks commit $release, so nothing is compared with its Python package." >&2
-    return 1
-  fi
-  mkdir -p "$1/source"
-  git archive "$release" client/python proto | tar -x -C "$1/source"
-  python -m pip install -q --no-deps --target "$1" "$1/source/client/python" || exit
-}
-
 need_interop_tools() {
   need_packages curl git prometheus nghttp2-client dpkg-dev file systemd golang-go golang-google-grpc-dev \
     golang-google-protobuf-dev golang-github-golang-protobuf-1-5-dev \

@@ -38,10 +38,10 @@ class _Callers:
         )
         return float(report["p50_seconds"])
 
-    def python(self, server: Server, size: str, *flags: object, **variables: str) -> Report:
+    def python(self, server: Server, size: str, *flags: object) -> Report:
         seconds = self._bench.seconds * self._bench.repeats
         command = [sys.executable, HERE / "python_caller.py", server.address, SHAPES[size]]
-        report: Report = json.loads(_output(*command, "--seconds", seconds, *flags, **variables))
+        report: Report = json.loads(_output(*command, "--seconds", seconds, *flags))
         return report
 
     def three_ways(self, server: Server, way: str, ca: Path | None = None) -> list[float]:
@@ -102,21 +102,16 @@ def _growth(callers: _Callers) -> dict[str, str]:
     return found | {"Python's memory beyond x and y, at 64 and 640 MiB": ", ".join(beyond)}
 
 
-def compare_large_calls(bench: Bench, released: Path | None, core_seconds: float) -> list[str]:
+def compare_large_calls(bench: Bench, core_seconds: float) -> list[str]:
     """Gives two tables. `core_seconds` is PyTorch's time for 64 MiB on one core."""
     callers = _Callers(bench)
     with callers.serve() as normd, tempfile.TemporaryDirectory() as folder:
         networks = _networks(callers, normd, Path(folder))
-        unary, chunked, python = networks["Loopback"]
+        unary, chunked, _ = networks["Loopback"]
         found = {
             "64 MiB from C++: in chunks ÷ as one message": f"{chunked / unary:.2f}×",
             "64 MiB from C++: in chunks ÷ PyTorch on one core": f"{chunked / core_seconds:.2f}×",
         }
-        older = "not run"
-        if released:
-            seconds = callers.python(normd, "64 MiB", PYTHONPATH=str(released))["package"]
-            older = f"{python / seconds:.2f}×"
-        found["64 MiB from Python: this package ÷ the released one"] = older
         request = Path(folder) / "request.bin"
         _output(bench.programs / "normctl", "bench", *sample("4 KiB"), "--write-request", request)
         small = callers.python(normd, "4 KiB", "--bare", request)

@@ -114,7 +114,6 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("docs/results"))
     parser.add_argument("--seconds", type=float, default=1)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--released", type=Path, help="a folder with an older Python package")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     bench = Bench(args.bin, args.seconds, args.repeats)
@@ -135,7 +134,7 @@ def main() -> None:
         time.sleep(8 * args.seconds)
         idle = (servers[0].cpu_seconds() - before) / (time.monotonic() - start)
         found["Idle: share of a core"] = f"{idle:.2%}"
-    large = compare_large_calls(bench, args.released, own_us["64 MiB"] / 1e6)
+    large = compare_large_calls(bench, own_us["64 MiB"] / 1e6)
     own = ", ".join(f"{time:,.0f} µs for {size}" for size, time in own_us.items())
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
     lines = [

@@ -28,7 +28,6 @@ struct ChunkedRequest {
 };
 
 // Fills `response`. With `kept`, the outputs' data stays there in the buffers that it arrived in.
-// A server that lacks the method gives kUnimplemented.
 absl::Status CallInChunks(const Client::Connection& connection,
                           const Client::Connection::Attempt& attempt, const ChunkedRequest& request,
                           google::protobuf::Message& response, wire::Payloads* kept);

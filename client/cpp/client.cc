@@ -75,11 +75,7 @@ absl::StatusOr<Response> ExchangeBySize(const Client::Connection& connection, co
   CopyWithoutData(request, head);
   Response response;
   NORMD_RETURN_IF_ERROR(connection.Retry(IsStateful(request), [&](const Attempt& attempt) {
-    absl::Status status = CallInChunks(connection, attempt, {head, inputs}, response, nullptr);
-    if (!absl::IsUnimplemented(status)) return status;
-    NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer bytes, SerializeWhole(request));
-    NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message, connection.Unary(attempt, path, bytes));
-    return wire::ParseWhole(message, response);
+    return CallInChunks(connection, attempt, {head, inputs}, response, nullptr);
   }));
   return response;
 }
@@ -137,11 +133,7 @@ absl::StatusOr<Reply> Client::Call(const Request& request, Chunking chunking) co
   auto parsed = std::make_shared<Reply::Parsed>();
   const auto call = [&](auto response) {
     NORMD_RETURN_IF_ERROR(connection_->Retry(encoding.stateful, [&](const Attempt& attempt) {
-      if (chunked) {
-        absl::Status status =
-            CallInChunks(*connection_, attempt, parts, *response, &parsed->payloads);
-        if (!absl::IsUnimplemented(status)) return status;
-      }
+      if (chunked) return CallInChunks(*connection_, attempt, parts, *response, &parsed->payloads);
       NORMD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message,
                              connection_->Unary(attempt, encoding.backward() ? kBackward : kForward,
                                                 encoding.Buffer()));

@@ -63,7 +63,7 @@ absl::Status CheckFitsMessage(size_t bytes) {
   if (bytes <= std::numeric_limits<int32_t>::max()) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrCat(
       "the request takes ", bytes,
-      " bytes; one message holds under 2 GiB, and chunks are off or the server lacks them"));
+      " bytes; one message holds under 2 GiB, and chunks are off"));
 }
 
 Client::Connection::Connection(const std::string& address, const Options& options)

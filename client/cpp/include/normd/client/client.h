@@ -33,7 +33,7 @@ struct Progress {
   int64_t total_bytes = 0;
 };
 
-// Whether a call's tensors travel in chunks. A server that lacks chunked calls gets one message.
+// Whether a call's tensors travel in chunks.
 enum class Chunking : uint8_t { kBySize, kNever, kAlways };
 
 struct Options {

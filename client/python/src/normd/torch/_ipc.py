@@ -61,9 +61,6 @@ class Buffer:
 
 def _server_device(devices: Any, device: torch.device) -> str | None:
     """The server's name for a GPU, which it may number differently, or None if it lacks it."""
-    if not any(one.uuid for one in devices):
-        # An older server gives no UUIDs.
-        return str(device) if any(one.name == str(device) for one in devices) else ""
     uuid = str(torch.cuda.get_device_properties(device).uuid)
     return next((one.name for one in devices if one.uuid == uuid), None)
 
