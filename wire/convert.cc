@@ -5,6 +5,7 @@
 #include <map>
 
 #include "absl/strings/ascii.h"
+#include "kernels/op/operands.h"
 #include "normd/kernels/status.h"
 
 namespace normd::wire {
@@ -189,6 +190,17 @@ v1::Tensor* AddTensor(google::protobuf::Message& message, Operand operand) {
   return field == nullptr
              ? nullptr
              : static_cast<v1::Tensor*>(message.GetReflection()->MutableMessage(&message, field));
+}
+
+FieldNames FieldsToApply(const google::protobuf::Message& request, const v1::NormDescriptor& norm,
+                         bool has_lengths) {
+  FieldNames names;
+  for (const Operand operand : internal::kConfirmedSet) {
+    if (operand == kLengths ? has_lengths : FindTensor(request, operand) != nullptr)
+      names.emplace_back(Name(operand));
+  }
+  if (norm.scale_offset() != 0) names.emplace_back("scale_offset");
+  return names;
 }
 
 absl::Status CheckApplied(const FieldNames& sent,

@@ -37,16 +37,12 @@ const google::protobuf::FieldDescriptor* FindField(const google::protobuf::Messa
 // list in `applied`.
 using FieldNames = std::vector<std::string>;
 
+FieldNames FieldsToApply(const google::protobuf::Message& request, const v1::NormDescriptor& norm,
+                         bool has_lengths);
+
 template <typename Request>
 FieldNames FieldsToApply(const Request& request) {
-  FieldNames names;
-  if (request.has_addend()) names.emplace_back("addend");
-  if constexpr (requires { request.dsum(); }) {
-    if (request.has_dsum()) names.emplace_back("dsum");
-  }
-  if (request.lengths_size() > 0) names.emplace_back("lengths");
-  if (request.norm().scale_offset() != 0) names.emplace_back("scale_offset");
-  return names;
+  return FieldsToApply(request, request.norm(), request.lengths_size() > 0);
 }
 
 // Fails with kUnimplemented if a field is missing from `applied`.

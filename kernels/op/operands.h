@@ -148,6 +148,11 @@ inline constexpr OperandSet kElementwiseSet = OperandsOf(OperandShape::kLikeX) |
 inline constexpr OperandSet kOutputSet =
     OperandsWhere([](const OperandInfo& info) { return info.role == Role::kOutput; });
 
+// The first release had the operands up to kShardOut. A server that predates one of the later inputs
+// would ignore it and answer with other numbers, so a response must confirm each that it used.
+inline constexpr OperandSet kConfirmedSet =
+    OperandsWhere([](const OperandInfo& info) { return info.operand > kShardOut; }) - kOutputSet;
+
 static_assert(OperandsWhere([](const OperandInfo& info) { return info.name != nullptr; }).bits() ==
                   (uint64_t{1} << kNumOperands) - 1,
               "every operand needs a row");
