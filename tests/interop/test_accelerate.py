@@ -11,7 +11,8 @@ import torch
 import torchvision
 import transformers
 import zoo
-from normd.torch import _addends, _passes, _shortcut, accelerate, restore
+from normd.torch import _addends, _shortcut, accelerate, restore
+from normd.torch._operator import passes as _passes
 from torch import nn
 from torch.testing import assert_close
 

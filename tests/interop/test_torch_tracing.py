@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from normd.torch import functional
-from normd.torch._settings import Settings
+from normd.torch._operator.settings import Settings
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close

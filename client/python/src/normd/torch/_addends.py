@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from ._check import is_sample
-from ._function import is_plain_eager
 from ._layer import tensor_of
 from ._lazy import Lazy, resolved
-from ._settings import DTYPE_NAMES, Settings
+from ._operator.autograd import is_plain_eager
+from ._operator.settings import DTYPE_NAMES, Settings
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from . import _addends, _shortcut
-from ._function import route
 from ._layer import Layer, State
 from ._lazy import Lazy, resolved
-from ._settings import NO_ACTIVATION, Activation
+from ._operator.autograd import route
+from ._operator.settings import NO_ACTIVATION, Activation
 
 
 def _relu(input: Any, inplace: bool = False) -> tuple[Any, Activation, bool]:

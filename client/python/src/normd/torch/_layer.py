@@ -12,9 +12,16 @@ from .._client import Client
 from .._local import Local
 from .._operations import last_axes
 from . import _shortcut
-from ._function import Route, normalize, route
-from ._passes import OptionalTensor
-from ._settings import NO_ACTIVATION, Activation, Lengths, Settings, as_lengths, rms_epsilon
+from ._operator.autograd import Route, normalize, route
+from ._operator.passes import OptionalTensor
+from ._operator.settings import (
+    NO_ACTIVATION,
+    Activation,
+    Lengths,
+    Settings,
+    as_lengths,
+    rms_epsilon,
+)
 
 #: Weight, bias, running mean and running variance.
 State = tuple[OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor]

@@ -16,9 +16,9 @@ from . import _check
 from ._adapted import adapted_class, library_of
 from ._addends import CONVOLUTIONS, fusion_pays, is_plain_tensor
 from ._deferred import Block, call_before_norm, call_module
-from ._function import is_plain_eager
 from ._layer import Layer
 from ._lazy import resolved
+from ._operator.autograd import is_plain_eager
 
 # The names of the classes, by library. A name may stand for several classes.
 _BLOCKS = {

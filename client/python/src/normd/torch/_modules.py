@@ -11,7 +11,7 @@ from torch import nn
 from .._client import Client
 from .._local import Local
 from . import _layer
-from ._settings import Lengths
+from ._operator.settings import Lengths
 
 #: What `convert` and `accelerate` add to a layer.
 OWN_ATTRIBUTES = ("client", "_accelerated", "_keep_dtype", "_recipe")

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _local, _passes
-from ._function import gradients, is_plain_eager, needed_gradients, route, save
-from ._passes import OptionalTensor, Outputs
-from ._settings import Activation, Settings
+from ._operator import native as _local
+from ._operator import passes as _passes
+from ._operator.autograd import gradients, is_plain_eager, needed_gradients, route, save
+from ._operator.passes import OptionalTensor, Outputs
+from ._operator.settings import Activation, Settings
 
 _MOST_SHORTCUTS = 4096
 

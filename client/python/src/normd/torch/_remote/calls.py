@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._calls import FULL_OUTPUTS, Call, Norm, Result
-from .._client import BY_KEY, Client
-from .._errors import NotFoundError
-from .._tensors import DTYPES, Array, InRegion
-from ._ipc import Buffer, Buffers, buffers_for
-from ._settings import Settings, output_strides
+from ..._calls import FULL_OUTPUTS, Call, Norm, Result
+from ..._client import BY_KEY, Client
+from ..._errors import NotFoundError
+from ..._tensors import DTYPES, Array, InRegion
+from .._operator.settings import Settings, output_strides
+from .ipc import Buffer, Buffers, buffers_for
 
 _DTYPES = dict(
     zip((torch.float32, torch.float16, torch.bfloat16, torch.float64), DTYPES, strict=False)
@@ -117,7 +117,7 @@ def call(
     outputs: tuple[str, ...],
     updates: bool = False,
 ) -> dict[str, torch.Tensor]:
-    """As `_call` in _passes.py."""
+    """As `_call` in passes.py."""
     client = BY_KEY.get(settings.client)
     if client is None:
         raise LookupError(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._calls import Norm
+from ..._calls import Norm
 
 DTYPE_NAMES = {
     torch.float32: "float32",

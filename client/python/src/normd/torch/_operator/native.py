@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .._kernels import CPU, kernels
-from ._settings import DTYPE_NAMES, Settings, output_strides
+from ..._kernels import CPU, kernels
+from .settings import DTYPE_NAMES, Settings, output_strides
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _HAS_DISTRIBUTED = dist.is_available()
@@ -113,5 +113,5 @@ def call(
     outputs: tuple[str, ...],
     updates: bool = False,
 ) -> dict[str, torch.Tensor]:
-    """As `_call` in _passes.py."""
+    """As `_call` in passes.py."""
     return launch(plan_for(method, settings, dtype, names, tensors, outputs, updates), tensors)

@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
-from .._client import Client
-from .._errors import Error
+from ..._client import Client
+from ..._errors import Error
 
 # A call that had started when its region was dropped may write to it for a little longer.
 _GRACE_SECONDS = 10

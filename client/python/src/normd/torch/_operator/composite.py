@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from ._settings import Settings, memory_format
+from .settings import Settings, memory_format
 
 OptionalTensor = torch.Tensor | None
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from . import _passes
-from ._passes import OptionalTensor
-from ._settings import Settings, memory_format
+from . import passes
+from .passes import OptionalTensor
+from .settings import Settings, memory_format
 
 _TYPES = {str: "str", float: "float", int: "int", bool: "bool", torch.dtype: "ScalarType"}
 _SETTINGS = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in Settings.__annotations__.items())
@@ -42,7 +42,7 @@ def forward_operator(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
     new = _copies_to_update(settings, *running)
     used = running if settings.frozen else new
     return _or_empty(
-        x, *_passes.forward(settings, inputs, used[0], used[1], None, saves=True), *new
+        x, *passes.forward(settings, inputs, used[0], used[1], None, saves=True), *new
     )
 
 
@@ -76,13 +76,13 @@ def _forward_shapes(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
 def backward_operator(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
     """Gives the gradients of the first five inputs. That of the addend is only for a small one."""
     tensors, needed, settings = (x, *rest[:9]), rest[9], Settings(*rest[10:])
-    return _or_empty(x, *_passes.backward(settings, tensors, None, needed))
+    return _or_empty(x, *passes.backward(settings, tensors, None, needed))
 
 
 @backward_operator.register_fake
 def _backward_shapes(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
     (weight, bias, residual, addend), needed = rest[:4], rest[9]
-    dx, dresidual = (torch.empty_like(x, dtype=_passes.gradient_dtype(x, residual)) for _ in "xr")
+    dx, dresidual = (torch.empty_like(x, dtype=passes.gradient_dtype(x, residual)) for _ in "xr")
     dweight, dbias, daddend = (
         None if one is None else x.new_empty(one.shape, dtype=_wide(x))
         for one in (weight, bias, addend)

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch.autograd import forward_ad
 
-from . import _composite, _passes
-from ._operators import backward_operator, forward_operator
-from ._passes import OptionalTensor, Outputs
-from ._settings import DTYPE_NAMES, Settings
+from . import composite, passes
+from .passes import OptionalTensor, Outputs
+from .registered import backward_operator, forward_operator
+from .settings import DTYPE_NAMES, Settings
 
 Route = Literal["kernels", "operator", "pytorch"]
 
@@ -58,7 +58,7 @@ def route(client: str, tensors: Sequence[OptionalTensor]) -> Route:
             return "pytorch"
         if type(one) in _PLAIN and not one.is_meta:
             # A server takes tensors from any device, through the host.
-            if one.is_neg() or _passes.is_local(client):
+            if one.is_neg() or passes.is_local(client):
                 return "pytorch"
         else:
             traced = True
@@ -115,7 +115,7 @@ def _differentiable_gradients(
         if needed[0] and inputs[0] is not None and not inputs[0].requires_grad:
             # Only the addend needs this gradient.
             inputs[0].requires_grad_()
-        y, total = _composite.differentiable(ctx.settings, inputs, tensors[6:8], ctx.group)
+        y, total = composite.differentiable(ctx.settings, inputs, tensors[6:8], ctx.group)
     outputs: list[Any] = [y, total] if dsum is not None and total.requires_grad else [y]
     arriving: list[Any] = [dy, dsum][: len(outputs)]
     wanted = cast(list[torch.Tensor], list(itertools.compress(inputs, needed)))
@@ -136,7 +136,7 @@ def gradients(
     if torch.is_grad_enabled() or way == "pytorch":
         results = _differentiable_gradients(ctx, tensors, needed)
     elif way == "kernels" or ctx.group is not None:
-        results = _passes.backward(settings, tensors, ctx.group, needed)
+        results = passes.backward(settings, tensors, ctx.group, needed)
     else:
         given = backward_operator(*tensors, needed, *settings)
         results = [result if one else None for result, one in zip(given, needed, strict=True)]
@@ -147,7 +147,7 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Outputs:
         *inputs, (settings, running_mean, running_var, group) = arguments
-        y, total, mean, inv_variance = _passes.forward(
+        y, total, mean, inv_variance = passes.forward(
             settings, inputs, running_mean, running_var, group, saves=True
         )
         save(ctx, inputs, total, mean, inv_variance)
@@ -186,9 +186,9 @@ def normalize(
     running_var: OptionalTensor = None,
     group: dist.ProcessGroup | None = None,
 ) -> Outputs:
-    """`inputs` are the INPUTS of _passes.py. An operator cannot take a `group`."""
+    """`inputs` are the INPUTS of passes.py. An operator cannot take a `group`."""
     if way == "pytorch":
-        y, total = _composite.fallback(settings, inputs, running_mean, running_var, group)
+        y, total = composite.fallback(settings, inputs, running_mean, running_var, group)
     elif way == "operator":
         y, total, _, _, *new = forward_operator(*inputs, running_mean, running_var, *settings)
         if running_mean is not None and running_var is not None and not settings.frozen:
@@ -197,5 +197,5 @@ def normalize(
     elif torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in inputs):
         y, total = _Normalize.apply(*inputs, (settings, running_mean, running_var, group))
     else:
-        return _passes.forward(settings, inputs, running_mean, running_var, group, saves=False)[:2]
+        return passes.forward(settings, inputs, running_mean, running_var, group, saves=False)[:2]
     return y, total if settings.sums else None

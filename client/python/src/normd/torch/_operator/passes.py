@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from .._functions import default_client
-from .._local import merge_shards
-from . import _local, _remote
-from ._settings import Settings
+from ..._functions import default_client
+from ..._local import merge_shards
+from .._remote import calls
+from . import native
+from .settings import Settings
 
 OptionalTensor = torch.Tensor | None
 
@@ -37,7 +38,7 @@ def _call(
     """
     if not settings.client:
         settings = settings._replace(client=default_client()._key)
-    call = _local.call if is_local(settings.client) else _remote.call
+    call = native.call if is_local(settings.client) else calls.call
     return call(method, settings, dtype, names, tensors, outputs, updates)
 
 

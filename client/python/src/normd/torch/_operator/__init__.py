@@ -1,0 +1,1 @@
+"""One norm, forward and backward, whichever door it came through."""

@@ -1,0 +1,1 @@
+"""The way from PyTorch to a server."""
