@@ -89,8 +89,19 @@ absl::StatusOr<DevicePlan> DevicePlan::Create(const ProblemSpec& spec, int devic
 #endif
 }
 
+absl::StatusOr<DevicePlan> DevicePlan::WithMomentum(double momentum) const {
+  if (!(momentum >= 0 && momentum <= 1))
+    return Invalid("norm.momentum is ", momentum, "; expected 0 to 1");
+  DevicePlan changed = *this;
+  changed.problem_ = problem_.WithMomentum(momentum);
+#ifdef NORMD_CUDA_ENABLED
+  if (gpu_) changed.gpu_ = gpu_->WithMomentum(momentum);
+#endif
+  return changed;
+}
+
 absl::Status DevicePlan::Run(Buffers buffers, void* workspace, [[maybe_unused]] void* stream,
-                             int threads) const {
+                             int threads, const std::atomic<bool>& stop) const {
   if (running_in_place_) {
     buffers.Set(kRunningMeanOut, buffers[kRunningMean]);
     buffers.Set(kRunningVarianceOut, buffers[kRunningVariance]);
@@ -104,7 +115,8 @@ absl::Status DevicePlan::Run(Buffers buffers, void* workspace, [[maybe_unused]] 
     });
   }
 #endif
-  return cpu::Run(problem_, buffers, workspace, threads);
+  NORMD_RETURN_IF_ERROR(problem_.CheckValues(buffers));
+  return cpu::RunUnlessStopped(problem_, buffers, workspace, threads, stop);
 }
 
 }  // namespace normd::internal

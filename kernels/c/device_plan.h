@@ -4,6 +4,7 @@
 #ifndef KERNELS_C_DEVICE_PLAN_H_
 #define KERNELS_C_DEVICE_PLAN_H_
 
+#include <atomic>
 #include <optional>
 #include <string>
 
@@ -24,8 +25,15 @@ class DevicePlan {
   size_t workspace_bytes() const { return workspace_bytes_; }
   const std::string& description() const { return description_; }
 
-  // The GPU need not be the current one. `stream` is for a GPU, and `threads` for the CPU.
-  absl::Status Run(Buffers buffers, void* workspace, void* stream, int threads) const;
+  bool running_in_place() const { return running_in_place_; }
+
+  // Gives the same plan for another momentum, at far less cost than Create.
+  absl::StatusOr<DevicePlan> WithMomentum(double momentum) const;
+
+  // The GPU need not be the current one. `stream` is for a GPU. `threads` and `stop` are for the
+  // CPU, as in cpu::RunUnlessStopped. There, a length that is out of range is refused.
+  absl::Status Run(Buffers buffers, void* workspace, void* stream, int threads,
+                   const std::atomic<bool>& stop = false) const;
 
  private:
   DevicePlan(Problem problem, int device) : problem_(std::move(problem)), device_(device) {}

@@ -60,6 +60,16 @@ absl::Status CheckPair(OperandSet sent, Operand a, Operand b) {
   return Invalid(Name(has_a ? b : a), " is missing; expected it beside ", Name(has_a ? a : b));
 }
 
+// Instance norm usually keeps no running statistics, and takes those of x in inference too.
+absl::Status CheckInference(const Descriptor& norm, OperandSet sent) {
+  const bool batch = norm.kind == Kind::kBatch || norm.kind == Kind::kBatchPerActivation;
+  if (!batch || norm.mode != Mode::kInference || sent.has_any(kRunningIn | kSavedIn))
+    return absl::OkStatus();
+  return Invalid(
+      "running_mean is missing and norm.mode is MODE_INFERENCE; expected the running pair, or no "
+      "mode to normalize with the statistics of x");
+}
+
 absl::Status CheckStatistics(const ProblemSpec& spec, OperandSet sent) {
   NORMD_RETURN_IF_ERROR(CheckPair(sent, kRunningMean, kRunningVariance));
   if (spec.norm.kind != Kind::kRms) {
@@ -76,7 +86,7 @@ absl::Status CheckStatistics(const ProblemSpec& spec, OperandSet sent) {
         "MODE_INFERENCE to normalize with them");
   }
   const bool shard = spec.pass == Pass::kMoments || spec.pass == Pass::kGradientSums;
-  if (!shard && !sent.has_any(kGlobalIn)) return absl::OkStatus();
+  if (!shard && !sent.has_any(kGlobalIn)) return CheckInference(spec.norm, sent);
 
   if (spec.norm.kind != Kind::kBatch) {
     return Invalid("norm.kind is ", Name(spec.norm.kind), "; only batch norm can be synchronized");

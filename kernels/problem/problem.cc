@@ -1,6 +1,7 @@
 #include "normd/kernels/problem.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/problem/binder.h"
 #include "kernels/problem/checks.h"
@@ -84,6 +85,24 @@ absl::Status Problem::CheckLengths(std::span<const int64_t> lengths) const {
     if (form_.padding.Allows(lengths[i])) continue;
     return Invalid("lengths[", i, "] is ", lengths[i], "; expected 0 to ", form_.padding.extent,
                    ", the extent of the first spatial axis of x");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Problem::CheckValues(const Buffers& buffers) const {
+  int64_t own = form_.count;
+  if (has(kLengths) && buffers[kLengths] != nullptr) {
+    const std::span lengths(static_cast<const int64_t*>(buffers[kLengths]),
+                            specs_[kLengths].Elements());
+    NORMD_RETURN_IF_ERROR(CheckLengths(lengths));
+    own = std::reduce(lengths.begin(), lengths.end()) * form_.padding.count_per_step;
+  }
+  for (const Operand operand : {kGlobalMoments, kGlobalSums}) {
+    if (!has(operand) || buffers[operand] == nullptr || elements() == 0) continue;
+    const double count = static_cast<const Partial*>(buffers[operand])->count;
+    if (count >= static_cast<double>(own)) continue;
+    return Invalid(Name(operand), " counts ", count, " elements for each channel, and x alone has ",
+                   own, "; expected every rank, this one too");
   }
   return absl::OkStatus();
 }

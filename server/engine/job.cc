@@ -55,11 +55,16 @@ absl::Status Job::CheckPayloads() const {
     NORMD_RETURN_IF_ERROR(
         input->CheckPayload(absl::StrCat(Name(operand), ".data"), static_cast<int64_t>(bytes)));
   }
-  if (!problem().has(kLengths)) return absl::OkStatus();
-  std::vector<int64_t> lengths(problem().spec(kLengths).Elements());
-  CopyPayload(request_.payloads[kLengths], reinterpret_cast<char*>(lengths.data()),
-              lengths.size() * sizeof(int64_t));
-  return problem().CheckLengths(lengths);
+  std::vector<std::vector<int64_t>> copies;
+  Buffers values;
+  for (const Operand operand : {kLengths, kGlobalMoments, kGlobalSums}) {
+    const size_t bytes = Length(request_.payloads[operand]);
+    if (bytes == 0) continue;
+    int64_t* copy = copies.emplace_back(bytes / sizeof(int64_t)).data();
+    CopyPayload(request_.payloads[operand], reinterpret_cast<char*>(copy), bytes);
+    values.Set(operand, copy);
+  }
+  return problem().CheckValues(values);
 }
 
 void Job::LayOut() {

@@ -81,18 +81,6 @@ void DecodeLengths(std::span<const int64_t> lengths, std::list<std::string>& mad
       made.emplace_back(reinterpret_cast<const char*>(lengths.data()), lengths.size_bytes())};
 }
 
-// The elements that x gives each channel. Lengths that cannot be right get their error later.
-int64_t RealCount(const Dims& shape, size_t channel, std::span<const int64_t> lengths) {
-  Dims rest = shape;
-  rest.erase(rest.begin() + static_cast<int64_t>(channel));
-  const int64_t whole = TensorSpec{.shape = rest}.Elements();
-  if (lengths.empty()) return whole;
-  if (whole == 0 || rest.size() < 2 || std::ssize(lengths) != rest[0]) return 0;
-  int64_t steps = 0;
-  for (const int64_t length : lengths) steps += length >= 0 && length <= rest[1] ? length : 0;
-  return whole / rest[0] / rest[1] * steps;
-}
-
 absl::Status DecodePlacement(const v1::Placement& placement, engine::Request& request) {
   NORMD_ASSIGN_OR_RETURN(const Operand operand,
                          wire::OutputFromProto(placement.output(), "placements.output"));
@@ -110,8 +98,8 @@ absl::Status DecodePlacement(const v1::Placement& placement, engine::Request& re
 
 // Merges all ranks' shards into the input `operand`.
 template <typename Shards>
-absl::Status DecodeShards(Operand operand, const Shards& shards, std::span<const int64_t> lengths,
-                          std::list<std::string>& made, engine::Request& request) {
+absl::Status DecodeShards(Operand operand, const Shards& shards, std::list<std::string>& made,
+                          engine::Request& request) {
   const std::optional<TensorSpec>& x = request.spec.inputs[kX];
   if (shards.empty() || !x) return absl::OkStatus();
   std::vector<Partial> total;
@@ -126,19 +114,12 @@ absl::Status DecodeShards(Operand operand, const Shards& shards, std::span<const
     MergeShard(operand == kGlobalMoments ? Pass::kMoments : Pass::kGradientSums, shard,
                absl::MakeSpan(total));
   }
-  NORMD_RETURN_IF_ERROR(x->Validate("x"));
+  // A handle's shape is not known yet, and then the problem's own checks find a mismatch.
   const size_t axis = request.spec.norm.layout == Layout::kChannelsLast ? x->shape.size() - 1 : 1;
-  if (axis < x->shape.size() && request.spec.norm.kind == Kind::kBatch) {
-    if (std::ssize(total) != x->shape[axis]) {
-      return Invalid(Name(operand), " has ", total.size(), " channels; expected the ",
-                     x->shape[axis], " of x");
-    }
-    const int64_t own = total.empty() ? 0 : RealCount(x->shape, axis, lengths);
-    if (!total.empty() && total[0].count < static_cast<double>(own)) {
-      return Invalid(Name(operand), " counts ", total[0].count,
-                     " elements for each channel, and x alone has ", own,
-                     "; expected every rank, this one too");
-    }
+  if (axis < x->shape.size() && request.spec.norm.kind == Kind::kBatch &&
+      std::ssize(total) != x->shape[axis]) {
+    return Invalid(Name(operand), " has ", total.size(), " channels; expected the ", x->shape[axis],
+                   " of x");
   }
   request.spec.inputs[operand] = ShardSpec(std::ssize(total));
   request.payloads[operand] = {made.emplace_back(reinterpret_cast<const char*>(total.data()),
@@ -222,12 +203,10 @@ absl::Status DecodeAs(const Message& message, wire::Payloads payloads, Decoded& 
   const std::span lengths(message.lengths().data(), message.lengths_size());
   DecodeLengths(lengths, data->made, request);
   if constexpr (requires { message.moments(); }) {
-    NORMD_RETURN_IF_ERROR(
-        DecodeShards(kGlobalMoments, message.moments(), lengths, data->made, request));
+    NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalMoments, message.moments(), data->made, request));
   }
   if constexpr (requires { message.gradient_sums(); }) {
-    NORMD_RETURN_IF_ERROR(
-        DecodeShards(kGlobalSums, message.gradient_sums(), lengths, data->made, request));
+    NORMD_RETURN_IF_ERROR(DecodeShards(kGlobalSums, message.gradient_sums(), data->made, request));
   }
   request.leased_bytes = data->bytes();
   if (carriage == Carriage::kValues) request.encoded_element_bytes = sizeof(double);

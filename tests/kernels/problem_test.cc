@@ -56,6 +56,8 @@ TEST(ProblemTest, ARefusalNamesTheFieldAndWhatItHeld) {
       {"bias.dtype is int8", [](S& s) { s.inputs[kBias] = {DType::kInt8, {6}, {}, 1}; }},
       {"residual.shape is [6, 4]", [](S& s) { s.inputs[kResidual] = Floats({6, 4}); }},
       {"running_variance is missing", [](S& s) { s.inputs[kRunningMean] = Floats({6}); }},
+      {"running_mean is missing and norm.mode is MODE_INFERENCE",
+       [](S& s) { s.norm.mode = Mode::kInference; }},
       {"MODE_TRAINING to update them, or MODE_INFERENCE",
        [](S& s) { s.inputs[kRunningMean] = s.inputs[kRunningVariance] = Floats({6}); }},
       {"layer norm does not use it",

@@ -157,7 +157,9 @@ class Generator {
   }
 
   void ChooseRunning() {
-    if (by_axes() || norm_.kind == Kind::kGroup || OneIn(3)) return;
+    if (by_axes() || norm_.kind == Kind::kGroup) return;
+    const bool needed = norm_.mode == Mode::kInference && norm_.kind != Kind::kInstance;
+    if (OneIn(3) && !needed) return;
     norm_.biased_running_variance = OneIn(3);
     Dims shape = parameter_shape_;
     if (norm_.kind == Kind::kInstance && OneIn(2)) shape.insert(shape.begin(), shape_[0]);

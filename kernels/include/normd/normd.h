@@ -88,7 +88,8 @@ typedef enum normd_operand {
   NORMD_SHARD = 20,
   NORMD_ADDEND = 21,
   NORMD_DSUM = 22,
-  // This is dense int64 [N], on the device of x. A bad length makes NaN of its sample.
+  // This is dense int64 [N], on the device of x. A bad length is refused on the CPU. On a GPU,
+  // it makes NaN of its sample.
   NORMD_LENGTHS = 23,
   NORMD_SUM = 24,
   NORMD_DADDEND = 25,

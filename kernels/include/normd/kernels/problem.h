@@ -78,6 +78,10 @@ class Problem {
   // refuse a bad length: they take its sample to be whole and full of NaN.
   absl::Status CheckLengths(std::span<const int64_t> lengths) const;
 
+  // Checks the lengths, and that merged shards count at least the elements of x. It reads those
+  // operands on the host, and passes over any that has no address.
+  absl::Status CheckValues(const Buffers& buffers) const;
+
   const internal::Form& form() const { return form_; }
 
  private:
