@@ -157,7 +157,7 @@ constexpr int64_t kMostEntries = 1 << 20;
 struct Count {
   int64_t most_entries;
   int64_t entries = 0;
-  // Tensors' numbers are no entries, because they are no larger once parsed.
+  // Tensors' numbers are no entries, because they are at most four times as large once parsed.
   int64_t number_bytes = 0;
 };
 
@@ -169,6 +169,8 @@ bool CountEntries(CodedInputStream& input, const google::protobuf::Descriptor& t
     const FieldDescriptor* field = type.FindFieldByNumber(static_cast<int>(tag >> 3));
     const bool real = field != nullptr && (field->type() == FieldDescriptor::TYPE_DOUBLE ||
                                            field->type() == FieldDescriptor::TYPE_FLOAT);
+    // These are KServe's int8 values, of which a negative one takes ten bytes.
+    const bool integers = field != nullptr && field->name() == "int_contents";
     const int real_wire_type =
         real && field->type() == FieldDescriptor::TYPE_DOUBLE ? kFixed64 : kFixed32;
     if (!real || wire_type != static_cast<uint32_t>(real_wire_type)) ++count.entries;
@@ -186,9 +188,11 @@ bool CountEntries(CodedInputStream& input, const google::protobuf::Descriptor& t
       input.PopLimit(limit);
       continue;
     }
-    if (wire_type == kDelimited && field != nullptr && field->is_packable() && !real)
+    if (real || integers) {
+      count.number_bytes += length;
+    } else if (wire_type == kDelimited && field != nullptr && field->is_packable()) {
       count.entries += length;
-    if (real) count.number_bytes += length;
+    }
     if (!input.Skip(length)) return false;
   }
   return true;

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import blocks, needs, output_of, start_server
-from normd.torch._ipc import Buffer
+from normd.torch._remote.ipc import Buffer
 from torch.nn import functional
 
 triton = pytest.importorskip("tritonclient.grpc")
@@ -170,3 +170,19 @@ def test_perf_analyzer_sends_only_the_inputs_of_a_file(server, tmp_path):
     flags += ["--shape", "x:2,8,5", "--shape", "dy:2,8,5"]
     printed = output_of("perf_analyzer", *flags, "--input-data", "inputs.json", cwd=tmp_path)
     assert re.search(r"Successful request count: [1-9]", printed)
+
+
+def test_many_negative_int8_values_may_come_as_numbers(server):
+    from tritonclient.grpc import service_pb2
+
+    x = np.random.default_rng(0).integers(-128, 0, (105, 1000), np.int8)
+    request = service_pb2.ModelInferRequest(model_name="layer_norm")
+    request.parameters["output_dtype"].string_param = "float32"
+    given = request.inputs.add(name="x", datatype="INT8", shape=x.shape)
+    given.parameters["quant_scale"].string_param = "0.5"
+    given.contents.int_contents.extend(x.ravel().tolist())
+    stub = server.channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+    reply = service_pb2.ModelInferResponse.FromString(stub(request.SerializeToString(), timeout=30))
+    expected = functional.layer_norm(torch.from_numpy(x * 0.5), [1000])
+    y = np.frombuffer(reply.raw_output_contents[0], np.float32).reshape(x.shape)
+    np.testing.assert_allclose(y, expected, atol=1e-4)
