@@ -9,7 +9,8 @@ struct Residents::Entry {
   Resident tensor;
   std::string identity;
   Duration ttl;
-  Time expires;
+  bool default_ttl;
+  Time expires;  // Time::max() is never.
   Charge slot;
 };
 
@@ -65,15 +66,18 @@ absl::StatusOr<Residents::Draft> Residents::Begin(const std::string& identity,
   }
   NORMD_ASSIGN_OR_RETURN(Charge slot, slots_.Take(identity, 1));
   NORMD_ASSIGN_OR_RETURN(Draft draft, BeginUpdate(identity, spec, device));
-  draft.ttl = ttl_seconds > 0 ? FromSeconds(ttl_seconds) : max_ttl_;
+  draft.ttl = FromSeconds(ttl_seconds);
+  draft.default_ttl = ttl_seconds == 0;
   draft.slot = std::move(slot);
   return draft;
 }
 
 std::string Residents::Publish(const std::string& identity, Draft draft) {
   std::string handle = RandomId();
-  auto entry = std::make_shared<Entry>(Entry{std::move(draft.tensor), identity, draft.ttl,
-                                             clock_() + draft.ttl, std::move(draft.slot)});
+  const Duration ttl = draft.default_ttl ? max_ttl_ : draft.ttl;
+  auto entry =
+      std::make_shared<Entry>(Entry{std::move(draft.tensor), identity, ttl, draft.default_ttl,
+                                    clock_() + ttl, std::move(draft.slot)});
   const MutexLock lock(mutex_);
   next_expiry_ = std::min(next_expiry_, entry->expires);
   entries_[handle] = std::move(entry);
@@ -89,7 +93,7 @@ absl::StatusOr<Residents::EntryPtr> Residents::Find(const std::string& identity,
   if (found == entries_.end() || found->second->identity != identity ||
       found->second->expires <= now)
     return Unknown(field);
-  found->second->expires = now + found->second->ttl;
+  if (found->second->expires != Time::max()) found->second->expires = now + found->second->ttl;
   return found->second;
 }
 
@@ -106,7 +110,11 @@ std::vector<Resident> Residents::Read(const std::vector<EntryPtr>& entries) cons
 void Residents::Replace(std::vector<std::pair<EntryPtr, device::Block>> updates) {
   if (updates.empty()) return;
   const MutexLock lock(mutex_);
-  for (auto& [entry, memory] : updates) entry->tensor.memory.swap(memory);
+  for (auto& [entry, memory] : updates) {
+    entry->tensor.memory.swap(memory);
+    // The server now has the only copy of these values.
+    if (entry->default_ttl) entry->expires = Time::max();
+  }
 }
 
 absl::Status Residents::Delete(const std::string& identity, const std::string& handle) {

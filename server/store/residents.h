@@ -34,6 +34,7 @@ class Residents {
   struct Draft {
     Resident tensor;
     Duration ttl{};
+    bool default_ttl = false;
     Charge slot;
     Charge bytes;
   };
@@ -55,8 +56,9 @@ class Residents {
   // Counts as a use. Errors blame `field`.
   absl::StatusOr<EntryPtr> Find(const std::string& identity, const std::string& handle,
                                 absl::string_view field);
-  // Each of these two acts on all its entries at one moment.
+  // Read and Replace each act on all their entries at one moment.
   std::vector<Resident> Read(const std::vector<EntryPtr>& entries) const;
+  // A tensor that has been replaced expires only if its caller chose its time to live.
   void Replace(std::vector<std::pair<EntryPtr, device::Block>> updates);
 
   absl::Status Delete(const std::string& identity, const std::string& handle);

@@ -91,6 +91,26 @@ TEST_F(StoreTest, HandlesRegionsAndSyncGroupsBelongToTheirOwner) {
   for (const Call& rank : ranks) EXPECT_EQ(rank.status().code(), StatusCode::kDeadlineExceeded);
 }
 
+TEST_F(StoreTest, RunningStatisticsThatWereUpdatedOutliveTheDefaultTimeToLive) {
+  Start();
+  Example example = MakeExample(Kind::kBatch, Layout::kChannelsFirst, DType::kFloat32, {2, 1},
+                                [](int64_t i) { return 7 + 2 * i; });
+  example.spec.norm.mode = Mode::kTraining;
+  for (const Operand running : {kRunningMean, kRunningVariance})
+    example.Set(running, {DType::kFloat32, {1}}, [](int64_t) { return 0; });
+  const std::string mean = *Upload(example.inputs.at(kRunningMean));
+  const std::string variance_for_ten_seconds = *Upload(example.inputs.at(kRunningMean), 10);
+  EXPECT_OK(SubmitBound(example, {{kRunningMean, HandleRef{mean}},
+                                  {kRunningVariance, HandleRef{variance_for_ten_seconds}}})
+                .status());
+  for (int i = 0; i < 2; ++i) {
+    Advance(2 * options_.store.handle_ttl);
+    EXPECT_NEAR(Download(mean).Get(0), 0.8, 1e-6);
+  }
+  EXPECT_TRUE(residents().Find("", variance_for_ten_seconds, "handle").status().code() ==
+              StatusCode::kNotFound);
+}
+
 TEST_F(StoreTest, NoUpdateOfRunningStatisticsIsLost) {
   options_.small_streams = 3;
   Start();
