@@ -228,7 +228,12 @@ void Server::KeepFilesCurrent(const std::stop_token& stop) {
   for (int turn = 1; Nap(stop, milliseconds(100)); ++turn) {
     if (!reload_wanted_.exchange(false) && turn % 10 != 0) continue;
     if (tls_) tls_->Reload();
-    if (tokens_) tokens_->Reload();
+    if (!tokens_) continue;
+    tokens_->Reload();
+    for (const auto& call : main_.connections().calls()) {
+      if (call->revoked())
+        call->Abort(absl::UnauthenticatedError("the call's token has been withdrawn"));
+    }
   }
 }
 

@@ -60,7 +60,7 @@ def measure(programs: Path, server: Server, folder: Path, seconds: float) -> lis
         server.address,
         re.findall(r"health at (\S+)", server.log)[0],
         re.findall(r"metrics at http://([^/]+)", server.log)[0],
-        "token-a",
+        "the-token-of-team-a",
         programs / "../proto/normd.binpb",
     )
     flood = functools.partial(overload, programs, server, folder / "a")
@@ -93,9 +93,9 @@ def main() -> None:
     flags += ["--identity-share=0.5", "--health-listen=127.0.0.1:0"]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "tokens").write_text("a token-a\nb token-b\n")
+        (folder / "tokens").write_text("a the-token-of-team-a\nb the-token-of-team-b\n")
         for identity in "ab":
-            (folder / identity).write_text(f"token-{identity}")
+            (folder / identity).write_text(f"the-token-of-team-{identity}")
         with serve(
             args.bin / "normd", *FREE_PORTS, *flags, "--token-file", folder / "tokens"
         ) as server:

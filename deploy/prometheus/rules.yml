@@ -65,4 +65,4 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: A changed token file or certificate was refused, so the old one still applies. The log says why.
+          summary: A changed token file or certificate was refused. The log says why.

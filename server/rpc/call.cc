@@ -45,7 +45,8 @@ absl::Status Call::Authenticate() {
   trace_id_ = TraceId(Header(context(), "traceparent"));
   std::string& identity = caller_.identity;
   if (backend_.tokens != nullptr) {
-    NORMD_ASSIGN_OR_RETURN(identity, backend_.tokens->Identify(Header(context(), "authorization")));
+    NORMD_ASSIGN_OR_RETURN(grant_, backend_.tokens->Identify(Header(context(), "authorization")));
+    identity = grant_->identity;
   } else if (backend_.mutual_tls) {
     const auto names = context().auth_context()->GetPeerIdentity();
     for (const grpc::string_ref& name : names)

@@ -30,6 +30,8 @@ class Call : public Reactor {
   void ReportIfSlow(const Metrics::Method& method, const engine::Reply& reply,
                     const Metrics::Stages& stages) const;
 
+  bool revoked() const final { return grant_ != nullptr && grant_->revoked; }
+
   Backend& backend() const { return backend_; }
   const std::string& identity() const { return caller_.identity; }
   Metrics::Method& method() const { return *method_; }
@@ -81,6 +83,7 @@ class Call : public Reactor {
   const Time started_ = Now();
   const uint64_t serial_ = ++backend_.calls;
   Time deadline_;
+  std::shared_ptr<const security::Grant> grant_;
   std::string given_id_;
   std::string trace_id_;
   Metrics::Identity* usage_ = nullptr;  // Null unless the call is authenticated.

@@ -19,6 +19,9 @@ struct TokenLine {
 // the line's number and never quote the file.
 absl::StatusOr<std::vector<TokenLine>> ParseTokenFile(absl::string_view text);
 
+// The words of any file, even a faulty one, that are outside what may be meant as a comment.
+std::vector<std::string> UncommentedWords(absl::string_view text);
+
 }  // namespace normd::security
 
 #endif  // SERVER_SECURITY_TOKEN_FILE_H_

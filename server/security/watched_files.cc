@@ -2,6 +2,7 @@
 
 #include <fstream>
 #include <sstream>
+#include <thread>
 
 #include "normd/kernels/status.h"
 #include "server/telemetry/log.h"
@@ -32,10 +33,15 @@ absl::Status WatchedFiles::Offer(Contents contents) {
 void WatchedFiles::Reload() {
   Contents contents = Read();
   if (contents == seen_) return;
+  // A file that is being rewritten is empty or cut short for a moment.
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  if (contents != Read()) return;
   const absl::Status status = Offer(std::move(contents));
   stale_ = !status.ok();
   if (status.ok()) return log::Info("reloaded " + what_);
-  log::Warn("keeping the last good " + what_, {{"error", std::string(status.message())}});
+  if (on_refusal_) on_refusal_(seen_);
+  log::Warn("keeping the last good " + what_ + (on_refusal_ ? " that the file still has" : ""),
+            {{"error", std::string(status.message())}});
 }
 
 }  // namespace normd::security

@@ -16,9 +16,16 @@ namespace normd::security {
 class WatchedFiles {
  public:
   using Accept = std::function<absl::Status(const std::vector<std::string>&)>;
+  // A file that cannot be read has no value.
+  using Contents = std::vector<std::optional<std::string>>;
+  using OnRefusal = std::function<void(const Contents&)>;
 
-  WatchedFiles(std::string what, std::vector<std::string> paths, Accept accept)
-      : what_(std::move(what)), paths_(std::move(paths)), accept_(std::move(accept)) {}
+  WatchedFiles(std::string what, std::vector<std::string> paths, Accept accept,
+               OnRefusal on_refusal = nullptr)
+      : what_(std::move(what)),
+        paths_(std::move(paths)),
+        accept_(std::move(accept)),
+        on_refusal_(std::move(on_refusal)) {}
 
   absl::Status Load() { return Offer(Read()); }
   // Logs a change once, whether it was accepted or not.
@@ -27,14 +34,13 @@ class WatchedFiles {
   bool stale() const { return stale_; }
 
  private:
-  using Contents = std::vector<std::optional<std::string>>;
-
   Contents Read() const;
   absl::Status Offer(Contents contents);
 
   const std::string what_;
   const std::vector<std::string> paths_;
   const Accept accept_;
+  const OnRefusal on_refusal_;
   Contents seen_;
   std::atomic<bool> stale_ = false;
 };

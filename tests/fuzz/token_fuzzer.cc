@@ -11,7 +11,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto lines = normd::security::ParseTokenFile({reinterpret_cast<const char*>(data), size});
   if (!lines.ok()) return 0;
   for (const auto& [identity, token] : *lines) {
-    if (token.empty() || !std::ranges::all_of(token, absl::ascii_isgraph)) std::abort();
+    if (token.size() < 16 || !std::ranges::all_of(token, absl::ascii_isgraph)) std::abort();
     if (token.starts_with('#') || identity.starts_with('#')) std::abort();
   }
   return 0;

@@ -77,7 +77,7 @@ void SaveChunked(const Example& example) {
 int main() {
   using namespace normd;        // NOLINT(google-build-using-namespace)
   using namespace normd::test;  // NOLINT(google-build-using-namespace)
-  Save("token", "\xef\xbb\xbf# tokens\r\nteam s3cret # ci\r\nalone\n");
+  Save("token", "\xef\xbb\xbf# tokens\r\nteam s3cret-s3cret-s3cret # ci\r\n");
   for (int seed = 0; seed < 120; ++seed) {
     const Example example = RandomExample(seed, 24, false);
     if (example.spec.pass == Pass::kForward) {

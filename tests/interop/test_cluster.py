@@ -165,7 +165,7 @@ def test_the_charts_arguments_start_a_server_that_its_probes_pass(certificate, v
     ]
     cert, key = certificate / "tls.crt", certificate / "tls.key"
     secure = (
-        {"tls": normd.Tls(cert, cert, key, "localhost"), "token": "open-sesame"}
+        {"tls": normd.Tls(cert, cert, key, "localhost"), "token": "open-sesame-please"}
         if values != CPU
         else {}
     )

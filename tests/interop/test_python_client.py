@@ -261,7 +261,7 @@ def test_tls_and_tokens(certificate):
     ]
     tls = normd.Tls(cert, cert, key, "localhost")
     with start_server(*flags) as server:
-        with normd.Client(server.address, tls=tls, token="open-sesame") as client:
+        with normd.Client(server.address, tls=tls, token="open-sesame-please") as client:
             close(client.layer_norm([1.0, 5.0], 2, eps=0), [-1, 1])
         with (
             normd.Client(server.address, tls=tls) as client,

@@ -18,7 +18,7 @@ from misbehaving import MIB, SERVICE
 
 X = np.array([1, 2, 3, 4], np.float32)
 Y = (X - X.mean()) / np.sqrt(X.var() + 1e-5)
-A = [("authorization", "Bearer token-a")]
+A = [("authorization", "Bearer the-token-of-team-a")]
 # In a bundle, bin/normd is only a script that starts the program.
 PROGRAM = BUILD / ("libexec/normd" if (BUILD / "libexec").exists() else "bin/normd")
 OLD_GRPC = "libgrpc++.so.1.51" in output_of("ldd", PROGRAM)
@@ -26,7 +26,7 @@ OLD_GRPC = "libgrpc++.so.1.51" in output_of("ldd", PROGRAM)
 
 @pytest.fixture
 def start(tmp_path):
-    (tmp_path / "tokens").write_text("a token-a\nb token-b\n")
+    (tmp_path / "tokens").write_text("a the-token-of-team-a\nb the-token-of-team-b\n")
     with contextlib.ExitStack() as stack:
 
         def start(*flags):
@@ -34,7 +34,11 @@ def start(tmp_path):
             server = stack.enter_context(start_server("--device", "cpu", *own, *flags))
             health = re.search(r'health at ([^\s"]+)', server.log())[1]
             server.target = misbehaving.Target(
-                server.address, health, server.metrics, "token-a", BUILD / "proto/normd.binpb"
+                server.address,
+                health,
+                server.metrics,
+                "the-token-of-team-a",
+                BUILD / "proto/normd.binpb",
             )
             return server
 
@@ -54,7 +58,7 @@ def peak_bytes(server):
 
 def b_is_served(server, with_uploads=True):
     """The time limit is far under those that used to free the server, and is no benchmark."""
-    with normd.Client(server.address, token="token-b", timeout=10, retries=0) as client:
+    with normd.Client(server.address, token="the-token-of-team-b", timeout=10, retries=0) as client:
         for _ in range(10):
             np.testing.assert_allclose(client.layer_norm(X, 4), Y, rtol=1e-5)
         assert client.layer_norm(np.ones((256, 4096), np.float32), 4096).max() == 0
@@ -107,7 +111,7 @@ def test_slots_are_counted_by_connection_on_a_unix_socket(start, tmp_path):
     server = start("--listen", f"unix:{tmp_path}/normd.sock")
     with misbehaving.WITH_A_TOKEN["8 paused uploads on one connection"](server.target):
         eventually(lambda: metric(server, "normd_streams") == 8)
-        with normd.Client(server.address, token="token-a", timeout=10) as client:
+        with normd.Client(server.address, token="the-token-of-team-a", timeout=10) as client:
             np.testing.assert_allclose(client.layer_norm(X, 4), Y, rtol=1e-5)
 
 
@@ -198,7 +202,7 @@ def test_use_is_counted_by_identity_and_a_slow_call_is_logged(start):
     trace = "0af7651916cd43dd8448eb211c80319c"
     headers = [*A, ("traceparent", f"00-{trace}-b7ad6b7169203331-01")]
     reply = server.channel.unary_unary(SERVICE + "Forward")(request, metadata=headers)
-    with normd.Client(server.address, token="token-b") as client:
+    with normd.Client(server.address, token="the-token-of-team-b") as client:
         with pytest.raises(normd.Error, match="--max-handles") as refusal:
             client.upload(X)
         assert refusal.value.retry_after is None

@@ -107,17 +107,18 @@ TEST_F(SecurityTest, MutualTlsNamesTheCaller) {
 }
 
 TEST_F(SecurityTest, EveryMethodNeedsATokenAndNoneIsLogged) {
-  files_.Write("tokens", "# Callers\na secret-1\na secret-2\nsecret-3\n");
+  files_.Write("tokens",
+               "# Callers\na secret-of-a-team-1\na secret-of-a-team-2\nb secret-of-a-team-3\n");
   const TestServer server("cpu", {.security = {.token_file = files_.Path("tokens")}});
   const auto as = [&](const char* token) { return server.Connect({.token = token}); };
-  for (const char* wrong : {"secret-", "secret-11", "a"})
+  for (const char* wrong : {"secret-of-a-team-", "secret-of-a-team-11", "a"})
     EXPECT_EQ(as(wrong).GetServerInfo().status().code(), StatusCode::kUnauthenticated);
   EXPECT_THAT(as("new\nline").GetServerInfo().status(),
               FailsWith(StatusCode::kInvalidArgument, "the token"));
   const v1::Tensor x = SmallRequest().x();
-  const std::string handle = as("secret-1").Upload(x, x.data()).value().handle();
-  EXPECT_OK(as("secret-2").Download(handle).status());
-  EXPECT_EQ(as("secret-3").Download(handle).status().code(), StatusCode::kNotFound);
+  const std::string handle = as("secret-of-a-team-1").Upload(x, x.data()).value().handle();
+  EXPECT_OK(as("secret-of-a-team-2").Download(handle).status());
+  EXPECT_EQ(as("secret-of-a-team-3").Download(handle).status().code(), StatusCode::kNotFound);
   for (const std::string name : {"normd.v1.NormService", "inference.GRPCInferenceService"}) {
     const auto* service =
         google::protobuf::DescriptorPool::generated_pool()->FindServiceByName(name);
@@ -130,14 +131,16 @@ TEST_F(SecurityTest, EveryMethodNeedsATokenAndNoneIsLogged) {
   }
   EXPECT_EQ(CheckHealth(server.Channel(), ""), "SERVING");
 
-  files_.Write("tokens", "a secret-4 oops\n");
+  files_.Write("tokens", "a secret-of-a-team-1\na secret-of-a-team-4 oops\n");
   EXPECT_TRUE(Eventually([&] { return absl::StrContains(Log(), "keeping the last good tokens"); }));
   const std::string reload_failed = R"(normd_reload_failed{files="tokens"})";
   EXPECT_EQ(server.Metric(reload_failed), 1);
-  EXPECT_OK(as("secret-1").GetServerInfo().status());
-  files_.Write("tokens", "a secret-4\n");
-  EXPECT_TRUE(Eventually([&] { return as("secret-4").Download(handle).ok(); }));
-  EXPECT_FALSE(as("secret-1").GetServerInfo().ok());
+  EXPECT_OK(as("secret-of-a-team-1").GetServerInfo().status());
+  EXPECT_FALSE(as("secret-of-a-team-2").GetServerInfo().ok());
+  EXPECT_FALSE(as("secret-of-a-team-4").GetServerInfo().ok());
+  files_.Write("tokens", "a secret-of-a-team-4\n");
+  EXPECT_TRUE(Eventually([&] { return as("secret-of-a-team-4").Download(handle).ok(); }));
+  EXPECT_FALSE(as("secret-of-a-team-1").GetServerInfo().ok());
   EXPECT_TRUE(Eventually([&] { return server.Metric(reload_failed) == 0; }));
   EXPECT_THAT(Log(), Not(HasSubstr("secret")));
   EXPECT_THAT(Log(), Not(HasSubstr(handle)));

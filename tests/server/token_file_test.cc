@@ -1,6 +1,7 @@
 #include "server/security/token_file.h"
 
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "tests/support/backends.h"
 
 namespace normd::test {
@@ -15,32 +16,40 @@ std::string ReadTokens(absl::string_view text) {
   });
 }
 
+// Makes each S into a secret of 16 characters.
+std::string Filled(absl::string_view text) {
+  return absl::StrReplaceAll(text, {{"S", "s3cret-s3cret-s3"}});
+}
+
 TEST(TokenFileTest, AFileMeansTheSameHoweverItWasSaved) {
   for (const char* text : {
-           "# tokens\nteam s3cret\nother\n",
-           "\xef\xbb\xbf# tokens\nteam s3cret\nother",
-           "\xef\xbb\xbfteam s3cret\n\xef\xbb\xbf# joined\nother\n",
-           "# tokens\r\nteam s3cret\r\n\r\nother\r\n",
-           "# tokens\rteam s3cret\rother\r",
-           "  #tokens\n\tteam \t s3cret \nother\t\n",
-           "team s3cret # ci\nother # ci\n",
-           "team s3cret #ci\nother #\n",
+           "# tokens\nteam S1\nother S2\n",
+           "\xef\xbb\xbf# tokens\nteam S1\nother S2",
+           "\xef\xbb\xbfteam S1\n\xef\xbb\xbf# joined\nother S2\n",
+           "# tokens\r\nteam S1\r\n\r\nother S2\r\n",
+           "# tokens\rteam S1\rother S2\r",
+           "  #tokens\n\tteam \t S1 \nother S2\t\n",
+           "team S1 # ci\nother S2 # ci\n",
+           "team S1 #ci\nother S2 #\n",
        }) {
-    EXPECT_EQ(ReadTokens(text), "team=s3cret =other") << text;
+    EXPECT_EQ(ReadTokens(Filled(text)), Filled("team=S1 other=S2")) << text;
   }
-  EXPECT_EQ(ReadTokens("équipe a#b\n//c="), "équipe=a#b =//c=");
+  EXPECT_EQ(ReadTokens(Filled("équipe a#S")), Filled("équipe=a#S"));
+  EXPECT_EQ(ReadTokens(Filled("S # ci\n//S=")), Filled("=S =//S="));
 }
 
 TEST(TokenFileTest, ALineThatCouldBeMisreadIsRefusedByItsNumber) {
   using std::string_literals::operator""s;
   for (const std::string& line :
-       {"s3cret #ci"s, "s3cret# ci"s, "s3cret#for ci"s, "\xc2\xa0# s3cret"s, "// s3cret"s,
-        "; s3cret"s, "team s3cret ci"s, "team\xc2\xa0s3cret"s, "team s3cret\xe2\x80\x8b"s,
-        "t\0e\0 s3cret"s, "other first"s}) {
-    const std::string error = ReadTokens("first\r\n" + line);
+       {"S #ci"s, "S# ci"s, "S#for ci"s, "\xc2\xa0# S"s, "// S"s, "; S"s, "team S ci"s,
+        "team\xc2\xa0S"s, "team S\xe2\x80\x8b"s, "t\0e\0 S"s, "other S0"s, "speech"s,
+        "speech s3cret-s3cret-s"s, "a-team-with-a-long-name"s}) {
+    const std::string error = ReadTokens(Filled("first S0\r\n" + line));
     EXPECT_THAT(error, testing::StartsWith("line 2 of --token-file ")) << line;
     EXPECT_THAT(error, testing::Not(testing::HasSubstr("s3cret")));
   }
+  EXPECT_THAT(ReadTokens("IDENTITY TOKEN\n"), testing::HasSubstr("no token of 16 characters"));
+  EXPECT_THAT(ReadTokens(Filled("S1\nteam S2")), testing::HasSubstr("has an identity"));
   EXPECT_EQ(ReadTokens("\xef\xbb\xbf# tokens\n"), "--token-file has no tokens");
 }
 

@@ -28,6 +28,9 @@ class WatchedCall {
   // The server wants to stop. Thread-safe.
   virtual void OnDrain() {}
 
+  // Whether the token that opened the call has stopped working. Thread-safe.
+  virtual bool revoked() const { return false; }
+
   const Caller& caller() const { return caller_; }
   bool authenticated() const { return authenticated_; }
 
