@@ -33,5 +33,6 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
 ENV GRPC_EXPERIMENTS=-event_engine_listener,-event_engine_for_all_other_endpoints,-event_engine_client,-event_engine_dns,-event_engine_dns_non_client_channel,-pollset_alternative
 USER 65532:65532
 EXPOSE 50051 9464
-# These are in the entry point, so that flags after the image's name add to them or replace them.
-ENTRYPOINT ["normd", "--listen", "0.0.0.0:50051", "--metrics-listen", "0.0.0.0:9464"]
+# These are variables, because a flag, a file of settings and `docker run -e` each override one.
+ENV NORMD_LISTEN=0.0.0.0:50051 NORMD_METRICS_LISTEN=0.0.0.0:9464
+ENTRYPOINT ["normd"]

@@ -62,6 +62,6 @@ if(TARGET absl::log_initialize)
   target_link_libraries(normd_server PRIVATE absl::log_globals absl::log_initialize absl::log_sink_registry)
 endif()
 
-add_executable(normd flag_values.cc flags.cc main.cc)
+add_executable(normd flag_sources.cc flag_values.cc flags.cc main.cc)
 target_link_libraries(normd PRIVATE normd_allocator normd_server absl::time CLI11::CLI11)
 target_compile_options(normd PRIVATE -Og)  # Runs once, and CLI11 is slow to optimize.

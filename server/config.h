@@ -3,6 +3,7 @@
 
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "server/device/device.h"
 #include "server/engine/options.h"
@@ -32,6 +33,8 @@ struct Config {
   bool reflection = true;
   bool log_json = false;
   log::Level log_level = log::Level::info;
+  // The variables that start with NORMD_ and set no flag, for the log.
+  std::vector<std::string> unknown_variables;
 
   // The seam through which tests bring devices of their own.
   std::function<absl::StatusOr<device::Selection>(const std::string&, const device::DeviceOptions&)>

@@ -1,42 +1,20 @@
 #include "server/flag_values.h"
 
 #include <regex>
-#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
-#include "absl/strings/strip.h"
 #include "absl/time/time.h"
 
 namespace normd::flags {
 namespace {
 
-// CLI11's TOML, except that it refuses a line from which CLI11 would silently take only a part.
-class ConfigFile : public CLI::ConfigTOML {
- public:
-  std::vector<CLI::ConfigItem> from_config(std::istream& file) const override {
-    const std::string text(std::istreambuf_iterator<char>(file), {});
-    if (text.find('\0') != std::string::npos)
-      throw CLI::ValidationError("--config", "the file is not UTF-8");
-    std::istringstream lines(
-        absl::StrReplaceAll(absl::StripPrefix(text, "\xef\xbb\xbf"), {{"\r", "\n"}}));
-    std::vector<CLI::ConfigItem> items = CLI::ConfigTOML::from_config(lines);
-    std::set<std::string> names;
-    for (const CLI::ConfigItem& item : items) {
-      if (!item.parents.empty())
-        throw CLI::ValidationError(
-            "--config", "'" + item.parents[0] + "' is a section; expected only NAME = VALUE");
-      if (item.inputs.size() != 1 || !names.insert(item.name).second) {
-        throw CLI::ValidationError("--config", "'" + item.name +
-                                                   "' has several values; expected one, in quotes "
-                                                   "if it has commas, spaces or brackets");
-      }
-    }
-    return items;
-  }
-};
+// std::regex recurses for each character, so a long text could overflow the stack.
+bool Matches(const std::string& text, const char* pattern, std::smatch& match) {
+  return text.size() <= 300 &&
+         std::regex_match(text, match, std::regex(pattern, std::regex::icase));
+}
 
 }  // namespace
 
@@ -44,7 +22,7 @@ CLI::Validator Address(bool unix_too) {
   return {[unix_too](const std::string& text) -> std::string {
             std::smatch match;
             if (unix_too && text.starts_with("unix:") && text.size() > 5) return "";
-            if (std::regex_match(text, match, std::regex(R"(([\w.-]+|\[[\w:.%]+\]):(\d{1,5}))")) &&
+            if (Matches(text, R"(([\w.-]+|\[[\w:.%]+\]):(\d{1,5}))", match) &&
                 std::stoi(match[2]) <= 65535) {
               return "";
             }
@@ -57,8 +35,7 @@ void AddBytes(CLI::App& app, const char* name, size_t& bytes, size_t most, const
   const auto parse = [name, &bytes, most](const std::string& text) {
     std::smatch match;
     double number = 0;
-    if (std::regex_match(text, match,
-                         std::regex(R"(\s*([\d.]+)\s*(([kmgt])i?)?b?\s*)", std::regex::icase)) &&
+    if (Matches(text, R"(\s*([\d.]+)\s*(([kmgt])i?)?b?\s*)", match) &&
         absl::SimpleAtod(match.str(1), &number) && match[3].matched)
       number = std::ldexp(
           number,
@@ -66,7 +43,8 @@ void AddBytes(CLI::App& app, const char* name, size_t& bytes, size_t most, const
                 1));
     if (number < 1024 || number > static_cast<double>(most))
       throw CLI::ValidationError(
-          name, absl::StrCat("'", text, "' is not a size from 1KiB to ", most >> 20, "MiB"));
+          name, absl::StrCat("'", text.substr(0, 100), "' is not a size from 1KiB to ", most >> 20,
+                             "MiB"));
     bytes = static_cast<size_t>(number);
   };
   app.add_option_function<std::string>(name, parse, help)
@@ -94,39 +72,6 @@ void AddCount(CLI::App& app, const char* name, int& count, int least, const char
   app.add_option(name, count, help)
       ->check(CLI::Range(least, most).description(""))
       ->capture_default_str();
-}
-
-void AddOtherSources(CLI::App& app) {
-  app.set_config("--config", "",
-                 "A file with a line NAME = VALUE for each flag. The command line overrides it, "
-                 "and it overrides the environment.")
-      ->type_name("FILE")
-      ->group("Options");
-  app.config_formatter(std::make_shared<ConfigFile>());
-  app.allow_config_extras(false);
-  for (CLI::Option* option : app.get_options()) {
-    if (option == app.get_help_ptr() || option == app.get_version_ptr() ||
-        option == app.get_config_ptr())
-      continue;
-    const std::string variable = "NORMD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(
-                                                option->get_lnames()[0], {{"-", "_"}}));
-    option->envname(variable);
-    // CLI11 takes an empty variable as unset, which could turn a guard off.
-    const char* value = std::getenv(variable.c_str());  // NOLINT(concurrency-mt-unsafe)
-    if (value != nullptr && *value == 0)
-      throw CLI::ValidationError(variable, "it is empty; expected a value, or no variable");
-  }
-}
-
-// Newer releases of CLI11 pass over a variable whose value fails its flag's check.
-void CheckEnvironment(CLI::App& app) {
-  for (CLI::Option* option : app.get_options()) {
-    const char* value =
-        std::getenv(option->get_envname().c_str());  // NOLINT(concurrency-mt-unsafe)
-    if (value == nullptr || !option->empty()) continue;
-    option->add_result(value);
-    option->run_callback();
-  }
 }
 
 }  // namespace normd::flags

@@ -1,4 +1,4 @@
-// The forms that flags' values take, and the places that they come from.
+// The forms that flags' values take.
 
 #ifndef SERVER_FLAG_VALUES_H_
 #define SERVER_FLAG_VALUES_H_
@@ -17,12 +17,6 @@ void AddSeconds(CLI::App& app, const char* name, Duration& duration, const char*
                 double least = 0.01);
 void AddCount(CLI::App& app, const char* name, int& count, int least, const char* help,
               int most = 4096);
-
-// Lets each flag that has been added come from the environment, or from the file that --config
-// names.
-void AddOtherSources(CLI::App& app);
-// Call it after parsing. It throws if a variable was not taken because its value is wrong.
-void CheckEnvironment(CLI::App& app);
 
 }  // namespace normd::flags
 

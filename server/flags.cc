@@ -4,7 +4,9 @@
 #include "absl/strings/str_cat.h"
 #include "server/base/budget.h"
 #include "server/config.h"
+#include "server/flag_sources.h"
 #include "server/flag_values.h"
+#include "wire/decimal_flags.h"
 
 namespace normd {
 namespace {
@@ -150,7 +152,8 @@ void AddStore(CLI::App& app, store::Options& store) {
            "The memory of those tensors on each device. It is taken as needed, and is not part of "
            "the pools. Default: a quarter of a device's memory.");
   AddSeconds(app, "--handle-ttl", store.handle_ttl,
-             "The longest that a resident tensor stays unused.");
+             "The longest that a resident tensor stays unused. Running statistics that were "
+             "updated in place expire only by their caller's own time to live.");
   const CLI::Validator prefix(
       [](std::string& text) -> std::string {
         std::error_code ignored;
@@ -245,10 +248,11 @@ std::variant<Config, int> ParseFlags(int argc, char** argv) {
   AddStore(group("Handles and regions"), config.engine.store);
   AddSecurity(group("Security"), config.security);
   AddLog(group("Log"), config);
+  wire::ReadIntegersAsDecimal(app);
   try {
     flags::AddOtherSources(app);
     app.parse(argc, argv);
-    flags::CheckEnvironment(app);
+    config.unknown_variables = flags::CheckEnvironment(app);
     CheckTogether(config.engine);
   } catch (const CLI::ParseError& error) {
     return app.exit(error);

@@ -26,6 +26,8 @@ void ServeUntilStopped(Config config) {
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
   log::Configure(config.log_json, config.log_level);
   log::CaptureLibraries();
+  for (const std::string& name : config.unknown_variables)
+    log::Warn("ignoring a variable that sets no flag", {{"name", name}});
 
   // Nothing is ever torn down: a failed CUDA context could hang there, and a
   // healthy one is the kernel's to clean up.

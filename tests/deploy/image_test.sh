@@ -39,7 +39,7 @@ echo "The image holds $megabytes MB."
 
 entry=$("${buildah[@]}" inspect --format '{{range .OCIv1.Config.Entrypoint}}{{.}} {{end}}' "$container")
 "${buildah[@]}" run "$container" bash -ec "
-  $entry --listen unix:/tmp/normd.sock --metrics-listen 127.0.0.1:0 &
+  NORMD_LISTEN=unix:/tmp/normd.sock $entry --metrics-listen 127.0.0.1:0 &
   trap 'kill \$!' EXIT
   normctl bench --server unix:/tmp/normd.sock --retries 20 --sample 2x8x64 --kind instance --verify --seconds 0.2"
 # The folder runs by itself, so the image's own programs can be tried on a GPU host.

@@ -16,7 +16,7 @@ import misbehaving
 import normd
 import numpy as np
 import pytest
-from conftest import BUILD, eventually, free_port, output_of, start_server
+from conftest import BUILD, ROOT, eventually, free_port, output_of, running, start_server
 
 NORMD = BUILD / "bin/normd"
 SMALL = ["--device", "cpu", "--host-memory", "64MiB"]
@@ -63,7 +63,10 @@ def test_a_flag_overrides_the_file_and_the_file_the_environment(tmp_path, monkey
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("max-stream = 2", "max-stream"),
+        ("max-stream = 2", "expected max-streams"),
+        ("max_streams = 2", '"max_streams" is not a setting; expected max-streams'),
+        pytest.param("max-queued-bytes = " + "1" * 100_000, "is not a size", id="a long size"),
+        pytest.param(f'listen = "{"a" * 100_000}"', "is not HOST:PORT", id="a long address"),
         ("device = cuda:0,cuda:1", "'device' has several values"),
         ("max-streams = 1\nmax-handles = 1\nmax-streams = 2", "'max-streams' has several values"),
         ("[limits]\nmax-streams = 1", "'limits' is a section"),
@@ -98,19 +101,95 @@ def test_a_value_that_cannot_work_is_refused_at_the_start(flag):
         ("TOKEN_FILE", "", "it is empty"),
         ("TOKEN_FILE", "absent", "absent"),
         ("MAX_STREAMS", "-1", "--max-streams"),
+        ("TOKENS_FILE", "tokens", "expected NORMD_TOKEN_FILE"),
+        ("TOKEN_PATH", "tokens", "it sets no flag"),
+        ("TLS_CA", "ca.crt", "it sets no flag"),
+        ("LISTN", "127.0.0.1:0", "expected NORMD_LISTEN"),
+        ("CONFIG", "normd.conf", "expected --config"),
     ],
 )
 def test_a_bad_variable_is_not_ignored(name, value, cause):
     assert cause in refusal(**{f"NORMD_{name}": value})
 
 
+def test_the_log_names_each_variable_that_sets_nothing(monkeypatch):
+    names = ["NORMD_COLOUR", "NORMD_PORT", "NORMD_SERVICE_HOST", "NORMD_TOKEN"]
+    for name in names:
+        monkeypatch.setenv(name, "a-secret-value")
+    with start_server(*SMALL) as server:
+        assert all(re.search(rf"sets no flag.*{name}\b", server.log()) for name in names)
+        assert "a-secret-value" not in server.log()
+
+
+def test_a_leading_zero_does_not_make_a_number_octal(tmp_path, monkeypatch):
+    (tmp_path / "normd.toml").write_text("max-streams = 010")
+    monkeypatch.setenv("NORMD_MAX_HANDLES", "011")
+    with start_server(*SMALL, "--config", tmp_path / "normd.toml", "--max-regions", "09") as server:
+        found = limits(server)
+    assert [found[f"max_{name}"] for name in ("streams", "handles", "regions")] == [10, 11, 9]
+
+
+@pytest.mark.parametrize("source", ["variable", "file"])
+def test_the_images_addresses_give_way_to_a_setting(tmp_path, monkeypatch, source):
+    image = (ROOT / "deploy/Dockerfile").read_text()
+    assert 'ENTRYPOINT ["normd"]' in image
+    monkeypatch.setenv(*re.search(r"(NORMD_LISTEN)=(\S+)", image).groups())
+    (tmp_path / "normd.toml").write_text('listen = "127.0.0.1:0"' * (source == "file"))
+    if source == "variable":
+        monkeypatch.setenv("NORMD_LISTEN", "127.0.0.1:0")
+    flags = ["--config", tmp_path / "normd.toml", "--metrics-listen", "127.0.0.1:0"]
+    with running(NORMD, *SMALL, *flags) as (_, log):
+        assert eventually(lambda: re.search(r"listening on (\S+):", log()))[1] == "127.0.0.1"
+
+
+KEPT, WITHDRAWN = "the-token-that-stays", "the-token-that-leaves"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"a {KEPT}\n",
+        f"a {KEPT}\n# b {WITHDRAWN}\n",
+        f"a {KEPT}\n// b {WITHDRAWN}\n",
+        f"a {KEPT}\nb\n",
+        f"# a {KEPT}\n# b {WITHDRAWN}\n",
+        "",
+        None,
+    ],
+)
+def test_a_token_that_leaves_the_file_stops_working_on_open_streams_too(tmp_path, text):
+    file, x = tmp_path / "tokens", np.ones(2)
+    file.write_text(f"a {KEPT}\nb {WITHDRAWN}\n")
+    with start_server(*SMALL, "--token-file", file) as server, contextlib.ExitStack() as stack:
+        clients = [normd.Client(server.address, token=one) for one in (KEPT, WITHDRAWN)]
+        streams = [stack.enter_context(stack.enter_context(one).stream()) for one in clients]
+
+        def code_of(call):
+            try:
+                call()
+            except normd.Error as error:
+                return error.code
+
+        def code_on(stream):
+            return code_of(lambda: stream.layer_norm(x, 2).result())
+
+        assert [code_on(stream) for stream in streams] == [None, None]
+        file.unlink() if text is None else file.write_text(text)
+        assert eventually(lambda: code_on(streams[1]), 10) == "UNAUTHENTICATED"
+        assert code_of(clients[1].info) == "UNAUTHENTICATED"
+        if text and text.startswith("a "):
+            assert (code_of(clients[0].info), code_on(streams[0])) == (None, None)
+        else:
+            assert code_of(clients[0].info) == "UNAUTHENTICATED"
+
+
 def test_sighup_keeps_the_server_up_and_reads_its_files(tmp_path):
-    (tmp_path / "tokens").write_text("old")
+    (tmp_path / "tokens").write_text("the-old-long-token")
     with start_server(*SMALL, "--token-file", tmp_path / "tokens") as server:
-        (tmp_path / "tokens").write_text("new")
+        (tmp_path / "tokens").write_text("the-new-long-token")
         server.process.send_signal(signal.SIGHUP)
         eventually(lambda: "reading the token file" in server.log() and "reloaded" in server.log())
-        with normd.Client(server.address, token="new") as client:
+        with normd.Client(server.address, token="the-new-long-token") as client:
             assert client.layer_norm(np.ones(2), 2).tolist() == [0, 0]
 
 
