@@ -127,6 +127,8 @@ class Transfer {
       : connection_(connection), attempt_(attempt), request_(request), assembly_(assembly) {
     for (const ChunkedRequest::Input& input : request.inputs)
       sent_.total_bytes += std::ssize(input.data);
+    if (std::cmp_greater_equal(sent_.total_bytes, kLeastSpreadBytes))
+      connections_ = connection.options().connections;
   }
 
   absl::Status Run() {
@@ -138,7 +140,7 @@ class Transfer {
     chunk_bytes_ = std::clamp<int64_t>(first->accepted.max_chunk_bytes(), 1, kChunkBytes);
     {
       std::vector<std::jthread> threads;
-      for (int i = 1; i < connection_.options().connections; ++i)
+      for (int i = 1; i < connections_; ++i)
         threads.emplace_back([this, i, first] { Join(i, first->accepted.id()); });
       Serve(*first);
       // A connection that is still being made must not hold up a call that is over.
@@ -260,6 +262,7 @@ class Transfer {
   const Client::Connection::Attempt& attempt_;
   const ChunkedRequest& request_;
   Assembly& assembly_;
+  int connections_ = 1;
   size_t chunk_bytes_ = 0;
 
   std::mutex mutex_;

@@ -11,8 +11,10 @@
 
 namespace normd::client {
 
-// With fewer bytes of input than this, one message is about as fast.
-inline constexpr size_t kLeastChunkedBytes = size_t{8} << 20;
+// Many proxies keep gRPC's limit of 4 MiB on a message. This leaves room for the small fields.
+inline constexpr size_t kMostMessageBytes = (size_t{4} << 20) - (64 << 10);
+// With fewer bytes of input than this, more connections gain nothing.
+inline constexpr size_t kLeastSpreadBytes = size_t{8} << 20;
 
 struct ChunkedRequest {
   struct Input {

@@ -18,11 +18,30 @@ using google::protobuf::Message;
 constexpr const char* kForward = "/normd.v1.NormService/Forward";
 constexpr const char* kBackward = "/normd.v1.NormService/Backward";
 
-bool IsLarge(const Client::Connection& connection,
+// A generous guess: two outputs of the shape of x, or one and its statistics.
+size_t ReplyBytes(const Message& request) {
+  const google::protobuf::Descriptor& type = *request.GetDescriptor();
+  const google::protobuf::Reflection& fields = *request.GetReflection();
+  const FieldDescriptor* placements = type.FindFieldByName("placements");
+  const v1::Tensor* sent = wire::FindTensor(request, kX);
+  if (sent == nullptr || placements == nullptr || fields.FieldSize(request, placements) > 0)
+    return 0;
+  const auto x = wire::FromProto(*sent, "x");
+  const auto norm = wire::FromProto(static_cast<const v1::NormDescriptor&>(
+      fields.GetMessage(request, type.FindFieldByName("norm"))));
+  if (!x.ok() || !norm.ok() || !x->Validate("x").ok() || sent->values_size() > 0) return 0;
+  return 2 * x->Elements() *
+         std::max(SizeOf(x->dtype), SizeOf(norm->output_dtype.value_or(x->dtype)));
+}
+
+bool IsLarge(const Client::Connection& connection, const Message& request,
              const std::vector<ChunkedRequest::Input>& inputs) {
   size_t bytes = 0;
   for (const ChunkedRequest::Input& input : inputs) bytes += input.data.size();
-  return connection.options().connections > 0 && bytes >= kLeastChunkedBytes;
+  // The guess takes time, and the reply is seldom over 16 times as large as the request.
+  if (connection.options().connections == 0 || (bytes > 0 && bytes < kMostMessageBytes / 16))
+    return false;
+  return std::max(bytes, ReplyBytes(request)) > kMostMessageBytes;
 }
 
 absl::StatusOr<grpc::ByteBuffer> SerializeWhole(const Message& request) {
@@ -69,7 +88,7 @@ absl::StatusOr<Response> ExchangeBySize(const Client::Connection& connection, co
     if (const v1::Tensor* tensor = wire::FindTensor(request, operand))
       inputs.push_back({Name(operand), tensor->data()});
   }
-  if (!IsLarge(connection, inputs))
+  if (!IsLarge(connection, request, inputs))
     return Exchange<Response>(connection, path, request, IsStateful(request));
   Request head;
   CopyWithoutData(request, head);
@@ -128,8 +147,9 @@ absl::StatusOr<Reply> Client::Call(const Request& request, Chunking chunking) co
   for (const auto& [name, slice] : encoding.data)
     parts.inputs.push_back(
         {name, {reinterpret_cast<const char*>(slice.begin()), slice.size()}, &slice});
-  const bool chunked = chunking == Chunking::kAlways ||
-                       (chunking == Chunking::kBySize && IsLarge(*connection_, parts.inputs));
+  const bool chunked =
+      chunking == Chunking::kAlways ||
+      (chunking == Chunking::kBySize && IsLarge(*connection_, parts.head, parts.inputs));
   auto parsed = std::make_shared<Reply::Parsed>();
   const auto call = [&](auto response) {
     NORMD_RETURN_IF_ERROR(connection_->Retry(encoding.stateful, [&](const Attempt& attempt) {

@@ -35,7 +35,9 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address, const Tls
   // A proxy would take a loopback address to mean its own machine.
   static const std::regex loopback(
       R"((dns:(///)?|ipv[46]:)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?)");
-  if (std::regex_match(address, loopback)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // std::regex recurses for each character.
+  if (address.size() < 64 && std::regex_match(address, loopback))
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   if (spread) arguments.SetLoadBalancingPolicyName("round_robin");
   if (!tls.server_name.empty()) arguments.SetSslTargetNameOverride(tls.server_name);
   return grpc::CreateCustomChannel(address,
@@ -62,8 +64,7 @@ void Pause(grpc::Channel& channel, std::chrono::system_clock::time_point until) 
 absl::Status CheckFitsMessage(size_t bytes) {
   if (bytes <= std::numeric_limits<int32_t>::max()) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrCat(
-      "the request takes ", bytes,
-      " bytes; one message holds under 2 GiB, and chunks are off"));
+      "the request takes ", bytes, " bytes; one message holds under 2 GiB, and chunks are off"));
 }
 
 Client::Connection::Connection(const std::string& address, const Options& options)
@@ -130,6 +131,7 @@ absl::Status Client::Connection::Retry(bool stateful,
   const Deadline deadline = NewDeadline();
   const size_t first = turn_++;
   for (size_t attempt = 1;; ++attempt) {
+    if (attempt > 1 && options_.on_retry) options_.on_retry();
     const Server& server = stateful ? home_ : servers_[(first + attempt) % servers_.size()];
     absl::Status status = Blame(server.address, call({server, deadline}));
     // gRPC says CANCELLED of a call that meets a server as it stops, and the server says so of a

@@ -44,12 +44,14 @@ struct Options {
   int retries = 5;
   Tls tls;
   std::string token;
-  // A call with 8 MiB of inputs or more travels in chunks, over this many connections to one
-  // server. The most is 16. With 0, every call is one message.
+  // A call whose request or reply could pass 4 MiB travels in chunks. From 8 MiB of inputs, those
+  // take this many connections to one server. The most is 16. With 0, every call is one message.
   int connections = 4;
   // The client calls this after each chunk. It may do so on any thread, but never on two at once
   // for the same call.
   std::function<void(const Progress&)> on_progress;
+  // The client calls this, on the call's thread, before each further try at a call.
+  std::function<void()> on_retry;
 };
 
 struct StreamCall {
