@@ -55,7 +55,7 @@ fuzz() {
 newest() {
   local prefix=$tools/newest
   need_conda newest gxx_linux-64 libgrpc libprotobuf libabseil prometheus-cpp cli11 spdlog nlohmann_json \
-    gtest gmock openssl zlib libcurl || return 0
+    gtest gmock openssl zlib libcurl libzip || return 0
   other_build newest 'normd normctl engine_test service_test' -DCMAKE_PREFIX_PATH="$prefix" -DNORMD_TCMALLOC=OFF \
     -DCMAKE_C_COMPILER="$prefix/bin/x86_64-conda-linux-gnu-gcc" -DCMAKE_CXX_COMPILER="$prefix/bin/x86_64-conda-linux-gnu-g++"
   NORMD_TEST_THINNING=${NORMD_TEST_THINNING:-2} ctest --test-dir "$build/newest" --output-on-failure --no-tests=error \

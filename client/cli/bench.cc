@@ -1,9 +1,10 @@
 #include <unistd.h>
 
+#include <atomic>
 #include <iostream>
 
 #include "client/cli/commands.h"
-#include "client/files/io.h"
+#include "client/files/tensor_files.h"
 #include "client/load/report.h"
 #include "normd/kernels/status.h"
 
@@ -34,6 +35,14 @@ absl::Status WriteRequest(const std::string& path, const load::Item& item) {
   return WriteFile(path, bytes);
 }
 
+absl::Status CheckReportPath(const Options& options, const std::string& path) {
+  for (const std::string& input : options.paths) {
+    if (IsSameFile(FileOf(input), path))
+      return Blame(path, Invalid("writing this would erase an input; expected another path"));
+  }
+  return CheckOtherFilesSurvive(options, path);
+}
+
 absl::Status Verdict(const load::Tally& all, bool allow_errors) {
   if (all.wrong > 0) return absl::DataLossError(absl::StrCat(all.wrong, " replies were wrong"));
   if (all.failed() > 0 && !allow_errors)
@@ -46,14 +55,19 @@ absl::Status Verdict(const load::Tally& all, bool allow_errors) {
 
 absl::Status RunBench(const Options& options) {
   const BenchOptions& bench = options.bench;
+  NORMD_RETURN_IF_ERROR(CheckReportPath(options, bench.request_path));
+  NORMD_RETURN_IF_ERROR(CheckReportPath(options, bench.html_path));
   NORMD_ASSIGN_OR_RETURN(const std::vector<load::Item> items, ItemsOf(options));
   if (!bench.request_path.empty()) return WriteRequest(bench.request_path, items[0]);
   load::Settings settings = bench.settings;
   settings.timeout_seconds = options.timeout_seconds;
   settings.progress = settings.progress || isatty(STDERR_FILENO) != 0;
-  NORMD_ASSIGN_OR_RETURN(
-      const load::Runner runner,
-      load::Runner::Create(items, [&] { return options.Connect(); }, settings.verify));
+  std::atomic<int64_t> retries = 0;
+  client::Options counting = options.ClientOptions();
+  counting.on_retry = [&retries] { ++retries; };
+  const auto connect = [&] { return client::Client(options.server, counting); };
+  NORMD_ASSIGN_OR_RETURN(const load::Runner runner,
+                         load::Runner::Create(items, connect, settings.verify));
 
   const load::Setup setup{options.server,
                           options.Connect().GetServerInfo().value_or(v1::GetServerInfoResponse()),
@@ -68,6 +82,7 @@ absl::Status RunBench(const Options& options) {
     // The runs before it are still reported.
     status = result.status();
     if (!status.ok()) break;
+    result->retries = retries.exchange(0);
     all.Merge(result->total);
     if (!options.json)
       std::cout << (i > 0 ? "" : load::FormatText(setup)) << '\n'

@@ -157,24 +157,6 @@ void PrintText(const Result& result, std::ostream& out) {
                             result.timing.queue_seconds() * 1e6, result.timing.batch_size());
 }
 
-absl::Status Save(const Options& options, Result& result) {
-  std::string path_of_rest;
-  for (const Operand operand : OutputOperands()) {
-    const std::string& path = options.paths[operand];
-    if (!path.empty() && !result.outputs.contains(operand))
-      return Invalid("cannot write ", path, ": this call gives no ", Name(operand));
-    if (IsMainOutput(operand) && HasSafetensorsName(path)) path_of_rest = path;
-  }
-  std::map<std::string, std::map<std::string, const Array*>> files;
-  for (const auto& [operand, array] : result.outputs) {
-    const std::string& path =
-        options.paths[operand].empty() ? path_of_rest : options.paths[operand];
-    if (!path.empty()) files[result.paths[operand] = path][Name(operand)] = &array;
-  }
-  for (const auto& [path, arrays] : files) NORMD_RETURN_IF_ERROR(WriteTensors(path, arrays));
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::Status RunCall(Pass pass, const Options& options) {
@@ -186,7 +168,7 @@ absl::Status RunCall(Pass pass, const Options& options) {
   for (const Operand operand : OutputOperands())
     NORMD_RETURN_IF_ERROR(CheckOutputName(options.paths[operand]));
   NORMD_ASSIGN_OR_RETURN(Result result, Call(pass, options));
-  NORMD_RETURN_IF_ERROR(Save(options, result));
+  NORMD_ASSIGN_OR_RETURN(result.paths, Save(options, result.outputs));
   (options.json ? PrintJson : PrintText)(result,
                                          piped(OutputOperands()) > 0 ? std::cerr : std::cout);
   return absl::OkStatus();

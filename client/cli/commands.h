@@ -4,11 +4,13 @@
 #define CLIENT_CLI_COMMANDS_H_
 
 #include <array>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/files/array.h"
 #include "client/load/runner.h"
 #include "normd/client/client.h"
 #include "normd/kernels/problem.h"
@@ -30,6 +32,8 @@ struct Options {
   std::string server = "127.0.0.1:50051";
   double timeout_seconds = 120;
   client::Options connection;
+  // The token, the certificates and the workload that the command reads.
+  std::vector<std::string> settings_files;
   bool json = false;
 
   Descriptor norm;
@@ -60,6 +64,12 @@ inline bool IsMainOutput(Operand operand) {
 // Fills any of the four tensor requests from the options.
 template <typename Request>
 absl::Status BuildRequest(const Options& options, Request& request);
+
+// Writes the outputs that have a path, and gives those paths. A refusal changes no file.
+absl::StatusOr<std::map<Operand, std::string>> Save(const Options& options,
+                                                    const std::map<Operand, Array>& outputs);
+// Refuses an output's path that leads to a shard or to one of the settings files.
+absl::Status CheckOtherFilesSurvive(const Options& options, const std::string& output);
 
 // Each prints its result to standard output.
 absl::Status RunCall(Pass pass, const Options& options);

@@ -7,6 +7,7 @@
 #include "absl/strings/strip.h"
 #include "client/cli/commands.h"
 #include "client/files/io.h"
+#include "wire/decimal_flags.h"
 #include "wire/transport.h"
 
 namespace normd::cli {
@@ -39,7 +40,7 @@ void AddNumber(CLI::App& command, const char* flag, std::optional<double>& targe
   command.add_option_function<double>(flag, [&target](double value) { target = value; }, help);
 }
 
-void AddConnection(CLI::App& command, client::Options& options) {
+void AddConnection(CLI::App& command, client::Options& options, std::vector<std::string>& files) {
   constexpr const char* kGroup = "Connection";
   command
       .add_option("--retries", options.retries,
@@ -55,7 +56,8 @@ void AddConnection(CLI::App& command, client::Options& options) {
       ->group(kGroup);
   command.add_flag("--tls", options.tls.enabled, "Use TLS; the next four imply it")->group(kGroup);
   const auto add_file = [&](const char* flag, std::string& text, const char* help) {
-    const auto read = [&options, &text, flag](const std::string& path) {
+    const auto read = [&options, &files, &text, flag](const std::string& path) {
+      files.push_back(path);
       const absl::StatusOr<std::string> contents = ReadFile(path);
       if (!contents.ok())
         throw CLI::ValidationError(flag, std::string(contents.status().message()));
@@ -90,7 +92,7 @@ CLI::App& AddCommand(CLI::App& app, Options& options, const char* name, const ch
       ->check(CLI::Range(0.0, 1e6).description(""))
       ->capture_default_str();
   command.add_flag("--json", options.json, "Print JSON");
-  AddConnection(command, options.connection);
+  AddConnection(command, options.connection, options.settings_files);
   return command;
 }
 
@@ -141,9 +143,9 @@ void AddPath(CLI::App& command, Options& options, Operand operand) {
 // Returns the flags of which exactly one must be given.
 CLI::Option_group& AddInputs(CLI::App& command, Options& options, Pass pass) {
   CLI::Option_group& source = *command.add_option_group("input");
-  source.add_option(
-      "x,--x", options.paths[kX],
-      "The .npy or .safetensors file to normalize. The latter may also hold the other inputs");
+  source.add_option("x,--x", options.paths[kX],
+                    "The .npy, .npz or .safetensors file to normalize. The last two may also hold "
+                    "the other inputs");
   source.add_option("--sample", options.sample, "Or the shape of a random x, such as 2x8x4x4")
       ->delimiter('x')
       ->allow_extra_args(false);
@@ -202,8 +204,20 @@ void AddSync(CLI::App& command, Options& options) {
 void AddBench(CLI::App& command, Options& options) {
   BenchOptions& bench = options.bench;
   load::Settings& settings = bench.settings;
-  AddInputs(command, options, Pass::kForward)
-      .add_option("--workload", bench.workload, "Or a JSON file that lists a mix of calls");
+  const size_t common = command.get_options().size();
+  CLI::Option* workload =
+      AddInputs(command, options, Pass::kForward)
+          .add_option("--workload", bench.workload, "Or a JSON file that lists a mix of calls");
+  workload->each([&options](const std::string& path) { options.settings_files.push_back(path); });
+  // A workload describes its own calls.
+  const std::vector<CLI::Option*> flags = command.get_options();
+  command.parse_complete_callback(
+      [workload, of_a_call = std::vector(flags.begin() + common, flags.end())] {
+        for (const CLI::Option* flag : of_a_call) {
+          if (!workload->empty() && flag != workload && !flag->empty())
+            throw CLI::ExcludesError("--workload", flag->get_name());
+        }
+      });
   command.get_option("--kind")->required(false)->each(
       [&options](const std::string&) { options.has_kind = true; });
   command.option_defaults()->group("Load");
@@ -302,8 +316,13 @@ int Main(int argc, char** argv) {
   AddBench(bench, options);
   bench.callback([&] { status = RunBench(options); });
 
-  CLI11_PARSE(app, argc, argv);
-  if (app.get_subcommands().empty()) return app.exit(CLI::RequiredError::Subcommand(1));
+  wire::ReadIntegersAsDecimal(app);
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) throw CLI::RequiredError::Subcommand(1);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 1;
+  }
   if (!status.ok()) std::cerr << "normctl: " << status << '\n';
   return status.ok() ? 0 : 1;
 }

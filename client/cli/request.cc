@@ -42,7 +42,7 @@ absl::StatusOr<Paths> InputPaths(const Options& options, const google::protobuf:
 absl::Status LoadTensor(const Options& options, Operand operand, const std::string& path,
                         TensorReader& reader, v1::Tensor& tensor) {
   NORMD_ASSIGN_OR_RETURN(Array array, path.empty() ? Sample(options.sample, "--sample", 1)
-                                                   : reader.Read(path, Name(operand)));
+                                                   : reader.Read(path, operand));
   if (array.spec.dtype == DType::kInt8 && (operand != kX || options.quant_scale == 0)) {
     array = Convert(array, DType::kFloat32);
   }
@@ -55,7 +55,7 @@ absl::Status LoadTensor(const Options& options, Operand operand, const std::stri
 }
 
 absl::StatusOr<std::vector<int64_t>> LoadLengths(const std::string& path, TensorReader& reader) {
-  NORMD_ASSIGN_OR_RETURN(const Array array, reader.Read(path, Name(kLengths)));
+  NORMD_ASSIGN_OR_RETURN(const Array array, reader.Read(path, kLengths));
   std::vector<int64_t> lengths;
   for (int64_t i = 0; i < array.spec.Elements(); ++i) {
     const double value = LoadElement(array.data.data(), array.spec.dtype, array.spec.Offset(i));
@@ -81,7 +81,7 @@ template <typename Shards>
 absl::Status LoadShards(const std::vector<std::string>& paths, TensorReader& reader,
                         Shards& shards) {
   for (const std::string& path : paths) {
-    NORMD_ASSIGN_OR_RETURN(const Array read, reader.Read(path, Name(kShardOut)));
+    NORMD_ASSIGN_OR_RETURN(const Array read, reader.Read(path, kShardOut));
     if (read.spec.shape.size() != 2 || read.spec.shape[1] != 3) {
       return Invalid(path, " has shape ", ToString(read.spec.shape),
                      "; expected [C, 3], as normctl writes it");

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <random>
 
+#include "absl/strings/escaping.h"
 #include "normd/kernels/elements.h"
 #include "normd/kernels/status.h"
 
@@ -65,6 +66,10 @@ absl::StatusOr<Array> Sample(const std::vector<int64_t>& shape, const char* name
   for (int64_t i = 0; i < elements; ++i)
     StoreElement(array.data.data(), DType::kFloat32, i, normal(random));
   return array;
+}
+
+std::string QuoteName(std::string_view name) {
+  return absl::StrCat("'", absl::Utf8SafeCHexEscape(std::string(name.substr(0, 200))), "'");
 }
 
 }  // namespace normd::cli

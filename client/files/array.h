@@ -33,6 +33,9 @@ Array Convert(const Array& array, DType dtype);
 // Random float32 of mean 3 and deviation 2. Errors blame `name`.
 absl::StatusOr<Array> Sample(const std::vector<int64_t>& shape, const char* name, unsigned seed);
 
+// A name as it is safe to print.
+std::string QuoteName(std::string_view name);
+
 }  // namespace normd::cli
 
 #endif  // CLIENT_FILES_ARRAY_H_

@@ -71,8 +71,6 @@ absl::StatusOr<Header> ParseHeader(absl::string_view text) {
 }  // namespace
 
 absl::StatusOr<Array> ParseNpy(std::string_view file) {
-  if (file.starts_with("PK"))
-    return Invalid("this is a .npz or other zip archive; save one array with numpy.save");
   if (!file.starts_with(kMagic) || file.size() < 12) return Invalid("this is not a .npy file");
   const int version = static_cast<uint8_t>(file[6]);
   if (version < 1 || version > 3)

@@ -4,7 +4,6 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "absl/strings/escaping.h"
 #include "normd/kernels/status.h"
 
 namespace normd::cli {
@@ -61,16 +60,16 @@ std::optional<Dims> NumbersAt(const json& entry, const char* key) {
 
 }  // namespace
 
-std::string QuoteName(std::string_view name) {
-  return absl::StrCat("'", absl::Utf8SafeCHexEscape(std::string(name.substr(0, 200))), "'");
+bool Safetensors::Resembles(std::string_view file) {
+  const size_t first = file.substr(0, 4096).find_first_not_of(" \t\r\n", sizeof(uint64_t));
+  return first != std::string_view::npos && file[first] == '{';
 }
 
 absl::StatusOr<Safetensors> Safetensors::Parse(std::string_view file) {
   uint64_t length = 0;
   if (file.starts_with("version https://git-lfs"))
     return Invalid("this is a Git LFS pointer, not the file itself; run git lfs pull");
-  if (file.size() <= sizeof(length) || file[sizeof(length)] != '{')
-    return Invalid("this is not a safetensors file");
+  if (!Resembles(file)) return Invalid("this is not a safetensors file");
   std::memcpy(&length, file.data(), sizeof(length));
   file.remove_prefix(sizeof(length));
   if (length > kMostHeaderBytes)

@@ -11,6 +11,8 @@ namespace normd::cli {
 
 class Safetensors {
  public:
+  // Whether the file starts as such a file does.
+  static bool Resembles(std::string_view file);
   // Checks how the file is laid out. `file` must outlive the result.
   static absl::StatusOr<Safetensors> Parse(std::string_view file);
 
@@ -30,9 +32,6 @@ class Safetensors {
 
 // Every tensor keeps its type, and is stored in row-major order.
 std::string FormatSafetensors(const std::map<std::string, const Array*>& arrays);
-
-// A name as it is safe to print.
-std::string QuoteName(std::string_view name);
 
 }  // namespace normd::cli
 

@@ -5,20 +5,35 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "client/files/io.h"
 #include "client/files/npy.h"
 #include "normd/kernels/status.h"
 
 namespace normd::cli {
 namespace {
 
-constexpr std::string_view kEnding = ".safetensors";
-
 // The file, and the name that follows it if there is one.
 std::pair<std::string, std::optional<std::string>> Split(const std::string& path) {
-  const size_t at = absl::AsciiStrToLower(path).find(std::string(kEnding) + ":");
-  if (at == std::string::npos) return {path, std::nullopt};
-  return {path.substr(0, at + kEnding.size()), path.substr(at + kEnding.size() + 1)};
+  for (const std::string_view ending : {".safetensors:", ".npz:"}) {
+    const size_t at = absl::AsciiStrToLower(path).find(ending);
+    if (at != std::string::npos)
+      return {path.substr(0, at + ending.size() - 1), path.substr(at + ending.size())};
+  }
+  return {path, std::nullopt};
+}
+
+// Whether a tensor's name, such as norm1.bias, says that it is something other than this input.
+bool IsNamedForAnother(const std::string& name, Operand input) {
+  static const std::map<std::string, std::string> synonyms = {{"weight", "scale"},
+                                                              {"gamma", "scale"},
+                                                              {"beta", "bias"},
+                                                              {"running_var", "running_variance"}};
+  std::string last = name.substr(name.rfind('.') + 1);
+  if (synonyms.contains(last)) last = synonyms.at(last);
+  return last != Name(input) && std::ranges::any_of(AllOperands(), [&](Operand other) {
+           // One call's y is often the next one's x or residual.
+           const bool chained = !IsInput(other) && IsElementwise(other) && IsElementwise(input);
+           return last == Name(other) && !chained;
+         });
 }
 
 std::string ListSome(const std::vector<std::string>& names) {
@@ -32,41 +47,59 @@ std::string ListSome(const std::vector<std::string>& names) {
 
 }  // namespace
 
+std::string FileOf(const std::string& path) { return Split(path).first; }
+
 bool HasSafetensorsName(const std::string& path) {
-  return absl::AsciiStrToLower(path).ends_with(kEnding);
+  return absl::AsciiStrToLower(path).ends_with(".safetensors");
 }
 
-absl::StatusOr<const TensorReader::File*> TensorReader::Open(const std::string& path) {
-  const auto [found, is_new] = files_.try_emplace(path);
-  File& file = found->second;
-  if (!is_new) return &file;
-  NORMD_ASSIGN_OR_RETURN(file.bytes, ReadFile(path));
-  // A pipe has no name to go by.
-  const bool has_json = file.bytes.size() > 8 && file.bytes[8] == '{';
-  if (file.bytes.starts_with("\x93NUMPY") || !(has_json || HasSafetensorsName(path))) return &file;
-  absl::StatusOr<Safetensors> parsed = Safetensors::Parse(file.bytes);
-  if (!parsed.ok()) return Blame(path, parsed.status());
-  file.named = *std::move(parsed);
-  return &file;
+std::vector<std::string> TensorReader::File::names() const {
+  if (safetensors) return safetensors->names();
+  return npz ? npz->names() : std::vector<std::string>();
+}
+
+absl::StatusOr<TensorReader::File*> TensorReader::Open(const std::string& path) {
+  if (const auto found = files_.find(path); found != files_.end()) return &found->second;
+  File file;
+  NORMD_ASSIGN_OR_RETURN(file.mapped, MapFile(path));
+  const std::string_view bytes = file.mapped.bytes;
+  // The bytes decide, because a pipe has no name to go by.
+  const auto parse = [&]() -> absl::Status {
+    if (bytes.starts_with("\x93NUMPY")) return absl::OkStatus();
+    if (bytes.starts_with("PK\3\4") || bytes.starts_with("PK\5\6")) {
+      NORMD_ASSIGN_OR_RETURN(file.npz, Npz::Parse(bytes));
+    } else if (Safetensors::Resembles(bytes) || HasSafetensorsName(path)) {
+      NORMD_ASSIGN_OR_RETURN(file.safetensors, Safetensors::Parse(bytes));
+    }
+    return absl::OkStatus();
+  };
+  if (const absl::Status status = parse(); !status.ok()) return Blame(path, status);
+  return &(files_[path] = std::move(file));
 }
 
 absl::StatusOr<std::vector<std::string>> TensorReader::Names(const std::string& path) {
   if (Split(path).second) return std::vector<std::string>();
   NORMD_ASSIGN_OR_RETURN(const File* file, Open(path));
-  return file->named ? file->named->names() : std::vector<std::string>();
+  return file->names();
 }
 
-absl::StatusOr<Array> TensorReader::Read(const std::string& path, const std::string& name) {
+absl::StatusOr<Array> TensorReader::Read(const std::string& path, Operand operand) {
   const auto [file_path, picked] = Split(path);
-  NORMD_ASSIGN_OR_RETURN(const File* file, Open(file_path));
+  NORMD_ASSIGN_OR_RETURN(File * file, Open(file_path));
   const auto read = [&, &picked = picked]() -> absl::StatusOr<Array> {
-    if (!file->named && picked) return Invalid("this is a .npy file, whose array has no name");
-    if (!file->named) return ParseNpy(file->bytes);
-    const std::vector<std::string> names = file->named->names();
-    const std::string wanted = picked.value_or(names.size() == 1 ? names[0] : name);
-    if (std::ranges::count(names, wanted) > 0) return file->named->Read(wanted);
-    return Invalid("it has no tensor ", QuoteName(wanted), "; it has ", ListSome(names),
-                   ". Pick one as FILE.safetensors:NAME");
+    if (!file->safetensors && !file->npz) {
+      absl::StatusOr<Array> array = ParseNpy(file->mapped.bytes);
+      if (array.ok() && picked) return Invalid("this is a .npy file, whose array has no name");
+      return array;
+    }
+    const std::vector<std::string> names = file->names();
+    const bool takes_only_one = names.size() == 1 && !IsNamedForAnother(names[0], operand);
+    const std::string wanted = picked.value_or(takes_only_one ? names[0] : Name(operand));
+    if (std::ranges::count(names, wanted) == 0) {
+      return Invalid("it has no tensor ", QuoteName(wanted), "; it has ", ListSome(names),
+                     ". Pick one as FILE", file->npz ? ".npz" : ".safetensors", ":NAME");
+    }
+    return file->npz ? file->npz->Read(wanted) : file->safetensors->Read(wanted);
   };
   absl::StatusOr<Array> array = read();
   if (!array.ok()) return Blame(file_path, array.status());
@@ -78,22 +111,18 @@ absl::Status CheckOutputName(const std::string& path) {
     return Blame(path, Invalid("an output keeps its own name; expected only the file"));
   const std::string ending =
       absl::AsciiStrToLower(std::filesystem::path(path).extension().string());
-  for (const char* other : {".csv", ".h5", ".json", ".mat", ".npz", ".parquet", ".pt", ".pth",
-                            ".tsv", ".txt", ".xlsx"}) {
-    if (ending == other)
-      return Blame(
-          path,
-          Invalid("this would be a .npy file; expected a name that ends in .npy or .safetensors"));
-  }
-  return absl::OkStatus();
+  if (ending.empty() || ending == ".npy" || ending == ".safetensors") return absl::OkStatus();
+  return Blame(
+      path,
+      Invalid("this would be a .npy file; expected a name that ends in .npy or .safetensors"));
 }
 
-absl::Status WriteTensors(const std::string& path,
-                          const std::map<std::string, const Array*>& arrays) {
-  if (HasSafetensorsName(path)) return WriteFile(path, FormatSafetensors(arrays));
+absl::StatusOr<std::string> FormatTensors(const std::string& path,
+                                          const std::map<std::string, const Array*>& arrays) {
+  if (HasSafetensorsName(path)) return FormatSafetensors(arrays);
   if (arrays.size() != 1)
     return Blame(path, Invalid(arrays.size(), " outputs have this path; a .npy file holds one"));
-  return WriteFile(path, FormatNpy(*arrays.begin()->second));
+  return FormatNpy(*arrays.begin()->second);
 }
 
 }  // namespace normd::cli

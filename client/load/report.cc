@@ -113,6 +113,9 @@ std::string FormatText(const Result& result) {
   if (result.settings.verify)
     absl::StrAppendFormat(&text, "verified    %d replies, %d wrong\n", total.answered + total.wrong,
                           total.wrong);
+  if (result.retries > 0)
+    absl::StrAppendFormat(&text, "retries     %d, because a server was unavailable\n",
+                          result.retries);
   for (const auto& [code, failure] : total.failures)
     absl::StrAppendFormat(&text, "failed      %d with %s, such as: %s\n", failure.count, code,
                           absl::Utf8SafeCHexEscape(failure.example));
@@ -124,7 +127,8 @@ std::string FormatJson(const Setup& setup, const std::vector<Result>& results) {
   for (const Result& result : results) {
     ordered_json run = {{"callers", result.settings.callers},
                         {"rate", result.settings.rate},
-                        {"unsent", result.unsent}};
+                        {"unsent", result.unsent},
+                        {"retries", result.retries}};
     run.update(ToJson(result.total, result.seconds));
     for (const auto& [name, tally] : result.items) {
       run["items"].push_back({{"name", name}});

@@ -55,6 +55,8 @@ struct Result {
   double seconds = 0;
   // Open loop: calls that were due, but found no free caller before the end.
   int64_t unsent = 0;
+  // Tries after a call's first, in the warm-up too. Whoever makes the clients counts them.
+  int64_t retries = 0;
   Tally total;
   std::vector<std::pair<std::string, Tally>> items;
 };

@@ -34,7 +34,6 @@ TEST(NpyTest, WhatItWritesItReads) {
 TEST(NpyTest, NamesWhatIsWrong) {
   for (const auto& [file, text] : std::vector<std::pair<std::string, std::string>>{
            {"", "not a .npy file"},
-           {"PK\3\4", ".npz"},
            {Npy("'<c8'", "False, 'shape': (1,)", ""),
             "its type is <c8, which is complex; expected"},
            {Npy("'>c16'", "False, 'shape': (1,)", ""),

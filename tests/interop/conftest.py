@@ -179,7 +179,7 @@ def certificate(tmp_path_factory):
         folder / "tls.crt",
     )
     shutil.copy(folder / "tls.crt", folder / "ca.crt")
-    (folder / "tokens").write_text("tester open-sesame\n")
+    (folder / "tokens").write_text("tester open-sesame-please\n")
     return folder
 
 
@@ -193,6 +193,19 @@ def server():
 def second_server():
     with start_server() as started:
         yield started
+
+
+@pytest.fixture
+def normctl(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*flags, fails=False, **options):
+        command = [BUILD / "bin/normctl", *flags, "--server", server.address]
+        done = subprocess.run(command, capture_output=True, timeout=60, **options)
+        assert done.returncode == int(fails), done.stderr
+        return done.stderr.decode()
+
+    return run
 
 
 @pytest.fixture(autouse=True)

@@ -2,29 +2,14 @@
 
 import json
 import struct
-import subprocess
 
 import numpy as np
 import pytest
 import torch
-from conftest import BUILD
 from safetensors.torch import load_file, save, save_file
 from torch.nn import functional
 
 GROUP = ["--kind", "group", "--groups", "2"]
-
-
-@pytest.fixture
-def normctl(server, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*flags, fails=False, **options):
-        command = [BUILD / "bin/normctl", *flags, "--server", server.address]
-        done = subprocess.run(command, capture_output=True, timeout=60, **options)
-        assert done.returncode == int(fails), done.stderr
-        return done.stderr.decode()
-
-    return run
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
