@@ -9,11 +9,11 @@ if(NOT Python_Development.Module_FOUND)
 endif()
 
 set(package ${PROJECT_BINARY_DIR}/python/normd_kernels)
-add_library(normd_python MODULE exchange.cc module.cc plans.cc)
+add_library(normd_python MODULE call.cc exchange.cc module.cc plans.cc)
 normd_shared_library(normd_python)
 target_link_libraries(normd_python PRIVATE Python::Module)
 # The stable ABI lets one wheel serve every Python from 3.10 on.
-target_compile_definitions(normd_python PRIVATE Py_LIMITED_API=0x030a0000)
+target_compile_definitions(normd_python PRIVATE Py_LIMITED_API=0x030a0000 NORMD_VERSION="${PROJECT_VERSION}")
 set_target_properties(normd_python PROPERTIES
   PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so LIBRARY_OUTPUT_DIRECTORY ${package})
 configure_file(src/normd_kernels/__init__.py ${package}/__init__.py COPYONLY)

@@ -49,12 +49,16 @@ PyMODINIT_FUNC PyInit__native() {
   namespace python = normd::python;
   static PyMethodDef functions[] = {
       {"plan", python::Plan, METH_VARARGS},
-      {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(python::Run)),
+      {"operands", python::Operands, METH_NOARGS},
+      {"call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(python::Call)),
        METH_FASTCALL},
-      {"describe", python::Describe, METH_VARARGS},
+      {"take_tensors_of", python::TakeTensorsOf, METH_O},
+      {"copy", python::Copy, METH_VARARGS},
       {"allocate", python::Allocate, METH_VARARGS},
       {"export", python::Export, METH_VARARGS},
       {"wait", python::Wait, METH_VARARGS},
+      {"version", [](PyObject*, PyObject*) { return PyUnicode_FromString(NORMD_VERSION); },
+       METH_NOARGS},
       {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, 0, functions};
   return PyModuleDef_Init(&definition);

@@ -15,8 +15,10 @@
 namespace normd::python {
 
 PyObject* Plan(PyObject* module, PyObject* arguments);
-PyObject* Run(PyObject* module, PyObject* const* arguments, Py_ssize_t count);
-PyObject* Describe(PyObject* module, PyObject* arguments);
+PyObject* Operands(PyObject* module, PyObject* arguments);
+PyObject* Call(PyObject* module, PyObject* const* arguments, Py_ssize_t count);
+PyObject* TakeTensorsOf(PyObject* module, PyObject* type);
+PyObject* Copy(PyObject* module, PyObject* arguments);
 PyObject* Allocate(PyObject* module, PyObject* arguments);
 PyObject* Export(PyObject* module, PyObject* arguments);
 PyObject* Wait(PyObject* module, PyObject* arguments);

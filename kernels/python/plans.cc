@@ -1,20 +1,16 @@
-// Makes and runs plans.
+// Makes plans.
 
+#include <algorithm>
 #include <vector>
 
-#include "kernels/c/device_plan.h"
+#include "kernels/op/operands.h"
+#include "kernels/python/held_plan.h"
 #include "kernels/python/module.h"
 
 namespace normd::python {
 namespace {
 
-constexpr const char* kCapsuleName = "normd.plan";
 constexpr Pass kPasses[] = {Pass::kForward, Pass::kBackward, Pass::kMoments, Pass::kGradientSums};
-
-struct HeldPlan {
-  internal::DevicePlan plan;
-  std::vector<Operand> operands;  // In the order in which Run is given their addresses.
-};
 
 // Sets one field of a descriptor, by its name in normd.Norm.
 int ReadField(const char* name, PyObject* value, Descriptor& norm) {
@@ -55,7 +51,7 @@ int ReadField(const char* name, PyObject* value, Descriptor& norm) {
   } else if (field == "output_quant_scale") {
     norm.output_quant_scale = PyFloat_AsDouble(value);
   } else {
-    PyErr_Format(PyExc_ValueError, "norm.%s is newer than this normd-kernels", name);
+    PyErr_Format(PyExc_ValueError, "norm.%s is not a field", name);
   }
   return PyErr_Occurred() == nullptr;
 }
@@ -70,15 +66,19 @@ int ReadDescriptor(PyObject* fields, Descriptor* norm) {
          });
 }
 
-int ReadInputs(PyObject* inputs, ProblemSpec& spec, std::vector<Operand>& operands) {
+int ReadInputs(PyObject* inputs, ProblemSpec& spec, HeldPlan& held) {
   return ForEachItem(inputs, [&](PyObject* item) {
+    std::optional<Operand>& input = held.inputs.emplace_back();
+    if (item == Py_None) return true;
     const char* name = nullptr;
     TensorSpec tensor;
+    Operand operand{};
     if (!PyArg_ParseTuple(item, "sO&", &name, ReadLayout, &tensor) ||
-        !ReadName(name, InputOperands(), "an input's name", &operands.emplace_back())) {
+        !ReadName(name, InputOperands(), "an input's name", &operand)) {
       return false;
     }
-    spec.inputs[operands.back()] = std::move(tensor);
+    input = operand;
+    spec.inputs[operand] = std::move(tensor);
     return true;
   });
 }
@@ -95,7 +95,7 @@ int ReadOutputs(PyObject* names, std::vector<Operand>* outputs) {
 
 PyObject* Plan(PyObject* /*module*/, PyObject* arguments) {
   ProblemSpec spec;
-  std::vector<Operand> operands;
+  auto held = std::make_unique<HeldPlan>();
   const char* method = nullptr;
   PyObject* inputs = nullptr;
   double quant_scale = 0;
@@ -103,7 +103,7 @@ PyObject* Plan(PyObject* /*module*/, PyObject* arguments) {
   if (!PyArg_ParseTuple(arguments, "isO&OO&O&dpp", &device, &method, ReadDescriptor, &spec.norm,
                         &inputs, ReadOutputs, &spec.outputs, ReadDims, &spec.output_strides,
                         &quant_scale, &in_place, &shared_gpu) ||
-      !ReadName(method, kPasses, "the method", &spec.pass) || !ReadInputs(inputs, spec, operands)) {
+      !ReadName(method, kPasses, "the method", &spec.pass) || !ReadInputs(inputs, spec, *held)) {
     return nullptr;
   }
   if (auto& x = spec.inputs[kX]) x->quant_scale = quant_scale;
@@ -113,42 +113,38 @@ PyObject* Plan(PyObject* /*module*/, PyObject* arguments) {
 
   const Owned outputs(PyList_New(0));
   if (!outputs) return nullptr;
-  for (const Operand operand : OutputOperands()) {
-    if (!plan->problem().has(operand) || (in_place && ShapeOf(operand) == OperandShape::kRunning))
+  // Those that were asked for come first, in that order.
+  spec.outputs.insert(spec.outputs.end(), OutputOperands().begin(), OutputOperands().end());
+  for (const Operand operand : spec.outputs) {
+    if (!plan->problem().has(operand) || std::ranges::count(held->outputs, operand) > 0 ||
+        (in_place && ShapeOf(operand) == OperandShape::kRunning))
       continue;
-    operands.push_back(operand);
+    held->outputs.push_back(operand);
     const Owned item(
         Py_BuildValue("sN", Name(operand), WriteLayout(plan->problem().spec(operand))));
     if (!item || PyList_Append(outputs.get(), item.get()) != 0) return nullptr;
   }
-  auto* held = new HeldPlan{*std::move(plan), std::move(operands)};
-  PyObject* capsule = PyCapsule_New(held, kCapsuleName, [](PyObject* self) {
-    delete static_cast<HeldPlan*>(PyCapsule_GetPointer(self, kCapsuleName));
+  const auto workspace_bytes = static_cast<Py_ssize_t>(plan->workspace_bytes());
+  held->plan = std::make_shared<const internal::DevicePlan>(*std::move(plan));
+  PyObject* capsule = PyCapsule_New(held.release(), HeldPlan::kCapsuleName, [](PyObject* self) {
+    delete static_cast<HeldPlan*>(PyCapsule_GetPointer(self, HeldPlan::kCapsuleName));
   });
-  return Py_BuildValue("NOns", capsule, outputs.get(),
-                       static_cast<Py_ssize_t>(held->plan.workspace_bytes()),
-                       held->plan.description().c_str());
+  return Py_BuildValue("NOn", capsule, outputs.get(), workspace_bytes);
 }
 
-PyObject* Run(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
-  constexpr Py_ssize_t kLeading = 4;
-  const auto* held = count > 0
-                         ? static_cast<HeldPlan*>(PyCapsule_GetPointer(arguments[0], kCapsuleName))
-                         : nullptr;
-  if (held == nullptr || count != kLeading + std::ssize(held->operands)) {
-    PyErr_SetString(PyExc_TypeError, "expected a plan, and an address for each of its tensors");
-    return nullptr;
+PyObject* Operands(PyObject* /*module*/, PyObject* /*arguments*/) {
+  Owned rows(PyList_New(0));
+  for (const internal::OperandInfo& info : internal::kOperandTable) {
+    for (const Pass pass : info.passes) {
+      for (const Kind kind : info.kinds) {
+        const Owned row(Py_BuildValue(
+            "isNNss", info.operand, info.name, PyBool_FromLong(IsInput(info.operand)),
+            PyBool_FromLong(internal::kConfirmedSet.has(info.operand)), Name(pass), Name(kind)));
+        if (!rows || !row || PyList_Append(rows.get(), row.get()) != 0) return nullptr;
+      }
+    }
   }
-  void* stream = PyLong_AsVoidPtr(arguments[1]);
-  const auto threads = static_cast<int>(PyLong_AsLong(arguments[2]));
-  void* workspace = PyLong_AsVoidPtr(arguments[3]);
-  Buffers buffers;
-  for (Py_ssize_t i = kLeading; i < count; ++i)
-    buffers.Set(held->operands[i - kLeading], PyLong_AsVoidPtr(arguments[i]));
-  if (PyErr_Occurred() != nullptr) return nullptr;
-  const absl::Status status =
-      WithoutGil([&] { return held->plan.Run(buffers, workspace, stream, threads); });
-  return status.ok() ? Py_NewRef(Py_None) : Raise(status);
+  return rows.release();
 }
 
 }  // namespace normd::python

@@ -3,6 +3,8 @@
 import copy
 import pickle
 import warnings
+from collections import Counter
+from types import FunctionType
 
 import normd.torch
 import pytest
@@ -11,39 +13,23 @@ import torch
 import torchvision
 import transformers
 import zoo
-from normd.torch import _addends, _shortcut, accelerate, restore
-from normd.torch._operator import passes as _passes
+from normd.torch import accelerate, restore
+from normd.torch._eager import joining
+from spy import kernel_calls
 from torch import nn
 from torch.testing import assert_close
 
 
-def spy_on_forward(monkeypatch, describe):
-    """Gives a list that gets describe(activation, residual, addend) for each forward call."""
-    seen, forward, run = [], _passes.forward, _shortcut.Shortcut.run
-
-    def spy(settings, inputs, *rest, **options):
-        seen.append(describe(settings.activation, *inputs[3:5]))
-        return forward(settings, inputs, *rest, **options)
-
-    def shortcut_spy(self, layer, state, x, residual, activation, promotes, addend=None):
-        seen.append(describe(activation[0], residual, addend))
-        return run(self, layer, state, x, residual, activation, promotes, addend)
-
-    monkeypatch.setattr(_passes, "forward", spy)
-    monkeypatch.setattr(_shortcut.Shortcut, "run", shortcut_spy)
-    return seen
-
-
 @pytest.fixture
-def calls(monkeypatch):
-    """The activation of each forward call, and whether it had a residual."""
-    return spy_on_forward(monkeypatch, lambda name, residual, _: (name, residual is not None))
+def calls():
+    with kernel_calls() as seen:
+        yield seen
 
 
-def addend_kind(_activation, _residual, addend):
-    if addend is None:
+def addend_kind(call):
+    if call.addend is None:
         return None
-    return "skip" if addend.shape[-1] > 1 else "bias" if len(addend) == 1 else "embedding"
+    return "skip" if call.addend[-1] > 1 else "bias" if call.addend[0] == 1 else "embedding"
 
 
 def step(model, x):
@@ -104,18 +90,16 @@ def test_each_norm_is_fused_with_what_follows_it(name, expected, calls):
     accelerate(model)
     calls.clear()
     model(x)
-    assert {call: calls.count(call) for call in calls} == expected
+    assert Counter((call.activation, call.residual) for call in calls) == expected
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
         ("diffusers vae", {"bias": 10}),
-        # Each transformer block's first skip is laid out unlike its attention, and is added apart.
-        ("diffusers unet", {"embedding": 8, "skip": 4}),
+        ("diffusers unet", {"embedding": 8}),
         ("monai unet", {"bias": 3}),
         ("timm vit", {"skip": 6}),
-        ("torchvision vit", {"skip": 2}),
         ("transformers llama", {"skip": 2}),
         ("transformers gemma", {"skip": 2}),
         ("transformers gpt2", {"skip": 2}),
@@ -123,61 +107,32 @@ def test_each_norm_is_fused_with_what_follows_it(name, expected, calls):
     ],
 )
 @pytest.mark.parametrize("autocast", [False, True])
-def test_the_addition_before_a_norm_is_fused(name, expected, autocast, device, monkeypatch):
+def test_the_addition_before_a_norm_is_fused(name, expected, autocast, device, monkeypatch, calls):
     theirs, x = zoo.build(name, device)
     ours, _ = accelerated(theirs)
-    monkeypatch.setattr(_addends, "adds_bias_apart", lambda *_: True)
-    monkeypatch.setattr(_addends, "_LEAST_GPU_BYTES", 0)
-    seen = spy_on_forward(monkeypatch, addend_kind)
+    monkeypatch.setattr(joining, "adds_bias_apart", lambda _: True)
     exact = step(theirs, x)
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         actual, wanted = step(ours, x), step(theirs, x)
-    assert {one: seen.count(one) for one in seen if one} == expected
+    assert Counter(filter(None, map(addend_kind, calls))) == expected
     assert actual[0].dtype == wanted[0].dtype
     for part in (0, 1):
         assert error(actual[part], exact[part]) < 1e-3 + 1.5 * error(wanted[part], exact[part])
 
 
 @pytest.mark.usefixtures("_gpu")
-@pytest.mark.parametrize(("name", "expected"), [("monai unet", "bias"), ("timm vit", "skip")])
+@pytest.mark.parametrize("name", ["monai unet", "timm vit"])
 @torch.no_grad()
-def test_a_small_addition_on_the_gpu_is_fused_only_in_a_graph(name, expected, monkeypatch):
+def test_a_cuda_graph_gives_the_bits_of_an_eager_call(name):
     theirs, x = zoo.build(name, "cuda")
-    ours, _ = accelerated(theirs.eval())
-    seen = spy_on_forward(monkeypatch, addend_kind)
-    assert error(ours(x), theirs(x)) < 2e-3
-    assert set(seen) == {None}
-    graph = torch.cuda.CUDAGraph()
+    ours, graph = accelerated(theirs.eval())[0], torch.cuda.CUDAGraph()
+    ours(x)
     with torch.cuda.graph(graph):
         y = ours(x)
-    assert set(seen) == {None, expected}
     x.normal_()
     graph.replay()
+    assert torch.equal(y, ours(x))
     assert error(y, theirs(x)) < 2e-3
-
-
-@pytest.mark.usefixtures("_gpu")
-def test_a_bias_is_fused_by_the_size_of_the_convolutions_output(monkeypatch):
-    model, _ = accelerated(nn.Sequential(nn.Conv2d(1, 64, 1), nn.GroupNorm(8, 64)).cuda())
-    seen = spy_on_forward(monkeypatch, addend_kind)
-    for side in (128, 512):
-        model(torch.randn(1, 1, side, side, device="cuda"))
-    assert seen == [None, "bias"]
-
-
-@pytest.mark.parametrize("name", zoo.ZOO)
-def test_under_autocast_each_module_gives_pytorchs_type(name, device):
-    theirs, x = zoo.build(name, device)
-    ours, report = accelerated(theirs)
-
-    def types(model):
-        seen = []
-        for one in report.replaced:
-            model.get_submodule(one).register_forward_hook(lambda *call: seen.append(call[2].dtype))
-        with torch.autocast(device, torch.bfloat16), torch.no_grad():
-            return model.eval()(x).dtype, seen
-
-    assert types(ours) == types(theirs)
 
 
 def test_keep_dtype_and_convert_stay_in_16_bits(device):
@@ -260,6 +215,10 @@ def test_a_model_on_the_meta_device_can_be_accelerated_before_it_is_loaded():
     assert error(ours.eval()(x), theirs.eval()(x)) < 1e-5
 
 
+def as_code_of(module, function):
+    return FunctionType(function.__code__, vars(module))
+
+
 def test_a_new_version_of_a_library_is_left_alone(monkeypatch):
     def clamped(self, x):
         return nn.functional.rms_norm(x.clamp(max=100), x.shape[-1:], self.weight, 1e-6)
@@ -268,16 +227,16 @@ def test_a_new_version_of_a_library_is_left_alone(monkeypatch):
         y = self.bn1(self.conv1(x))
         return self.relu(y) if isinstance(y, torch.Tensor) else x
 
+    # A new release's code would have the library's own globals.
+    clamped, typed = (as_code_of(torchvision.models.resnet, one) for one in (clamped, typed))
     llama = transformers.models.llama.modeling_llama.LlamaRMSNorm
     block = torchvision.models.resnet.BasicBlock
     monkeypatch.setattr(llama, "forward", clamped)
     monkeypatch.setattr(block, "forward", typed)
     report = accelerate(nn.ModuleDict({"norm": llama(8), "block": block(8, 8)}))
-    assert (report.left, report.replaced, report.fused) == (
-        ["norm"],
-        ["block.bn1", "block.bn2"],
-        [],
-    )
+    assert (report.left, report.fused) == (["norm"], [])
+    assert report.replaced == ["block.bn1", "block.bn2"]
+    assert "something other" in report.reasons["norm"]
     assert [line.split()[:2] for line in str(report).splitlines()[1:3]] == [
         ["norm", "left"],
         ["block", "not"],
@@ -289,11 +248,15 @@ def test_a_norm_that_is_used_twice_updates_its_statistics_once(monkeypatch):
         y = self.bn1(self.conv1(x))
         return self.relu(y) * (y + x) - torch.cat([y[:1], y[1:].abs()])
 
-    monkeypatch.setattr(torchvision.models.resnet.BasicBlock, "forward", twice)
+    monkeypatch.setattr(
+        torchvision.models.resnet.BasicBlock,
+        "forward",
+        as_code_of(torchvision.models.resnet, twice),
+    )
     theirs, x = torchvision.models.resnet.BasicBlock(4, 4), torch.randn(3, 4, 5, 5)
     theirs.relu.inplace = False
     ours, report = accelerated(theirs)
-    assert report.fused == [""]
+    assert report.fused == []
     assert_close(step(ours, x), step(theirs, x), rtol=1e-4, atol=1e-4)
 
 

@@ -8,6 +8,7 @@ import queue
 import re
 import signal
 import subprocess
+import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -112,11 +113,11 @@ def test_the_proto_alone_is_enough(server):
 
 
 def test_another_identity_cannot_join(tmp_path):
-    (tmp_path / "tokens").write_text("ours our-token\ntheirs their-token\n")
+    (tmp_path / "tokens").write_text("ours our-very-own-token\ntheirs their-very-own-token\n")
     x = X[:1, :4, :64].copy()
     with start_server("--token-file", tmp_path / "tokens") as server:
-        first = Stream(server.address, "our-token", forward=start_message(x))
-        for token, code in (("their-token", "NOT_FOUND"), (None, "UNAUTHENTICATED")):
+        first = Stream(server.address, "our-very-own-token", forward=start_message(x))
+        for token, code in (("their-very-own-token", "NOT_FOUND"), (None, "UNAUTHENTICATED")):
             with pytest.raises(grpc.RpcError, match=code):
                 Stream(server.address, token, join=first.accepted.id)
         first.outbox.put(Request(tensor="x", data=x.tobytes()))
@@ -160,20 +161,61 @@ def test_a_call_to_a_list_of_replicas_stays_on_one(call, server, second_server, 
         assert sorted([len(one.carried), len(other.carried)]) == [0, 4]
 
 
-def test_a_server_without_chunked_calls_gets_one_message(call, server, expected):
-    forward = server.channel.unary_unary("/normd.v1.NormService/Forward")
-    only = {"Forward": grpc.unary_unary_rpc_method_handler(lambda request, _: forward(request))}
-    older = grpc.server(
-        ThreadPoolExecutor(2),
-        [grpc.method_handlers_generic_handler("normd.v1.NormService", only)],
-        options=[("grpc.max_receive_message_length", -1)],
+@contextlib.contextmanager
+def proxy_with_grpcs_limits(server):
+    unary = server.channel.unary_unary("/normd.v1.NormService/Forward")
+    chunked = server.channel.stream_stream("/normd.v1.NormService/ChunkedCall")
+    methods = {
+        "Forward": grpc.unary_unary_rpc_method_handler(lambda request, _: unary(request)),
+        "ChunkedCall": grpc.stream_stream_rpc_method_handler(lambda requests, _: chunked(requests)),
+    }
+    proxy = grpc.server(
+        ThreadPoolExecutor(8),
+        [grpc.method_handlers_generic_handler("normd.v1.NormService", methods)],
+        options=[("grpc.max_send_message_length", 4 * MIB)],
     )
-    port = older.add_insecure_port("127.0.0.1:0")
-    older.start()
+    port = proxy.add_insecure_port("127.0.0.1:0")
+    proxy.start()
     try:
-        np.testing.assert_array_equal(call(f"127.0.0.1:{port}"), expected)
+        yield f"127.0.0.1:{port}"
     finally:
-        older.stop(0)
+        proxy.stop(0)
+
+
+@pytest.mark.parametrize(("dtype", "mib"), [(np.float32, 4.7), (np.float32, 4), (np.float16, 2.5)])
+def test_any_size_passes_a_proxy_that_keeps_grpcs_limit(server, tmp_path, dtype, mib):
+    x = np.resize(X, (int(mib * 1024), 1024 // np.dtype(dtype).itemsize)).astype(dtype)
+    norm = normd.Norm("layer", output_dtype="float32")
+    np.save(tmp_path / "x.npy", x)
+    with normd.Client(server.address, connections=0) as direct:
+        expected = direct.forward(norm, x).y
+    with proxy_with_grpcs_limits(server) as address, normd.Client(address) as client:
+        np.testing.assert_array_equal(client.forward(norm, x).y, expected)
+        flags = ["--kind", "layer", "--output-dtype", "float32", "--server", address]
+        output_of(BUILD / "bin/normctl", "forward", "x.npy", "-o", "y.npy", *flags, cwd=tmp_path)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected)
+
+
+INTERRUPTS = """
+import normd, numpy, signal, sys
+x = numpy.random.default_rng(0).standard_normal((64, 1 << 17), numpy.float32)
+client = normd.Client(sys.argv[1], timeout=30)
+expected, stopped = client.layer_norm(x, 1 << 17), 0
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for step in range(1, 41):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, step / 2000)
+        while True:
+            client.layer_norm(x, 1 << 17)
+    except KeyboardInterrupt:
+        stopped += 1
+print(stopped, (client.layer_norm(x, 1 << 17) == expected).all())
+"""
+
+
+def test_ctrl_c_stops_a_call_and_the_client_goes_on_working(server):
+    assert output_of(sys.executable, "-c", INTERRUPTS, server.address, timeout=100) == "40 True\n"
+    assert holds_nothing(server)
 
 
 def test_a_cut_call_with_state_fails_and_leaves_the_callers_arrays_alone(server):
@@ -263,7 +305,7 @@ def test_with_tls_and_a_token(certificate, expected):
     with (
         start_server(*flags) as server,
         Proxy([server.address], 0.03) as proxy,
-        normd.Client(proxy.address, tls=tls, token="open-sesame") as client,
+        normd.Client(proxy.address, tls=tls, token="open-sesame-please") as client,
     ):
         np.testing.assert_array_equal(client.forward(NORM, X).y, expected)
         assert sum(ways[0] > MIB for ways in proxy.carried) > 1

@@ -334,10 +334,16 @@ def test_layers_leave_padding_out(client, kind, way, device):
         )
 
 
-def test_in_pytorch_a_bad_length_in_a_tensor_gives_nan_and_one_in_a_list_an_error(device):
-    x = torch.randn(3, 4, 5, device=device)
-    y = functional.group_norm(x, 2, lengths=torch.tensor([5, 1 << 40, -1], device=device))
-    assert_close(y[0], F.group_norm(x, 2)[0])
-    assert y[1:].isnan().all()
+def test_in_pytorch_a_bad_length_is_refused_unless_it_is_on_the_gpu(device):
+    x, bad = torch.randn(3, 4, 5, device=device), torch.tensor([5, 1 << 40, -1])
+    if x.is_cuda:
+        y = functional.group_norm(x, 2, lengths=bad.cuda())
+        assert_close(y[0], F.group_norm(x, 2)[0])
+        assert y[1:].isnan().all()
+    running = torch.ones(2, 4, device=device)
+    for call in (functional.batch_norm, normd.Local().batch_norm):
+        with pytest.raises(ValueError, match="lengths"):
+            call(x, *running, training=True, lengths=bad)
+    assert (running == 1).all()
     with pytest.raises(ValueError, match="lengths is"):
         functional.group_norm(x, 2, lengths=[5, 6, 1])

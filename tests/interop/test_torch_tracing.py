@@ -135,10 +135,12 @@ def test_checkpointing(pair, reentrant):
 
 
 def test_a_saved_model_opens_without_its_token(server):
-    model = normd.torch.convert(small_model(), normd.Client(server.address, token="open-sesame"))
+    model = normd.torch.convert(
+        small_model(), normd.Client(server.address, token="open-sesame-please")
+    )
     file = io.BytesIO()
     torch.save(model.eval(), file)
-    assert b"open-sesame" not in file.getvalue()
+    assert b"open-sesame-please" not in file.getvalue()
     file.seek(0)
     x = torch.randn(3, 3, 6, 5)
     assert torch.equal(torch.load(file, weights_only=False)(x), model(x))

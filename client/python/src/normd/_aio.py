@@ -13,6 +13,7 @@ from ._exchange import exchange_async
 from ._operations import RemoteOperations
 from ._shared import SharedMemory
 from ._stream import Stream
+from ._targets import TURNS
 from ._tensors import Array, Handle
 
 
@@ -35,12 +36,15 @@ class AsyncStream(AsyncOperations):
         self._room = asyncio.Semaphore(stream.capacity)
 
     async def _send(self, call: Call, pick: Callable[[Result], object]) -> Any:
-        await self._room.acquire()
-        try:
-            answer = asyncio.wrap_future(self._stream._run(call, pick))
-        except BaseException:
-            self._room.release()
-            raise
+        with contextlib.ExitStack() as turn:
+            for earlier in turn.enter_context(TURNS.claim(call.targets)):
+                await asyncio.wrap_future(earlier)
+            await self._room.acquire()
+            try:
+                answer = asyncio.wrap_future(self._stream._send(call, pick, turn))
+            except BaseException:
+                self._room.release()
+                raise
         answer.add_done_callback(lambda _: self._room.release())
         return await asyncio.shield(answer)
 

@@ -1,6 +1,7 @@
 """Builds tensor requests, and reads their responses."""
 
 import dataclasses
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,23 +9,22 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
+from ._arrays import View, as_input, as_lengths, as_shard, flatten, is_dense, on_host, row_major
 from ._errors import make_error
 from ._proto import enum_value, field_numbers, message_class
+from ._targets import FULL_OUTPUTS, RUNNING, Target, check_apart, check_outputs
 from ._tensors import (
+    DTYPES,
     Array,
     Handle,
     InRegion,
     Tensor,
     as_bytes,
-    as_input,
-    as_lengths,
     decode,
     describe_place,
-    flatten,
     in_memory_order,
     new_data,
     to_handle,
-    to_numpy,
 )
 from ._wire import Data, with_data
 
@@ -135,8 +135,29 @@ _SHARDS = {
     "moments": ("mean", "centered_sum_of_squares"),
     "gradient_sums": ("sum_dy", "sum_dy_x_hat"),
 }
-#: The outputs that have the shape of x, and so take `output_strides`.
-FULL_OUTPUTS = ("y", "sum", "dx", "dresidual")
+# A server that predates a field ignores it. So it must confirm in `applied` each one that came
+# after the first release, whose fields end at these numbers.
+_LAST_FIRST_FIELDS = {
+    "NormDescriptor": 12,
+    "ForwardRequest": 12,
+    "BackwardRequest": 16,
+    "ComputeMomentsRequest": 2,
+    "ComputeGradientSumsRequest": 9,
+}
+
+
+def _to_apply(*messages: Any) -> list[str]:
+    return [
+        field.name
+        for message in messages
+        for field, _ in message.ListFields()
+        if field.number > _LAST_FIRST_FIELDS[message.DESCRIPTOR.name]
+    ]
+
+
+def tensors_of(response: Any) -> dict[str, Any]:
+    kind = message_class("Tensor")
+    return {field.name: value for field, value in response.ListFields() if isinstance(value, kind)}
 
 
 def _encode_shard(name: str, shard: Array) -> dict[str, Any]:
@@ -157,14 +178,20 @@ class Call:
         self.method = method
         self._places = places
         given = {name: value for name, value in arguments.items() if value is not None}
-        self._out: Mapping[str, Array | InRegion] = given.pop("out", {})
+        out: Mapping[str, Any] = given.pop("out", {})
+        self.targets = {
+            name: Target(one, name) for name, one in out.items() if not isinstance(one, InRegion)
+        }
+        check_apart(self.targets)
+        self._running = {name: given.get(name) for name in RUNNING if name in self.targets}
+        x = given["x"] = as_input(given["x"], "x")
         keep, quant_scale = given.pop("keep", ()), given.pop("quant_scale", 0)
         self.timeout: float | None = given.pop("timeout", None)
         self.request_id: str | None = given.pop("request_id", None)
         if unknown := given.keys() - field_numbers(f"{method}Request").keys():
             raise TypeError(f"{method} takes no {', '.join(sorted(unknown))}")
         self.stateful = "sync" in given
-        self._samples = "lengths" in given and any(given["x"].shape[:1])
+        self._samples = "lengths" in given and any(x.shape[:1])
         self.data: dict[str, Data] = {}
         self._inputs: list[Array] = []
         fields = {name: self._encode(name, value) for name, value in given.items()}
@@ -175,14 +202,16 @@ class Call:
             if value is not None
         }
         self.request = message_class(f"{method}Request")(**fields)
-        # An older server would ignore these.
-        self._to_apply = [name for name in ("addend", "dsum", "lengths") if fields.get(name)]
-        if norm.scale_offset:
-            self._to_apply.append("scale_offset")
+        self._to_apply = _to_apply(self.request, self.request.norm)
         for name in keep:
             self._place(name).keep.SetInParent()
-        for name, target in self._out.items():
-            self._direct(name, target, given["x"], norm)
+        for name, given_target in out.items():
+            self._direct(name, self.targets.get(name, given_target), x, norm)
+        self.input_bytes = sum(map(len, self.data.values()))
+        # This is a generous guess: two outputs of the shape of x, or one and its statistics.
+        widest = max(x.dtype.itemsize, np.dtype(norm.output_dtype or x.dtype).itemsize)
+        inline = method in ("Forward", "Backward") and not self.request.placements
+        self.reply_bytes = 2 * math.prod(x.shape) * widest if inline else 0
 
     def _encode(self, name: str, value: Any) -> Any:
         if name == "outputs":
@@ -190,56 +219,54 @@ class Call:
         if name == "output_strides":
             return value
         if name == "lengths":
-            lengths = as_lengths(value).tolist()
+            lengths = as_lengths(on_host(value, name)).tolist()
             if not lengths and self._samples:
                 raise ValueError("lengths is empty; expected one length for each sample")
             return lengths
         if name == "sync":
             return dataclasses.asdict(value)
         if name in _SHARDS:
-            return [_encode_shard(name, shard) for shard in value]
+            if len(value) == 0:
+                raise ValueError(f"{name} is empty; expected an entry for each rank")
+            return [_encode_shard(name, as_shard(on_host(shard, name), name)) for shard in value]
         value = as_input(value, name)
         if isinstance(value, np.ndarray):
             value = self._places.locate(value) or value
         if isinstance(value, Handle | InRegion):
             self.stateful = True
             return describe_place(value, name)
-        array = value if isinstance(value, np.ndarray) else to_numpy(value, name)
-        self._inputs.append(array)
-        description, self.data[name] = flatten(array, name)
+        self._inputs.append(value)
+        description, self.data[name] = flatten(value, name)
         return description
 
     def _place(self, name: str) -> Any:
         self.stateful = True
         return self.request.placements.add(output=enum_value("Output", name))
 
-    def _direct(self, name: str, target: Array | InRegion, x: Tensor, norm: Norm) -> None:
+    def _direct(self, name: str, target: Target | InRegion, x: Tensor, norm: Norm) -> None:
         """Has the server write y or dx straight into a region. Any other is copied there."""
-        if not isinstance(target, np.ndarray | InRegion):
-            raise TypeError(f"{name} goes into a {type(target).__name__}; expected a NumPy array")
-        if isinstance(target, np.ndarray) and not target.flags.writeable:
-            raise ValueError(f"the array for {name} is read-only; expected one to write to")
+        if isinstance(target, Target) and isinstance(target.memory, View):
+            raise TypeError(f"the array for {name} is on a GPU; expected it on the CPU")
         if name not in FULL_OUTPUTS:
             if isinstance(target, InRegion):
                 raise TypeError(f"out[{name!r}] is an InRegion; expected an array")
             return
         dtype = (name != "sum" and norm.output_dtype) or x.dtype.name
-        if (target.shape, target.dtype.name) != (x.shape, dtype):
-            raise ValueError(
-                f"out for {name} is {target.dtype} {target.shape}; expected {dtype} {x.shape}"
-            )
-        place = target
-        if isinstance(place, np.ndarray):
+        if isinstance(target, InRegion):
+            if (target.shape, target.dtype.name) != (x.shape, dtype):
+                raise ValueError(
+                    f"out for {name} is {target.dtype} {target.shape}; expected {dtype} {x.shape}"
+                )
+            place = target
+        else:
+            target.check(dtype, x.shape)
+            memory: Any = target.memory
             # The server would fill the gaps of a strided view with zeros.
-            located = (
-                self._places.locate(place) if in_memory_order(place).flags.c_contiguous else None
-            )
-            if located is None:
+            located = target.is_own_memory and is_dense(memory) and self._places.locate(memory)
+            if not located:
                 return
             place = located
-        strides = place.strides or tuple(
-            int(np.prod(place.shape[i + 1 :])) for i in range(len(place.shape))
-        )
+        strides = place.strides or row_major(place.shape)
         if self.request.output_strides and tuple(self.request.output_strides) != strides:
             raise ValueError(f"out for {name} has strides of its own; expected those of the other")
         self.request.output_strides[:] = strides
@@ -250,6 +277,11 @@ class Call:
         """For a call that is sent later, when the caller may have changed its arrays."""
         self.data = {name: bytes(data) for name, data in self.data.items()}
 
+    def read_running_pair(self) -> None:
+        """Call it once it is this call's turn, since those before it have changed the pair."""
+        for name in self._running.keys() & self.data.keys():
+            self.data[name] = flatten(on_host(self._running[name], name), name)[1]
+
     def drop_inputs(self) -> None:
         """For a call that is kept only to read responses."""
         self.data, self._inputs = {}, []
@@ -258,23 +290,8 @@ class Call:
         """Joined, these are the request as one message."""
         return with_data(self.request, self.data)
 
-    def memory_for(self, name: str, description: Any) -> memoryview:
-        """Where an output's chunks go. That is the caller's `out`, if it is laid out to suit."""
-        memory, target = new_data(description), self._out.get(name)
-        like = decode(description, memory)
-        if (
-            isinstance(target, np.ndarray)
-            and (target.dtype, target.shape, target.strides)
-            == (like.dtype, like.shape, like.strides)
-            and target.nbytes == len(memory)
-            # A call that fails half way must not have changed its inputs.
-            and not any(np.may_share_memory(target, array) for array in self._inputs)
-        ):
-            return as_bytes(in_memory_order(np.asarray(target)))
-        return memory
-
-    def finish(self, response: Any, data: Mapping[str, Data]) -> Result:
-        """`data` has the bytes of the outputs that do not hold their own."""
+    def check(self, response: Any) -> None:
+        """Refuses a response that cannot be used, before any of it is written."""
         for name in self._to_apply:
             if name not in response.applied:
                 raise make_error(
@@ -282,9 +299,36 @@ class Call:
                     f"the server did not apply {name}, so its answer is wrong; expected a newer "
                     "server",
                 )
+        if self.targets:
+            given = {name: one for name, one in tensors_of(response).items() if not one.handle}
+            layouts = {
+                name: (DTYPES[one.dtype - 1].name, tuple(one.shape)) for name, one in given.items()
+            }
+            check_outputs(self.targets, layouts)
+
+    def memory_for(self, name: str, description: Any) -> memoryview:
+        """Where an output's chunks go. That is the caller's `out`, if it is laid out to suit."""
+        memory, target = new_data(description), self.targets.get(name)
+        if target is None or not target.is_own_memory or name in RUNNING:
+            return memory
+        like = decode(description, memory)
+        own: Any = target.memory
+        if (
+            (own.dtype, own.shape, own.strides) != (like.dtype, like.shape, like.strides)
+            or own.nbytes != len(memory)
+            # A call that fails half way must not have changed its inputs.
+            or any(np.may_share_memory(own, array) for array in self._inputs)
+        ):
+            return memory
+        target.mark()
+        return as_bytes(in_memory_order(own))
+
+    def finish(self, response: Any, data: Mapping[str, Data]) -> Result:
+        """`data` has the bytes of the outputs that do not hold their own."""
+        self.check(response)
         result = Result({}, {}, response.timing)
         for field, value in response.ListFields():
-            name, target = field.name, self._out.get(field.name)
+            name, target = field.name, self.targets.get(field.name)
             if name in _SHARDS:
                 first, second = (list(getattr(value, part)) for part in _SHARDS[name])
                 result.arrays[name] = np.array(
@@ -294,13 +338,15 @@ class Call:
                 continue
             elif value.handle:
                 result.handles[name] = to_handle(value, self._places.delete)
-            elif target is None:
+            elif target is not None:
+                if value.HasField("region"):
+                    target.mark()
+                else:
+                    target.write(decode(value, data.get(name, value.data)))
+                result.arrays[name] = target.given
+            elif not value.HasField("region"):
                 own = data.get(name, value.data)
                 if not isinstance(own, memoryview) or own.readonly:
                     own = memoryview(bytearray(own))
                 result.arrays[name] = decode(value, own)
-            elif isinstance(target, np.ndarray):
-                if not value.HasField("region"):
-                    target[...] = decode(value, data.get(name, value.data))
-                result.arrays[name] = target
         return result

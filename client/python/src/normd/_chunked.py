@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from ._calls import Call, Result
+from ._calls import Call, Result, tensors_of
 from ._connection import Attempt
 from ._errors import Error, from_grpc, make_error
 from ._proto import field_numbers, message_class
@@ -25,6 +25,8 @@ _FIELDS = {
     "ComputeGradientSums": "compute_gradient_sums",
 }
 _CHUNK_BYTES = 1 << 20
+# With fewer bytes of input than this, more connections gain nothing.
+_LEAST_SPREAD_BYTES = 8 << 20
 # A balancer may send each try at joining to another replica.
 _MOST_JOINS = 16
 
@@ -35,7 +37,7 @@ class Transfer:
     def __init__(self, call: Call, attempt: Attempt, connections: int) -> None:
         self._call = call
         self._attempt = attempt
-        self._connections = connections
+        self._connections = connections if call.input_bytes >= _LEAST_SPREAD_BYTES else 1
         self._lock = threading.Lock()
         self._over = False
         self._failure: BaseException | None = None
@@ -47,7 +49,6 @@ class Transfer:
         self._missing_bytes = 0
 
     def run(self) -> Result:
-        """A server that lacks the method gives an Error with the code UNIMPLEMENTED."""
         threads = []
         try:
             first, accepted = self._open(0, {_FIELDS[self._call.method]: self._call.request})
@@ -164,12 +165,11 @@ class Transfer:
         with self._lock:
             if self._response is not None:
                 return
+            self._call.check(response)
             self._response = response
-            for field, value in response.ListFields():
-                if field.message_type.name == "Tensor" and not (
-                    value.handle or value.HasField("region")
-                ):
-                    self._outputs[field.name] = self._call.memory_for(field.name, value)
+            for name, tensor in tensors_of(response).items():
+                if not (tensor.handle or tensor.HasField("region")):
+                    self._outputs[name] = self._call.memory_for(name, tensor)
             self._missing_bytes = sum(map(len, self._outputs.values()))
 
 

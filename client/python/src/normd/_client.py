@@ -7,10 +7,11 @@ from typing import Any
 
 import grpc
 
+from ._arrays import as_values, flatten, on_host
 from ._calls import Call, Norm, Places, Result
 from ._connection import Connection, Tls
 from ._errors import from_grpc, make_error
-from ._exchange import exchange, retry, send_message
+from ._exchange import exchange, interruptible, retry, send_message
 from ._operations import RemoteOperations
 from ._proto import message_class
 from ._shared import SharedMemory
@@ -22,10 +23,8 @@ from ._tensors import (
     InRegion,
     copy_bytes,
     decode,
-    flatten,
     new_data,
     to_handle,
-    to_numpy,
 )
 from ._wire import parse, with_data
 
@@ -43,8 +42,8 @@ class Client(RemoteOperations[Array, Result]):
     and go round them up to `retries` more times while all are unavailable. Whatever makes or
     names a handle, a region or a sync group goes to the first server and is not retried.
 
-    A call with 8 MiB of inputs or more travels in chunks, over `connections` connections to one
-    server. With 0, every call is one message.
+    A call whose request or reply could pass 4 MiB travels in chunks. From 8 MiB of inputs, those
+    take `connections` connections to one server. With 0, every call is one message.
     """
 
     def __init__(
@@ -147,7 +146,9 @@ class Client(RemoteOperations[Array, Result]):
         timeout: float | None = None,
     ) -> Handle:
         """Keeps an array of any size on the server, until it goes unused for `ttl` seconds."""
-        description, data = flatten(to_numpy(array, "the array"), "the array")
+        description, data = flatten(
+            as_values(on_host(array, "the array"), "the array"), "the array"
+        )
         request = message_class("UploadRequest")
         first = request(
             tensor=description | {"quant_scale": quant_scale},
@@ -159,20 +160,24 @@ class Client(RemoteOperations[Array, Result]):
             for start in range(0, len(data), _CHUNK_BYTES):
                 yield b"".join(with_data(request(), {"tensor": data[start : start + _CHUNK_BYTES]}))
 
+        attempt = self._connection.only_attempt(timeout)
+        rpc = attempt.start("stream_unary", "Upload", chunks(), future=True)
         try:
-            encoded = self._connection.only_attempt(timeout).start(
-                "stream_unary", "Upload", chunks()
-            )
+            encoded = interruptible(rpc.result, rpc.cancel)
         except grpc.RpcError as error:
             raise from_grpc(error) from None
         return to_handle(parse("UploadResponse", encoded)[0].tensor, self._places.delete)
 
     def download(self, handle: Handle, *, timeout: float | None = None) -> Array:
         request = message_class("DownloadRequest")(handle=handle.id).SerializeToString()
-        attempt = self._connection.only_attempt(timeout)
+        rpc = self._connection.only_attempt(timeout).start("unary_stream", "Download", request)
+        return interruptible(functools.partial(self._gather, rpc), rpc.cancel)
+
+    @staticmethod
+    def _gather(chunks: Iterator[bytes]) -> Array:
         description, memory, received = None, memoryview(b""), 0
         try:
-            for encoded in attempt.start("unary_stream", "Download", request):
+            for encoded in chunks:
                 chunk, data = parse("DownloadResponse", encoded)
                 if description is None:
                     description, memory = chunk.tensor, new_data(chunk.tensor)

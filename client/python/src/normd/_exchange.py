@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import grpc
@@ -13,12 +14,13 @@ from ._calls import Call, Result
 from ._chunked import Transfer
 from ._connection import Attempt, Connection
 from ._errors import Error, from_grpc, make_error
+from ._targets import TURNS
 from ._wire import parse
 
 T = TypeVar("T")
 
-# With fewer bytes of input than this, one message is about as fast.
-LEAST_CHUNKED_BYTES = 8 << 20
+# Many proxies keep gRPC's limit of 4 MiB on a message. This leaves room for the small fields.
+MOST_MESSAGE_BYTES = (4 << 20) - (64 << 10)
 
 
 def _note_failure(error: Error | grpc.RpcError) -> Error:
@@ -43,16 +45,9 @@ def retry(attempts: Iterator[Attempt], work: Callable[[Attempt], T]) -> T:
 
 
 def _is_large(connection: Connection, call: Call) -> bool:
-    return connection.connections > 0 and sum(map(len, call.data.values())) >= LEAST_CHUNKED_BYTES
-
-
-@contextlib.contextmanager
-def _unless_the_server_lacks_it() -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        if error.code != "UNIMPLEMENTED":
-            raise
+    return (
+        connection.connections > 0 and max(call.input_bytes, call.reply_bytes) > MOST_MESSAGE_BYTES
+    )
 
 
 def _one_message(call: Call) -> bytes:
@@ -60,8 +55,7 @@ def _one_message(call: Call) -> bytes:
     if (size := sum(map(len, pieces))) >= 1 << 31:
         raise make_error(
             "RESOURCE_EXHAUSTED",
-            f"the request takes {size} bytes; one message holds under 2 GiB, and chunks are off or "
-            "the server lacks them",
+            f"the request takes {size} bytes; one message holds under 2 GiB, and chunks are off",
         )
     return b"".join(pieces)
 
@@ -73,28 +67,52 @@ def send_message(attempt: Attempt, call: Call, request: bytes) -> Result:
 
 def exchange(connection: Connection, call: Call) -> Result:
     def send(attempt: Attempt) -> Result:
-        if _is_large(connection, call):
-            with _unless_the_server_lacks_it():
-                return Transfer(call, attempt, connection.connections).run()
-        return send_message(attempt, call, _one_message(call))
+        if not _is_large(connection, call):
+            return send_message(attempt, call, _one_message(call))
+        transfer = Transfer(call, attempt, connection.connections)
+        return interruptible(transfer.run, transfer.cancel)
 
-    return retry(connection.attempts(call.stateful, call.timeout, call.request_id), send)
+    with TURNS.take(call.targets):
+        call.read_running_pair()
+        return retry(connection.attempts(call.stateful, call.timeout, call.request_id), send)
 
 
 async def exchange_async(connection: Connection, call: Call) -> Result:
-    for attempt in connection.attempts(call.stateful, call.timeout, call.request_id):
-        await asyncio.sleep(attempt.pause)
-        try:
-            if _is_large(connection, call):
-                with _unless_the_server_lacks_it():
-                    transfer = Transfer(call, attempt, connection.connections)
-                    result: Result = await _awaited(_in_thread(transfer.run), transfer.cancel)
-                    return result
-            rpc = attempt.start("unary_unary", call.method, _one_message(call), future=True)
-            return call.finish(*parse(f"{call.method}Response", await _awaited(rpc, rpc.cancel)))
-        except (Error, grpc.RpcError) as error:
-            failure = _note_failure(error)
+    with TURNS.claim(call.targets) as earlier:
+        for turn in earlier:
+            await asyncio.wrap_future(turn)
+        call.read_running_pair()
+        for attempt in connection.attempts(call.stateful, call.timeout, call.request_id):
+            await asyncio.sleep(attempt.pause)
+            try:
+                return await _send_async(connection, attempt, call)
+            except (Error, grpc.RpcError) as error:
+                failure = _note_failure(error)
     raise failure
+
+
+async def _send_async(connection: Connection, attempt: Attempt, call: Call) -> Result:
+    if _is_large(connection, call):
+        transfer = Transfer(call, attempt, connection.connections)
+        result: Result = await _awaited(_in_thread(transfer.run), transfer.cancel)
+        return result
+    rpc = attempt.start("unary_unary", call.method, _one_message(call), future=True)
+    return call.finish(*parse(f"{call.method}Response", await _awaited(rpc, rpc.cancel)))
+
+
+def interruptible(work: Callable[[], T], cancel: Callable[[], object]) -> T:
+    """Ctrl-C inside gRPC's streams can leave their locks held, so another thread does the work."""
+    if threading.current_thread() is not threading.main_thread():
+        return work()
+    running = []
+    try:
+        running.append(_in_thread(work))
+        wait(running)
+    except BaseException:
+        cancel()
+        wait(running)
+        raise
+    return running[0].result()
 
 
 def _in_thread(work: Callable[[], T]) -> Future[T]:

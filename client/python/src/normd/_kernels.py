@@ -3,6 +3,8 @@
 import functools
 from types import ModuleType
 
+from ._version import __version__
+
 CPU = -1
 
 #: A type's name, a shape, and strides that count elements.
@@ -18,6 +20,8 @@ def kernels() -> ModuleType:
             "running normd in this process needs the normd-kernels package. From a checkout of "
             "normd, run `pip install ./kernels/python`, or install the wheel from `./run wheel`."
         ) from error
+    if getattr(normd_kernels, "version", str)() != __version__:
+        raise ImportError(f"normd {__version__} needs normd-kernels of the same version")
     return normd_kernels
 
 

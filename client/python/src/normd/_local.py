@@ -3,27 +3,31 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._arrays import Library, View, library_of
-from ._calls import FULL_OUTPUTS, Norm, Result
+from ._arrays import (
+    View,
+    as_lengths,
+    as_shard,
+    as_values,
+    borrow,
+    is_packed,
+    on_host,
+    packed,
+    view_of,
+)
+from ._calls import Norm, Result
 from ._errors import InvalidArgumentError
 from ._kernels import CPU, Layout, device_name, kernels
+from ._libraries import Library, download, library_of
 from ._operations import Operations
-from ._tensors import as_input, as_lengths
+from ._targets import FULL_OUTPUTS, RUNNING, TURNS, Target, check_apart, check_outputs, range_of
+from ._tensors import DTYPES, Handle, InRegion, type_number
 
-_RUNNING = ("running_mean", "running_variance")
 _SHARDS = {"ComputeMoments": "moments", "ComputeGradientSums": "gradient_sums"}
-
-
-@functools.lru_cache(1024)
-def _plan(device: int, method: str, norm: Norm, *rest: Any) -> Any:
-    try:
-        return kernels().plan(device, method, vars(norm), *rest)
-    except ValueError as error:
-        raise InvalidArgumentError("INVALID_ARGUMENT", str(error)) from None
+_DEFAULT_MOMENTUM = 0.1
 
 
 def merge_shards(name: str, shards: Sequence[Any]) -> Any:
@@ -41,6 +45,160 @@ def merge_shards(name: str, shards: Sequence[Any]) -> Any:
             total[:, 1:] += shard[:, 1:]
         total[:, 0] = count
     return total
+
+
+class _Settings(NamedTuple):
+    """All that a plan depends on, apart from the layouts of the call's arrays."""
+
+    library: Library
+    method: str
+    #: The fields of the Norm, without its momentum.
+    norm: tuple[tuple[str, object], ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    #: The name, type, shape and class of each array that is to get an output.
+    targets: tuple[tuple[object, ...], ...]
+    quant_scale: float
+    in_place: bool
+    threads: int | None
+    shared_gpu: bool
+
+
+def _steps(layout: Layout) -> list[object]:
+    return [layout[0], *(step for step in zip(*layout[1:], strict=True) if step[0] != 1)]
+
+
+def _plan(targets: Mapping[str, Target], settings: _Settings, *views: View | None) -> Any:
+    """The views are those of the inputs, and then of each target that the kernels may write."""
+    library, count = settings.library, len(settings.inputs)
+    inputs = {name: view.layout for name, view in zip(settings.inputs, views, strict=False) if view}
+    places = zip(targets, enumerate(views[count:], count), strict=True)
+    direct = {name: (index, view.layout) for name, (index, view) in places if view}
+    full = next((direct[name][1] for name in FULL_OUTPUTS if name in direct), None)
+    # On the host, the outputs must have the layout that a server would give them.
+    strides = full[2] if full and full[1] == inputs["x"][1] and library.device != CPU else ()
+    plan, outputs, workspace_bytes = kernels().plan(
+        library.device,
+        settings.method,
+        dict(settings.norm),
+        list(inputs.items()),
+        settings.outputs,
+        strides,
+        settings.quant_scale,
+        settings.in_place,
+        settings.shared_gpu,
+    )
+    updated = {name: inputs[name] for name in RUNNING if settings.in_place}
+    check_outputs(targets, {name: layout[:2] for name, layout in (*outputs, *updated.items())})
+    sources: list[object] = []
+    for name, layout in outputs:
+        if name in direct and _steps(direct[name][1]) == _steps(layout):
+            sources.append(direct[name][0])
+        elif name in targets and library.device != CPU and not library.tracks(targets[name].given):
+            raise ValueError(f"out for {name} needs a copy; expected an array of the library of x")
+        else:
+            sources.append(functools.partial(library.empty, layout))
+    workspace = ("float64", (-(-workspace_bytes // 8),), (1,))
+    sources.append(functools.partial(library.empty, workspace))
+
+    def threads() -> int:
+        return settings.threads or len(os.sched_getaffinity(0))
+
+    resource = threads if library.device == CPU else library.stream
+    return plan, tuple(sources), resource, [name for name, _ in outputs]
+
+
+class _Inputs:
+    """A call's inputs, as the kernels take them."""
+
+    def __init__(self, library: Library, norm: Norm, given: Mapping[str, Any]) -> None:
+        self._library, self._stream = library, library.stream()
+        self.views: dict[str, View] = {}
+        #: Whether some array's library might reuse its memory before the kernels have run.
+        self.untracked = False
+        for name, value in given.items():
+            if name == "lengths":
+                value = self._lengths(value, norm)
+            elif name in _SHARDS.values():
+                value = self._merged(name, value)
+            self.views[name] = self._view(value, name)
+
+    def _view(self, value: Any, name: str) -> View:
+        if isinstance(value, Handle | InRegion):
+            raise TypeError(f"{name} is a {type(value).__name__}, which needs a server")
+        memory = borrow(value, name, self._stream).memory
+        if not isinstance(memory, View):
+            memory = view_of(packed(memory if name == "lengths" else as_values(memory, name)))
+        elif name != "lengths":
+            type_number(np.dtype(memory.layout[0]), name)
+        self.place(value, memory.device, name)
+        return memory
+
+    def place(self, array: Any, device: int, name: str) -> None:
+        if device != self._library.device:
+            raise ValueError(
+                f"{name} is on {device_name(device)}; expected the device of x, "
+                f"{device_name(self._library.device)}"
+            )
+        self.untracked |= device != CPU and not self._library.tracks(array)
+
+    def _stays_on_gpu(self, value: Any) -> bool:
+        """Reading such an array would mean a wait."""
+        return self._library.tracks(value) and library_of(value).device != CPU
+
+    def _read(self, value: Any, name: str) -> Any:
+        memory = borrow(value, name).memory
+        return download(memory) if isinstance(memory, View) else memory
+
+    def _from_host(self, array: Any) -> Any:
+        return array if self._library.device == CPU else self._library.upload(array)
+
+    def _lengths(self, value: Any, norm: Norm) -> Any:
+        if self._stays_on_gpu(value):
+            if "int" not in str(value.dtype):
+                raise TypeError(f"lengths is {value.dtype}; expected whole numbers")
+            return self._library.dense_int64(value)
+        lengths, shape = as_lengths(self._read(value, "lengths")), self.views["x"].layout[1]
+        # The CPU's kernels check these themselves.
+        if self._library.device != CPU and len(shape) >= 3:
+            extent = shape[1 if norm.layout == "channels_last" else 2]
+            for sample in np.flatnonzero((lengths < 0) | (lengths > extent)):
+                raise InvalidArgumentError(
+                    "INVALID_ARGUMENT",
+                    f"lengths[{sample}] is {lengths[sample]}; expected 0 to {extent}, the extent "
+                    "of the first spatial axis of x",
+                )
+        return self._from_host(lengths)
+
+    def _merged(self, name: str, shards: Sequence[Any]) -> Any:
+        if len(shards) == 0:
+            raise ValueError(f"{name} is empty; expected an entry for each rank")
+        stay = all(map(self._stays_on_gpu, shards))
+        if not stay:
+            shards = [as_shard(self._read(shard, name), name) for shard in shards]
+        if len({tuple(shard.shape) for shard in shards}) > 1:
+            raise ValueError(f"{name} has entries of several shapes; expected one [C, 3] for all")
+        return merge_shards(name, shards) if stay else self._from_host(merge_shards(name, shards))
+
+    def updates_in_place(self, targets: Mapping[str, Target]) -> bool:
+        """On the host, the pair is written last, so that a call which is stopped leaves it."""
+        return self._library.device != CPU and all(
+            name in targets
+            and name in self.views
+            and targets[name].is_own_memory
+            and targets[name].memory[:3] == self.views[name][:3]
+            for name in RUNNING
+        )
+
+    def direct_view(self, target: Target) -> View | None:
+        """None if the kernels cannot write to the target where it is."""
+        memory = target.memory
+        if not isinstance(memory, View):
+            if not is_packed(memory) or memory.dtype not in DTYPES:
+                return None
+            memory = view_of(memory)
+        apart = not any(range_of(memory).meets(range_of(view)) for view in self.views.values())
+        return memory if target.is_own_memory and apart else None
 
 
 class Local(Operations[Any, Result]):
@@ -74,8 +232,10 @@ class Local(Operations[Any, Result]):
         return self
 
     def _describe(self, x: Any, name: str = "x") -> tuple[Sequence[int], str]:
-        dtype, shape, _ = library_of(x).view(as_input(x, name), name).layout
-        return shape, dtype
+        memory = borrow(x, name).memory
+        if isinstance(memory, View):
+            return memory.layout[1], memory.layout[0]
+        return memory.shape, as_values(memory, name).dtype.name
 
     def _call(
         self, method: str, norm: Norm, arguments: dict[str, Any], pick: Callable[[Result], object]
@@ -86,101 +246,59 @@ class Local(Operations[Any, Result]):
         # These two have no effect here, so that a program runs with or without a server.
         given.pop("timeout", None)
         given.pop("request_id", None)
-        targets = given.pop("out", {})
-        wanted = ("shard",) if method in _SHARDS else tuple(given.pop("outputs", ()))
-        quant_scale = given.pop("quant_scale", 0)
-        for name in given.keys() & _SHARDS.values():
-            given[name] = merge_shards(name, given[name])
-        library = library_of(given["x"])
-        lengths = given.pop("lengths", None)
-        views = {name: library.view(as_input(value, name), name) for name, value in given.items()}
-        if lengths is not None:
-            views["lengths"] = library.view_lengths(_checked(lengths, norm, views["x"].layout[1]))
-        device = views["x"].device
-        out = {name: _view_target(library, target, name) for name, target in targets.items()}
-        for name, view in (*views.items(), *out.items()):
-            if view and view.device != device:
-                raise ValueError(
-                    f"{name} is on {device_name(view.device)}; expected the device of x, "
-                    f"{device_name(device)}"
-                )
-        in_place = all(out.get(name) and targets[name] is given.get(name) for name in _RUNNING)
-        direct = {
-            name: view
-            for name, view in out.items()
-            if view and not any(_overlap(view, other) for other in views.values())
-        }
-        full = next((direct[name] for name in FULL_OUTPUTS if name in direct), None)
-        plan, outputs, workspace_bytes, _ = _plan(
-            device,
-            method,
-            norm,
-            tuple((name, view.layout) for name, view in views.items()),
-            wanted,
-            full.layout[2] if full and full.layout[1] == views["x"].layout[1] else (),
-            quant_scale,
-            in_place,
-            self._shared_gpu,
-        )
-        made, places = {}, []
-        for name, layout in outputs:
-            _check_target(name, layout, targets)
-            if name in direct and direct[name].layout == layout:
-                places.append(direct[name])
-            else:
-                made[name] = library.empty(layout, device)
-                places.append(library.view(made[name], name))
-        workspace = library.empty(("float64", (-(-workspace_bytes // 8),), (1,)), device)
-        kernels().run(
-            plan,
-            library.stream(),
-            self._threads or (len(os.sched_getaffinity(0)) if device == CPU else 1),
-            library.view(workspace, "the workspace").address,
-            *(view.address for view in (*views.values(), *places)),
-        )
-        arrays = library.finish(made, device)
-        for name in targets.keys() & {*dict(outputs), *(_RUNNING if in_place else ())}:
-            if name in arrays:
-                targets[name][...] = arrays[name]
-            arrays[name] = targets[name]
+        library, out = library_of(given["x"]), given.pop("out", {})
+        targets = {name: Target(array, name, library.stream()) for name, array in out.items()}
+        check_apart(targets)
+        with TURNS.take(targets):
+            arrays = self._run(library, method, norm, given, targets)
         if method in _SHARDS:
             arrays = {_SHARDS[method]: arrays["shard"]}
         return pick(Result(arrays, {}, None))
 
-
-def _checked(lengths: Any, norm: Norm, shape: Sequence[int]) -> Any:
-    """Another library's lengths may be on a GPU, where reading them would mean a wait."""
-    if hasattr(lengths, "__dlpack__") and not isinstance(lengths, np.ndarray):
-        return lengths
-    lengths = as_lengths(lengths)
-    if len(shape) >= 3:
-        extent = shape[1 if norm.layout == "channels_last" else 2]
-        for sample in np.flatnonzero((lengths < 0) | (lengths > extent)):
-            raise InvalidArgumentError(
-                "INVALID_ARGUMENT",
-                f"lengths[{sample}] is {lengths[sample]}; expected 0 to {extent}, the extent of "
-                "the first spatial axis of x",
+    def _run(
+        self,
+        library: Library,
+        method: str,
+        norm: Norm,
+        given: dict[str, Any],
+        targets: dict[str, Target],
+    ) -> dict[str, Any]:
+        wanted = ("shard",) if method in _SHARDS else tuple(given.pop("outputs", ()))
+        quant_scale = float(given.pop("quant_scale", 0))
+        inputs = _Inputs(library, norm, given)
+        for name, target in targets.items():
+            inputs.place(target.given, range_of(target.memory).device, name)
+        updates = norm.mode == "training" and set(RUNNING) <= set(wanted or RUNNING)
+        settings = _Settings(
+            library,
+            method,
+            tuple(field for field in vars(norm).items() if field[0] != "momentum"),
+            tuple(inputs.views),
+            wanted,
+            tuple((name, one.dtype, one.shape, type(one.given)) for name, one in targets.items()),
+            quant_scale,
+            updates and inputs.updates_in_place(targets),
+            self._threads,
+            self._shared_gpu,
+        )
+        views = (*inputs.views.values(), *map(inputs.direct_view, targets.values()))
+        momentum = _DEFAULT_MOMENTUM if norm.momentum is None else norm.momentum
+        try:
+            names, *made = kernels().call(
+                functools.partial(_plan, targets), settings, momentum, *views
             )
-    return lengths
-
-
-def _view_target(library: Library, target: Any, name: str) -> View | None:
-    """None if the kernels cannot write to it where it is."""
-    if not hasattr(target, "__dlpack__"):
-        raise TypeError(f"{name} goes into a {type(target).__name__}; expected an array")
-    if isinstance(target, np.ndarray) and not target.flags.writeable:
-        raise ValueError(f"the array for {name} is read-only; expected one to write to")
-    view = library.view(target, name)
-    copied = view.owner is not target and type(view.owner) is type(target)
-    return None if copied else view
-
-
-def _overlap(one: View, other: View) -> bool:
-    return one.address < other.end and other.address < one.end
-
-
-def _check_target(name: str, layout: Layout, targets: Mapping[str, Any]) -> None:
-    if name in targets and name in FULL_OUTPUTS:
-        dtype, shape, _ = library_of(targets[name]).view(targets[name], name).layout
-        if (dtype, shape) != layout[:2]:
-            raise ValueError(f"out for {name} is {dtype} {shape}; expected {layout[0]} {layout[1]}")
+        except ValueError as error:
+            raise InvalidArgumentError("INVALID_ARGUMENT", str(error)) from None
+        if inputs.untracked:
+            kernels().wait(library.device, library.stream())
+        arrays = {name: view.owner for name, view in zip(names, made, strict=False) if view}
+        results = {
+            name: library.present(arrays[name], given["x"]) for name in arrays.keys() - targets
+        }
+        for name, target in targets.items():
+            if name not in arrays:
+                target.mark()
+            else:
+                target.write(arrays[name] if library.device != CPU else on_host(arrays[name], name))
+            results[name] = target.given
+        return {name: results[name] for name in (*names, *targets)}

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
+from ._arrays import as_input
 from ._calls import Arguments, Call, Norm, Places, Result
-from ._tensors import Array, Handle, InRegion, Tensor, to_numpy
+from ._tensors import Array, Handle, Tensor
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -113,8 +114,6 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
             if norm.mode == "training" and tensor is not None and not isinstance(tensor, Handle):
                 if not hasattr(tensor, "__dlpack__"):
                     raise TypeError(f"{name} is updated in place; expected an array or a Handle")
-                if isinstance(tensor, np.ndarray) and tensor.dtype.kind in "iub":
-                    raise TypeError(f"{name} is {tensor.dtype}; expected floats to update in place")
                 targets[name] = tensor
         arguments = {
             "x": x,
@@ -266,10 +265,6 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         )
 
 
-def _as_tensor(value: Tensor, name: str = "x") -> Tensor:
-    return value if isinstance(value, Handle | InRegion) else to_numpy(value, name)
-
-
 class RemoteOperations(Operations[ArrayT, ResultT]):
     _places: Places
 
@@ -279,9 +274,8 @@ class RemoteOperations(Operations[ArrayT, ResultT]):
     def _call(
         self, method: str, norm: Norm, arguments: dict[str, Any], pick: Callable[[Result], object]
     ) -> Any:
-        arguments["x"] = _as_tensor(arguments["x"])
         return self._run(Call(method, norm, arguments, self._places), pick)
 
     def _describe(self, x: Any, name: str = "x") -> tuple[Sequence[int], str]:
-        tensor = _as_tensor(x, name)
+        tensor = as_input(x, name)
         return tensor.shape, tensor.dtype.name

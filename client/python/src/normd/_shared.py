@@ -57,7 +57,11 @@ class SharedMemory:
     def locate(self, array: Array) -> InRegion | None:
         offset = array.ctypes.data - self._bytes.ctypes.data
         strides = element_strides(array)
-        if not 0 <= offset < self._bytes.size or strides is None or not array.dtype.isnative:
+        if (
+            not 0 <= offset < self._bytes.size
+            or strides is None
+            or not (array.dtype.isnative and array.flags.aligned)
+        ):
             return None
         return InRegion(self.name, offset, array.shape, array.dtype, strides)
 

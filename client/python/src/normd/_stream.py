@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import math
 import queue
@@ -14,6 +15,7 @@ from ._connection import Connection, check_timeout
 from ._errors import Error, from_grpc, make_error
 from ._operations import RemoteOperations
 from ._proto import field_numbers, message_class
+from ._targets import TURNS
 from ._tensors import Array
 from ._wire import field_header
 
@@ -76,11 +78,20 @@ class Stream(RemoteOperations[Future[Array], Future[Result]]):
             self._outbox.put(None)
 
     def _run(self, call: Call, pick: Callable[[Result], object]) -> Any:
+        with contextlib.ExitStack() as turn:
+            turn.enter_context(TURNS.take(call.targets))
+            return self._send(call, pick, turn)
+
+    def _send(
+        self, call: Call, pick: Callable[[Result], object], turn: contextlib.ExitStack
+    ) -> Future[Any]:
+        """`turn` holds the call's turn at its running pair, which lasts until the answer."""
         if call.method not in ("Forward", "Backward"):
             raise TypeError(f"a stream carries Forward and Backward, not {call.method}")
         if call.request_id is not None:
             raise TypeError("a stream's calls take no request_id, because they share one RPC")
         check_timeout(call.timeout)
+        call.read_running_pair()
         timeout, number = call.timeout or self._timeout, next(self._ids)
         encoded = _encode(call, number, timeout)
         if len(encoded) > self._most_bytes:
@@ -97,6 +108,8 @@ class Stream(RemoteOperations[Future[Array], Future[Result]]):
                 raise self._ended
             self._waiting[number] = (call, pick, future, time.monotonic() + timeout)
             self._outbox.put(encoded)
+        until_answered = turn.pop_all()
+        future.add_done_callback(lambda _: until_answered.close())
         return future
 
     def _messages(self) -> Iterator[bytes]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._calls import Call, Norm, Places
+from ._exchange import MOST_MESSAGE_BYTES
 from ._tensors import DTYPES, Array
 from ._wire import data_header
 
@@ -70,7 +71,7 @@ class Templates:
             return None
         call = Call(method, norm, arguments, self._places)
         # Some arrays, such as lengths, travel as fields and not as tensors.
-        if list(call.data) != list(arrays):
+        if list(call.data) != list(arrays) or call.reply_bytes > MOST_MESSAGE_BYTES:
             return None
         call.drop_inputs()
         headers = [data_header(call.request, name, one.nbytes) for name, one in arrays.items()]

@@ -70,40 +70,6 @@ def type_number(dtype: np.dtype[Any], name: str) -> int:
     return DTYPES.index(dtype) + 1
 
 
-def as_input(value: Any, name: str) -> Any:
-    """Makes lists into arrays, and integers other than int8 into floats that hold them."""
-    if type(value) is np.ndarray and value.dtype.kind == "f":
-        return value
-    if np.ma.is_masked(value):
-        raise ValueError(
-            f"{name} has masked values, which would count in the statistics; leave them out, or "
-            "pass lengths if they are padding"
-        )
-    if isinstance(value, Handle | InRegion) or (
-        hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-    ):
-        return value
-    array = np.asarray(value)
-    if array.dtype.kind not in "iub" or array.dtype == np.int8:
-        return array
-    return array.astype(np.float32 if array.itemsize <= 2 else np.float64)
-
-
-def as_lengths(value: Any) -> Array:
-    lengths = np.asarray(value)
-    if lengths.size and lengths.dtype.kind not in "iu":
-        raise TypeError(f"lengths is {lengths.dtype}; expected whole numbers")
-    if lengths.ndim != 1:
-        raise ValueError(f"lengths has shape {lengths.shape}; expected one length for each sample")
-    return np.ascontiguousarray(lengths, np.int64)
-
-
-def to_numpy(value: Any, name: str) -> Array:
-    only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
-    array: Array = as_input(np.from_dlpack(value) if only_dlpack else np.asanyarray(value), name)
-    return array
-
-
 def element_strides(array: Array) -> Shape | None:
     """None if the API cannot describe them."""
     if any(stride < 0 or stride % array.itemsize for stride in array.strides):
@@ -118,19 +84,6 @@ def in_memory_order(array: Array) -> Array:
 def as_bytes(array: Array) -> memoryview:
     """A view of an array that is row-major."""
     return array.reshape(-1).view(np.uint8).data
-
-
-def flatten(array: Array, name: str) -> tuple[dict[str, Any], memoryview]:
-    """An array's description, and its bytes. A dense one keeps its memory order, with no copy."""
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder())
-    description = {"dtype": type_number(array.dtype, name), "shape": array.shape}
-    if array.flags.c_contiguous:
-        return description, as_bytes(array)
-    ordered = in_memory_order(array)
-    if not ordered.flags.c_contiguous or not element_strides(array):
-        return description, as_bytes(np.ascontiguousarray(array))
-    return description | {"strides": element_strides(array)}, as_bytes(ordered)
 
 
 def describe_place(tensor: Handle | InRegion, name: str) -> dict[str, Any]:

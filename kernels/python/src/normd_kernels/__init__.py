@@ -1,5 +1,15 @@
 """normd's kernels on raw addresses. Use them through the normd package, as normd.Local."""
 
-from ._native import allocate, describe, export, plan, run, wait
+from ._native import allocate, call, copy, export, operands, plan, take_tensors_of, version, wait
 
-__all__ = ["allocate", "describe", "export", "plan", "run", "wait"]
+__all__ = [
+    "allocate",
+    "call",
+    "copy",
+    "export",
+    "operands",
+    "plan",
+    "take_tensors_of",
+    "version",
+    "wait",
+]

@@ -1,6 +1,6 @@
 """torch.nn's norm layers, on a normd server or in this process. docs/pytorch.md is their manual."""
 
-from . import functional
+from . import _requirements, _saved, functional  # noqa: F401
 from ._conversion import Report, accelerate, convert, restore
 from ._modules import (
     BatchNorm1d,

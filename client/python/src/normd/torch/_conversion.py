@@ -1,7 +1,7 @@
 """Changes a whole model in place."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,11 +10,12 @@ from torch import nn
 
 from .._client import Client
 from .._local import Local
-from . import _check, _library_blocks, _library_norms
-from ._adapted import Adapted, adapted_class
-from ._deferred import Block
-from ._layer import Layer
-from ._modules import OWN_ATTRIBUTES, TWINS
+from ._eager import blocks
+from ._eager.entry import Options, detach, entry_of, places_of_forward
+from ._eager.norms import NormEntry
+from ._eager.probe import restride
+from ._eager.recipes import find_recipe, looks_like_a_norm
+from ._modules import ORIGINALS, TWINS
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -54,49 +55,63 @@ class Report:
         )
 
 
-def _once_for_each_configuration(find: Callable[[nn.Module], Any]) -> Callable[[nn.Module], Any]:
-    known: dict[object, Any] = {}
-
-    def remembering(module: nn.Module) -> Any:
-        key = _check.configuration(module)
-        if key not in known:
-            known[key] = find(module)
-        return known[key]
-
-    return remembering
+_Named = list[tuple[str, Any]]
 
 
-def _replace_norms(model: nn.Module, attributes: dict[str, Any]) -> Report:
+def _obstacle(module: nn.Module) -> str | None:
+    """Why a module cannot have an entry."""
+    if module._compiled_call_impl is not None:
+        return "it is compiled"
+    return None if any(places_of_forward(module)) else "something else has replaced its forward"
+
+
+def _replace_norms(modules: _Named, options: Options) -> Report:
     report = Report()
-    find_adapter = _once_for_each_configuration(_library_norms.find_adapter)
-    for name, module in model.named_modules():
-        if not _library_norms.looks_like_a_norm(module):
+    for name, module in modules:
+        detach(module)
+        if not looks_like_a_norm(module):
             continue
-        found = None
-        if "forward" in vars(module):
-            found = "something else has replaced its forward"
-        elif type(module) in TWINS:
+        if not options.accelerated and type(module) in TWINS and "forward" not in vars(module):
             module.__class__ = TWINS[type(module)]
-        elif isinstance(module, nn.modules.lazy.LazyModuleMixin):
-            found = "it is a lazy layer; run the model once first"
-        elif not isinstance(module, Layer):
-            found = find_adapter(module)
-        if isinstance(found, str):
+        if isinstance(module, tuple(ORIGINALS)):
+            module.client = options.client
+        elif isinstance(reason := _obstacle(module) or find_recipe(module), str):
             report.left.append(name)
-            report.reasons[name] = found
+            report.reasons[name] = reason
             continue
-        if found:
-            module.__class__ = adapted_class(found[0], type(module))
-            vars(module)["_recipe"] = found[1]
-        vars(module).update(attributes)
+        else:
+            NormEntry(module, options).attach()
         report.replaced.append(name)
     return report
 
 
-def _skipping_layers(model: nn.Module) -> list[str]:
+def _fuse_blocks(modules: _Named, options: Options, report: Report) -> None:
+    for name, module in modules:
+        if not (blocks.is_block(module) and any(map(entry_of, module.modules()))):
+            continue
+        found = _obstacle(module) or blocks.examine(module)
+        if isinstance(found, str):
+            report.reasons[name] = found
+        elif found:
+            blocks.BlockEntry(module, options).attach()
+            report.fused.append(name)
+
+
+def _modules_without(model: nn.Module, exclude: Iterable[str]) -> _Named:
+    if isinstance(exclude, str):
+        raise TypeError(f"exclude is the string {exclude!r}; expected a list of modules' names")
+    named, excluded = dict(model.named_modules(remove_duplicate=False)), set()
+    for name in exclude:
+        if name not in named:
+            raise ValueError(f"exclude has {name!r}; expected a name from model.named_modules()")
+        excluded |= set(named[name].modules())
+    return [(name, module) for name, module in model.named_modules() if module not in excluded]
+
+
+def _skipping_layers(modules: _Named) -> list[str]:
     return [
         name
-        for name, module in model.named_modules()
+        for name, module in modules
         if isinstance(module, nn.TransformerEncoderLayer)
         and module.self_attn.batch_first
         and module.activation_relu_or_gelu
@@ -109,26 +124,27 @@ def _warn(reason: str, names: list[str]) -> None:
     warnings.warn(f"normd: {shown}{more}: {reason}", stacklevel=3)
 
 
-def _innermost_first(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    for own, child in module.named_children():
-        yield from _innermost_first(f"{name}.{own}" if name else own, child)
-    yield name, module
+def _lay_out(weight: Any, strides: Sequence[int]) -> None:
+    """A fused optimizer pairs a weight's elements with its gradient's by their places in memory."""
+    for tensor in (weight, weight.grad):
+        if tensor is not None and tensor.stride() != tuple(strides):
+            tensor.data = tensor.data.new_empty_strided(tensor.shape, strides).copy_(tensor.data)
 
 
-def _unfuse(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, Block) and isinstance(module, Adapted):
-            module.__class__ = module._original_class
+def _plain_weight(module: nn.Module) -> Any:
+    weight = module._parameters.get("weight")
+    return weight if type(weight) is nn.Parameter and weight.dim() in _CHANNELS_LAST else None
 
 
-def _put_channels_last(model: nn.Module) -> None:
-    for module in model.modules():
-        weight = module._parameters.get("weight")
-        if weight is None or nn.parameter.is_lazy(weight):
-            continue
-        if isinstance(module, nn.modules.conv._ConvNd) and weight.dim() in _CHANNELS_LAST:
+def _put_channels_last(modules: _Named) -> None:
+    for _, module in modules:
+        if (
+            isinstance(module, nn.modules.conv._ConvNd)
+            and (weight := _plain_weight(module)) is not None
+        ):
             vars(module).setdefault("_original_strides", weight.stride())
-            weight.data = weight.data.to(memory_format=_CHANNELS_LAST[weight.dim()])
+            layout = _CHANNELS_LAST[weight.dim()]
+            _lay_out(weight, torch.empty_like(weight, device="meta", memory_format=layout).stride())
 
 
 def convert(model: ModuleT, client: Client | Local | None = None) -> ModuleT:
@@ -136,53 +152,54 @@ def convert(model: ModuleT, client: Client | Local | None = None) -> ModuleT:
 
     The layers ignore autocast, and nothing is fused. A warning names any norm that is left.
     """
-    _unfuse(model)
-    report = _replace_norms(model, {"client": client, "_accelerated": False, "_keep_dtype": False})
+    modules = list(model.named_modules())
+    report = _replace_norms(modules, Options(client, accelerated=False))
     for reason in dict.fromkeys(report.reasons.values()):
         names = [name for name in report.left if report.reasons[name] == reason]
         _warn(f"not converted, because {reason}", names)
     if not report.replaced and not report.left:
         _warn("it has no norm layers to convert", [""])
-    if skipping := _skipping_layers(model):
+    if skipping := _skipping_layers(modules):
         _warn(_FAST_PATH, skipping)
     return model
 
 
-def accelerate(model: nn.Module, keep_dtype: bool = False, channels_last: bool = False) -> Report:
+def accelerate(
+    model: nn.Module,
+    keep_dtype: bool = False,
+    channels_last: bool = False,
+    exclude: Iterable[str] = (),
+) -> Report:
     """Has the model's norms run in this process, fused with their neighbours where that can be.
 
     It changes the model in place, and `restore` undoes that. With `keep_dtype`, a norm's output has
     its input's type even under autocast. `channels_last` converts the convolutions' layout.
+    `exclude` names modules that are left alone, with all inside them.
     """
-    attributes = {"client": Local(), "_accelerated": True, "_keep_dtype": keep_dtype}
-    report = _replace_norms(model, attributes)
-    find_adapter = _once_for_each_configuration(_library_blocks.find_adapter)
-    for name, module in _innermost_first("", model):
-        if not isinstance(module, Block) and _library_blocks.may_be_a_block(module):
-            found = find_adapter(module)
-            if isinstance(found, str):
-                report.reasons[name] = found
-            else:
-                module.__class__ = adapted_class(found, type(module))
-        if isinstance(module, Block):
-            report.fused.append(name)
-    if skipping := _skipping_layers(model):
+    modules, options = (
+        _modules_without(model, exclude),
+        Options(Local(), True, keep_dtype, channels_last),
+    )
+    report = _replace_norms(modules, options)
+    _fuse_blocks(modules, options, report)
+    if skipping := _skipping_layers(modules):
         report.reasons |= dict.fromkeys(skipping, _FAST_PATH)
         _warn(_FAST_PATH, skipping)
     if channels_last:
-        _put_channels_last(model)
+        _put_channels_last(modules)
     return report
 
 
 def restore(model: ModuleT) -> ModuleT:
     """Undoes `accelerate` or `convert`, in place."""
-    originals = {ours: theirs for theirs, ours in TWINS.items()}
     for module in model.modules():
-        if isinstance(module, Adapted) or type(module) in originals:
-            for name in OWN_ATTRIBUTES if isinstance(module, Layer) else ():
-                vars(module).pop(name, None)
-            module.__class__ = originals.get(type(module)) or module._original_class  # type: ignore
-        if strides := vars(module).pop("_original_strides", None):
-            weight = module.get_parameter("weight")
-            weight.data = weight.data.new_empty_strided(weight.shape, strides).copy_(weight.data)
+        detach(module)
+        if type(module) in ORIGINALS:
+            vars(module).pop("client", None)
+            module.__class__ = ORIGINALS[type(module)]
+        strides, weight = vars(module).pop("_original_strides", None), _plain_weight(module)
+        if strides and weight is not None:
+            # The weight may have been pruned or replaced, so only the order of its axes counts.
+            like = torch.empty_strided(weight.shape, strides, device="meta")
+            _lay_out(weight, restride(like, weight.shape))
     return model

@@ -18,8 +18,7 @@ from .._client import Client
 from .._local import Local
 from .._operations import last_axes
 from ._operator.autograd import normalize, route
-from ._operator.passes import OptionalTensor
-from ._operator.settings import Lengths, Settings, as_lengths, rms_epsilon
+from ._operator.settings import Lengths, OptionalTensor, Settings, as_lengths, rms_epsilon
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -7,13 +7,16 @@ from typing import Any, Literal, cast
 import torch
 import torch.distributed as dist
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from . import composite, passes
-from .passes import OptionalTensor, Outputs
+from . import composite, native, passes
 from .registered import backward_operator, forward_operator
-from .settings import DTYPE_NAMES, Settings
+from .settings import DTYPE_NAMES, OptionalTensor, Settings
 
 Route = Literal["kernels", "operator", "pytorch"]
+
+#: y, and x + addend if the settings ask for it.
+Outputs = tuple[torch.Tensor, OptionalTensor]
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TRACED = (
@@ -23,15 +26,12 @@ _TRACED = (
 )
 
 
-def is_plain_eager() -> bool:
-    """Whether nothing at all is compiling, tracing or transforming this thread's calls."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
+def is_transformed() -> bool:
+    """Whether something records or rewrites this thread's calls, and knows only PyTorch's own."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
     )
 
 
@@ -40,38 +40,26 @@ def route(client: str, tensors: Sequence[OptionalTensor]) -> Route:
 
     So a call that is traced becomes an operator, and one that is transformed is left to PyTorch.
     """
+    given = [one for one in tensors if one is not None]
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "pytorch"
-    if torch.compiler.is_compiling():
-        traceable = all(one is None or _is_traceable(one) for one in tensors)
-        return "operator" if traceable and not torch.onnx.is_in_onnx_export() else "pytorch"
-    if torch._C._is_tracing():
+    if not all(map(_is_traceable, given)):
         return "pytorch"
-    traced = torch._C._len_torch_dispatch_stack() > 0 or (
-        torch._C._is_torch_function_mode_enabled()
-        and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0
-    )
-    for one in tensors:
-        if one is None or (type(one) in _PLAIN and _is_in_memory(one)):
-            continue
-        if not _is_traceable(one) or not torch._C._has_storage(one):
-            return "pytorch"
-        if type(one) in _PLAIN and not one.is_meta:
-            # A server takes tensors from any device, through the host.
-            if one.is_neg() or passes.is_local(client):
-                return "pytorch"
-        else:
-            traced = True
-    return "operator" if traced else "kernels"
+    if torch.compiler.is_compiling():
+        return "pytorch" if torch.onnx.is_in_onnx_export() else "operator"
+    real = [one for one in given if type(one) in _PLAIN and not one.is_meta]
+    if is_transformed() or not all(_is_readable(one, client) for one in real):
+        return "pytorch"
+    modes = torch._C._len_torch_dispatch_stack() or get_proxy_mode()
+    return "operator" if modes or len(real) < len(given) else "kernels"
 
 
-def _is_in_memory(tensor: torch.Tensor) -> bool:
-    return (
-        (tensor.is_cuda or tensor.is_cpu)
-        and tensor.dtype in DTYPE_NAMES
-        and torch._C._has_storage(tensor)
-        and not (tensor.is_nested or tensor.is_neg())
-    )
+def _is_readable(tensor: torch.Tensor, client: str) -> bool:
+    if not torch._C._has_storage(tensor) or tensor.is_neg() or tensor._is_zerotensor():
+        return False
+    # A server takes tensors from any device, through the host.
+    placed = tensor.is_cuda or tensor.is_cpu or not passes.is_local(client)
+    return placed and tensor.data_ptr() % tensor.itemsize == 0
 
 
 def _is_traceable(tensor: torch.Tensor) -> bool:
@@ -83,7 +71,7 @@ def _is_traceable(tensor: torch.Tensor) -> bool:
     )
 
 
-def save(
+def _save(
     ctx: Any, inputs: Sequence[Any], total: OptionalTensor, *statistics: OptionalTensor
 ) -> None:
     """Keeps the BACKWARD_INPUTS that come before dy."""
@@ -95,13 +83,6 @@ def save(
         if ctx.whole_addend:
             x, addend = total, None
     ctx.save_for_backward(x, weight, bias, residual, addend, lengths, *statistics)
-
-
-def needed_gradients(ctx: Any) -> list[bool]:
-    needed = list(ctx.needs_input_grad[:5])
-    if ctx.whole_addend:
-        needed[0], needed[4] = needed[0] or needed[4], False
-    return needed
 
 
 def _differentiable_gradients(
@@ -123,55 +104,70 @@ def _differentiable_gradients(
     return [next(results) if one else None for one in needed]
 
 
-def gradients(
-    ctx: Any, saved: Sequence[Any], dy: OptionalTensor, dsum: OptionalTensor
-) -> list[OptionalTensor]:
-    """Those of the inputs that have one, from what `save` kept."""
-    settings, needed = ctx.settings, needed_gradients(ctx)
-    if dy is None:
+def _gradients(ctx: Any, dy: OptionalTensor, dsum: OptionalTensor) -> Sequence[OptionalTensor]:
+    """Those of the first five inputs, from what `_save` kept."""
+    settings, needed, saved = ctx.settings, ctx.needs_input_grad[:5], ctx.saved_tensors
+    if ctx.whole_addend:
+        needed = (needed[0] or needed[4], *needed[1:4], False)
+    results = None
+    # Under create_graph the gradients need a history, which the kernels' results lack.
+    plain = not (
+        torch.is_grad_enabled() or is_transformed() or torch._C._len_torch_dispatch_stack()
+    )
+    if plain and dy is not None and settings.client == "local" and ctx.group is None:
+        key = (settings, needed, native.is_distributed())
+        results = native.call(native.plan_backward, key, None, *saved, dy, dsum)
+    results = results[1:6] if results else _gradients_by_route(ctx, saved, dy, dsum, needed)
+    return (*results[:4], results[0]) if ctx.whole_addend else results
+
+
+def _gradients_by_route(
+    ctx: Any, saved: Sequence[Any], dy: OptionalTensor, dsum: OptionalTensor, needed: Sequence[bool]
+) -> Sequence[OptionalTensor]:
+    settings = ctx.settings
+    # All ranks must take one route, even if one's gradient is zeros with no memory.
+    if dy is None or dy._is_zerotensor():
         dy = torch.zeros_like(saved[0], dtype=settings.dtype)
     tensors = (*saved, dy, dsum)
     way = route(settings.client, (*tensors[:5], *tensors[6:]))
-    # Under create_graph the gradients need a history, which the kernels' results lack.
     if torch.is_grad_enabled() or way == "pytorch":
-        results = _differentiable_gradients(ctx, tensors, needed)
-    elif way == "kernels" or ctx.group is not None:
-        results = passes.backward(settings, tensors, ctx.group, needed)
-    else:
-        given = backward_operator(*tensors, needed, *settings)
-        results = [result if one else None for result, one in zip(given, needed, strict=True)]
-    return [*results[:4], results[0 if ctx.whole_addend else 4]]
+        return _differentiable_gradients(ctx, tensors, needed)
+    if way == "kernels" or ctx.group is not None:
+        return passes.backward(settings, tensors, ctx.group, needed)
+    given = backward_operator(*tensors, list(needed), *settings)
+    return [result if one else None for result, one in zip(given, needed, strict=True)]
 
 
-class _Normalize(torch.autograd.Function):
+class Recorded(torch.autograd.Function):
+    """Gives a history to the outputs of a forward pass that has already run.
+
+    It takes the five inputs that have a gradient, and then a tuple of all else.
+    """
+
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Outputs:
-        *inputs, (settings, running_mean, running_var, group) = arguments
-        y, total, mean, inv_variance = passes.forward(
-            settings, inputs, running_mean, running_var, group, saves=True
-        )
-        save(ctx, inputs, total, mean, inv_variance)
-        ctx.settings, ctx.group = settings, group
+        *inputs, (ctx.settings, ctx.group, lengths, y, total, mean, inv_variance) = arguments
+        _save(ctx, (*inputs, lengths), total, mean, inv_variance)
         return y, total
 
     @staticmethod
     def backward(ctx: Any, dy: OptionalTensor, dsum: OptionalTensor) -> tuple[OptionalTensor, ...]:
-        return *gradients(ctx, ctx.saved_tensors, dy, dsum), None, None
+        return *_gradients(ctx, dy, dsum), None
 
 
 def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
     settings = Settings(*inputs[8:])
-    ctx.settings, ctx.group = settings, None
+    ctx.settings, ctx.group = settings.without_momentum(), None
     _, total, mean, inv_variance, *_ = output
     statistics = None if settings.kind == "rms" else mean, inv_variance
-    save(ctx, inputs[:6], total if settings.sums else None, *statistics)
+    _save(ctx, inputs[:6], total if settings.sums else None, *statistics)
     ctx.mark_non_differentiable(*output[2 if settings.sums else 1 :])
 
 
 def _operator_gradients(
     ctx: Any, dy: OptionalTensor, dsum: OptionalTensor, *_unused: Any
 ) -> tuple[OptionalTensor, ...]:
-    results = gradients(ctx, ctx.saved_tensors, dy, dsum if ctx.settings.sums else None)
+    results = _gradients(ctx, dy, dsum if ctx.settings.sums else None)
     return *results, *[None] * (len(ctx.needs_input_grad) - len(results))
 
 
@@ -186,7 +182,7 @@ def normalize(
     running_var: OptionalTensor = None,
     group: dist.ProcessGroup | None = None,
 ) -> Outputs:
-    """`inputs` are the INPUTS of passes.py. An operator cannot take a `group`."""
+    """`inputs` are the INPUTS of settings.py. An operator cannot take a `group`."""
     if way == "pytorch":
         y, total = composite.fallback(settings, inputs, running_mean, running_var, group)
     elif way == "operator":
@@ -194,8 +190,15 @@ def normalize(
         if running_mean is not None and running_var is not None and not settings.frozen:
             running_mean.copy_(new[0])
             running_var.copy_(new[1])
-    elif torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in inputs):
-        y, total = _Normalize.apply(*inputs, (settings, running_mean, running_var, group))
     else:
-        return passes.forward(settings, inputs, running_mean, running_var, group, saves=False)[:2]
+        records = torch.is_grad_enabled() and any(
+            one is not None and one.requires_grad for one in inputs
+        )
+        with torch.no_grad():
+            y, total, *saved = passes.forward(
+                settings, inputs, running_mean, running_var, group, records
+            )
+        if records:
+            rest = (settings.without_momentum(), group, inputs[5], y, total, *saved)
+            y, total = Recorded.apply(*inputs[:5], rest)
     return y, total if settings.sums else None

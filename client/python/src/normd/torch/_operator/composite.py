@@ -11,9 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from .settings import Settings, memory_format
-
-OptionalTensor = torch.Tensor | None
+from .settings import OptionalTensor, Settings, memory_format
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -1,117 +1,120 @@
 """Makes a call with torch's tensors on the kernels in this process.
 
-A model makes hundreds of these calls in a step, so whatever follows from the shapes is cached.
+The native module reads the tensors, finds their plan, allocates and launches. The functions here
+that plan run only for settings and layouts that it has not met.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..._kernels import CPU, kernels
-from .settings import DTYPE_NAMES, Settings, output_strides
+from .settings import (
+    BACKWARD_INPUTS,
+    DTYPE_NAMES,
+    GRADIENTS,
+    OptionalTensor,
+    Settings,
+    gradient_dtype,
+    output_strides,
+)
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-_HAS_DISTRIBUTED = dist.is_available()
 
-# A tensor's type, device, shape and strides.
-_Signature = tuple[torch.dtype, torch.device, torch.Size, tuple[int, ...]] | None
-
-
-class Plan(NamedTuple):
-    run: Any
-    device: int
-    workspace_bytes: int
-    #: The name, shape, strides and type of each output.
-    outputs: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]]
+#: A collective may be running on another stream, so no plan may then wait for the whole GPU.
+is_distributed = dist.is_initialized if dist.is_available() else bool
 
 
-@functools.lru_cache(4096)
-def _plan(
+def call(*arguments: Any) -> Any:
+    """Loads the kernels, which a server's client does not need, and gives way to their `call`."""
+    native = kernels()
+    native.take_tensors_of(torch.Tensor)
+    native.take_tensors_of(torch.nn.Parameter)
+    globals()["call"] = native.call
+    return native.call(*arguments)
+
+
+def plan(
     method: str,
     settings: Settings,
     dtype: torch.dtype,
-    names: tuple[str, ...],
-    outputs: tuple[str, ...],
-    updates: bool,
-    distributed: bool,
-    *signatures: _Signature,
-) -> Plan:
-    given = {name: one for name, one in zip(names, signatures, strict=True) if one}
-    _, device, shape, strides = given["x"]
-    for name, (own_dtype, own_device, _, _) in given.items():
-        if own_device != device:
-            raise ValueError(f"{name} is on {own_device}; expected the input's device, {device}")
-        if own_dtype not in DTYPE_NAMES and name != "lengths":
-            raise TypeError(f"{name} is {own_dtype}; expected a float type of 16 to 64 bits")
-    x = torch.empty_strided(shape, strides, device="meta")
-    index = CPU if device.type == "cpu" else device.index
-    plan, made, workspace_bytes, _ = kernels().plan(
-        index,
+    names: Sequence[str | None],
+    tensors: Sequence[Any],
+    outputs: Sequence[str | None],
+    strides: Sequence[int],
+    updates: bool = False,
+    note: object = None,
+) -> tuple[Any, ...]:
+    """Gives what a planner gives to `call`, whose result has a place for each of `outputs`."""
+    given = [
+        (name, one) if name and one is not None else None
+        for name, one in zip(names, tensors, strict=True)
+    ]
+    device = tensors[0].device
+    for name, tensor in filter(None, given):
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}; expected the input's device, {device}")
+    made, layouts, workspace_bytes = kernels().plan(
+        device.index if device.type == "cuda" else CPU,
         method,
         vars(settings.to_norm(dtype)),
-        [(name, (str(one[0]).removeprefix("torch."), *one[2:])) for name, one in given.items()],
-        outputs + ("running_mean", "running_variance") * updates,
-        output_strides(settings, x, method == "Backward"),
+        [one and (one[0], _layout(one[1])) for one in given],
+        [*filter(None, outputs), *("running_mean", "running_variance") * updates],
+        strides,
         0,
         updates,
-        distributed or settings.client != "local",
-    )
-    return Plan(
-        functools.partial(kernels().run, plan),
-        index,
-        workspace_bytes,
-        [(name, shape, strides, _DTYPES[dtype]) for name, (dtype, shape, strides) in made],
+        is_distributed() or settings.client != "local",
     )
 
+    def source(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
+        # Keyword arguments would take PyTorch as long to parse as the allocation takes.
+        with torch._C._DisableTorchDispatch():
+            like = torch.empty(0, dtype=dtype, device=device)
+        return functools.partial(like.new_empty_strided, shape, strides)
 
-def is_distributed() -> bool:
-    return _HAS_DISTRIBUTED and dist.is_initialized()
-
-
-def plan_for(
-    method: str,
-    settings: Settings,
-    dtype: torch.dtype,
-    names: tuple[str, ...],
-    tensors: Sequence[torch.Tensor | None],
-    outputs: tuple[str, ...],
-    updates: bool = False,
-) -> Plan:
-    signatures = [
-        None if one is None else (one.dtype, one.device, one.shape, one.stride()) for one in tensors
-    ]
-    return _plan(method, settings, dtype, names, outputs, updates, is_distributed(), *signatures)
-
-
-def launch(plan: Plan, inputs: Sequence[Any]) -> dict[str, torch.Tensor]:
-    """The first of the inputs is x, and any other may be None."""
-    run, device, workspace_bytes, outputs = plan
-    x, addresses = inputs[0], [one.data_ptr() for one in inputs if one is not None]
-    results = {}
-    for name, shape, strides, dtype in outputs:
-        results[name] = output = x.new_empty_strided(shape, strides, dtype=dtype)
-        addresses.append(output.data_ptr())
+    sources = {name: source(_DTYPES[own], *rest) for name, (own, *rest) in layouts}
     # PyTorch's allocator keeps freed memory to this stream, so the workspace may go at once.
-    workspace = x.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
-    start = 0 if workspace is None else workspace.data_ptr()
-    if device == CPU:
-        run(0, torch.get_num_threads(), start, *addresses)
-    else:
-        run(torch._C._cuda_getCurrentRawStream(device), 1, start, *addresses)
-    return results
+    workspace = source(torch.uint8, (workspace_bytes,), (1,)) if workspace_bytes else None
+    threads = torch.get_num_threads if device.type == "cpu" else None
+    return made, (*(name and sources[name] for name in outputs), workspace), threads, note
 
 
-def call(
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    return str(tensor.dtype).removeprefix("torch."), tensor.shape, tensor.stride()
+
+
+def _plan_any(key: tuple[Any, ...], *tensors: Any) -> tuple[Any, ...]:
+    method, settings, dtype, names, outputs, updates, _ = key
+    strides = output_strides(settings, tensors[0], method == "Backward")
+    return plan(method, settings, dtype, names, tensors, outputs, strides, updates)
+
+
+def run(
     method: str,
     settings: Settings,
     dtype: torch.dtype,
     names: tuple[str, ...],
-    tensors: Sequence[Any],
+    tensors: Sequence[OptionalTensor],
     outputs: tuple[str, ...],
     updates: bool = False,
 ) -> dict[str, torch.Tensor]:
     """As `_call` in passes.py."""
-    return launch(plan_for(method, settings, dtype, names, tensors, outputs, updates), tensors)
+    key = (method, settings.without_momentum(), dtype, names, outputs, updates, is_distributed())
+    results = call(_plan_any, key, settings.momentum, *tensors)
+    if results is None:
+        raise ValueError("normd's operator takes only plain tensors whose elements are aligned")
+    return dict(zip(outputs, results[1:], strict=False))
+
+
+def plan_backward(key: tuple[Any, ...], *tensors: Any) -> tuple[Any, ...] | None:
+    """For a call on the BACKWARD_INPUTS, whose result has a place for each of the GRADIENTS."""
+    settings, needed, _ = key
+    x, residual = tensors[0], tensors[3]
+    if not (x.is_cuda or x.is_cpu):
+        return None
+    outputs = [name if one else None for name, one in zip(GRADIENTS, needed, strict=True)]
+    strides, dtype = output_strides(settings, x, True), gradient_dtype(x, residual)
+    return plan("Backward", settings, dtype, BACKWARD_INPUTS, tensors, outputs, strides)

@@ -9,18 +9,15 @@ from ..._functions import default_client
 from ..._local import merge_shards
 from .._remote import calls
 from . import native
-from .settings import Settings
-
-OptionalTensor = torch.Tensor | None
-
-#: A norm's `inputs` are always these, in this order. All but the last have a gradient.
-INPUTS = ("x", "scale", "bias", "residual", "addend", "lengths")
-GRADIENTS = ("dx", "dscale", "dbias", "dresidual", "daddend")
-FORWARD_INPUTS = (*INPUTS, "running_mean", "running_variance", "moments")
-BACKWARD_INPUTS = (*INPUTS, "saved_mean", "saved_inv_variance", "dy", "dsum")
-
-#: y, and x + addend if the settings ask for it.
-Outputs = tuple[torch.Tensor, OptionalTensor]
+from .settings import (
+    BACKWARD_INPUTS,
+    FORWARD_INPUTS,
+    GRADIENTS,
+    INPUTS,
+    OptionalTensor,
+    Settings,
+    gradient_dtype,
+)
 
 
 def _call(
@@ -38,7 +35,7 @@ def _call(
     """
     if not settings.client:
         settings = settings._replace(client=default_client()._key)
-    call = native.call if is_local(settings.client) else calls.call
+    call = native.run if is_local(settings.client) else calls.run
     return call(method, settings, dtype, names, tensors, outputs, updates)
 
 
@@ -55,11 +52,10 @@ def _merged(name: str, shard: torch.Tensor, group: dist.ProcessGroup) -> torch.T
     return merged
 
 
-def forward_outputs(settings: Settings, saves: bool) -> tuple[str, ...]:
-    large = ("y", "sum") if settings.sums else ("y",)
-    if not saves:
-        return large
-    return (*large, "saved_inv_variance") + ("saved_mean",) * (settings.kind != "rms")
+def forward_outputs(settings: Settings, saves: bool) -> tuple[str | None, ...]:
+    """The names of y, the sum and the saved pair, with None for each that the call lacks."""
+    mean = "saved_mean" if saves and settings.kind != "rms" else None
+    return "y", "sum" if settings.sums else None, mean, "saved_inv_variance" if saves else None
 
 
 def forward(
@@ -70,7 +66,7 @@ def forward(
     group: dist.ProcessGroup | None,
     saves: bool,
 ) -> tuple[torch.Tensor, OptionalTensor, OptionalTensor, OptionalTensor]:
-    """Gives the Outputs and, if `saves`, the statistics."""
+    """Gives y, x + addend if the settings ask for it, and, if `saves`, the statistics."""
     moments = None
     if group is not None:
         only_x = (inputs[0], None, None, None, *inputs[4:])
@@ -82,16 +78,11 @@ def forward(
         settings.dtype,
         FORWARD_INPUTS,
         (*inputs, running_mean, running_var, moments),
-        forward_outputs(settings, saves),
+        tuple(filter(None, forward_outputs(settings, saves))),
         running_mean is not None and not settings.frozen,
     )
     mean, inv_variance = results.get("saved_mean"), results.get("saved_inv_variance")
     return results["y"], results.get("sum"), mean, inv_variance
-
-
-def gradient_dtype(x: torch.Tensor, residual: OptionalTensor) -> torch.dtype:
-    """dx and dresidual share a type, in which neither may lose precision."""
-    return x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
 
 
 def backward(

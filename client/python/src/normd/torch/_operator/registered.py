@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from . import passes
-from .passes import OptionalTensor
-from .settings import Settings, memory_format
+from .settings import OptionalTensor, Settings, gradient_dtype, memory_format
 
 _TYPES = {str: "str", float: "float", int: "int", bool: "bool", torch.dtype: "ScalarType"}
 _SETTINGS = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in Settings.__annotations__.items())
+# Programs that normd 0.1 exported end at `sums`.
+_SETTINGS = _SETTINGS.replace("bool contiguous", "bool contiguous=False")
 _INPUTS = (
     "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? addend, Tensor? lengths"
 )
@@ -41,13 +42,11 @@ def forward_operator(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
     inputs, running, settings = (x, *rest[:5]), rest[5:7], Settings(*rest[7:])
     new = _copies_to_update(settings, *running)
     used = running if settings.frozen else new
-    return _or_empty(
-        x, *passes.forward(settings, inputs, used[0], used[1], None, saves=True), *new
-    )
+    return _or_empty(x, *passes.forward(settings, inputs, used[0], used[1], None, saves=True), *new)
 
 
 @forward_operator.register_fake
-def _forward_shapes(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
+def forward_shapes(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
     settings = Settings(*rest[7:])
     if settings.axes:
         reduced = [axis % x.dim() for axis in settings.axes]
@@ -80,9 +79,9 @@ def backward_operator(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
 
 
 @backward_operator.register_fake
-def _backward_shapes(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
+def backward_shapes(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
     (weight, bias, residual, addend), needed = rest[:4], rest[9]
-    dx, dresidual = (torch.empty_like(x, dtype=passes.gradient_dtype(x, residual)) for _ in "xr")
+    dx, dresidual = (torch.empty_like(x, dtype=gradient_dtype(x, residual)) for _ in "xr")
     dweight, dbias, daddend = (
         None if one is None else x.new_empty(one.shape, dtype=_wide(x))
         for one in (weight, bias, addend)

@@ -1,4 +1,4 @@
-"""All of a call apart from its tensors."""
+"""All of a call apart from its tensors, and the names of those."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,16 +7,20 @@ import torch
 
 from ..._calls import Norm
 
+OptionalTensor = torch.Tensor | None
+
+#: A norm's `inputs` are always these, in this order. All but the last have a gradient.
+INPUTS = ("x", "scale", "bias", "residual", "addend", "lengths")
+GRADIENTS = ("dx", "dscale", "dbias", "dresidual", "daddend")
+FORWARD_INPUTS = (*INPUTS, "running_mean", "running_variance", "moments")
+BACKWARD_INPUTS = (*INPUTS, "saved_mean", "saved_inv_variance", "dy", "dsum")
+
 DTYPE_NAMES = {
     torch.float32: "float32",
     torch.float16: "float16",
     torch.bfloat16: "bfloat16",
     torch.float64: "float64",
 }
-
-#: A name, and leaky ReLU's slope.
-Activation = tuple[str, float]
-NO_ACTIVATION: Activation = ("none", 0.01)
 
 
 def rms_epsilon(eps: float | None, dtype: torch.dtype) -> float:
@@ -28,12 +32,18 @@ Lengths = torch.Tensor | Sequence[int] | None
 
 
 def as_lengths(lengths: Lengths, x: torch.Tensor) -> torch.Tensor | None:
-    """Gives dense int64 on the device of x. A tensor's values are not read, which would wait."""
+    """Gives dense int64 on the device of x. Values on a GPU are not read, which would wait."""
     if lengths is None:
         return None
     if x.dim() < 3:
         raise ValueError(f"lengths is for an input with a spatial axis, and this is {x.shape}")
-    if not torch.is_tensor(lengths) and any(not 0 <= one <= x.shape[2] for one in lengths):
+    # The CPU's kernels check a tensor themselves, and one that is being traced has no values.
+    if isinstance(lengths, torch.Tensor):
+        readable = lengths.is_cpu and x.is_cuda and not torch.compiler.is_compiling()
+        listed = lengths.flatten().tolist() if readable else []
+    else:
+        listed = lengths
+    if any(not 0 <= one <= x.shape[2] for one in listed):
         raise ValueError(f"lengths is {lengths}; expected each to be 0 to {x.shape[2]}")
     tensor = torch.as_tensor(lengths, device=x.device)
     if tensor.numel() and (tensor.is_floating_point() or tensor.dtype == torch.bool):
@@ -44,7 +54,10 @@ def as_lengths(lengths: Lengths, x: torch.Tensor) -> torch.Tensor | None:
 
 
 class Settings(NamedTuple):
-    """These are plain values, so that they can key a cache and pass through an operator."""
+    """These are plain values, so that they can key a cache and pass through an operator.
+
+    Exported programs hold them in this order, so a new one comes last.
+    """
 
     #: The key of a Client or a Local, or "" for the default client.
     client: str
@@ -65,6 +78,8 @@ class Settings(NamedTuple):
     scale_offset: float = 0.0
     #: Whether the call also gives x + addend.
     sums: bool = False
+    #: Whether y is contiguous even if x is channels-last.
+    contiguous: bool = False
 
     @property
     def axes(self) -> tuple[int, ...] | None:
@@ -72,14 +87,9 @@ class Settings(NamedTuple):
             return None
         return tuple(range(-self.last_axes, 0)) or (1,)
 
-    def fused(
-        self, residual: torch.Tensor | None, activation: Activation, promotes: bool
-    ) -> "Settings":
-        """`promotes` lets the residual widen y."""
-        dtype = self.dtype
-        if promotes and residual is not None:
-            dtype = torch.promote_types(dtype, residual.dtype)
-        return self._replace(dtype=dtype, activation=activation[0], alpha=activation[1])
+    def without_momentum(self) -> "Settings":
+        """A momentum may change at each step, so it must key no cache."""
+        return self._replace(momentum=0.0) if self.momentum else self
 
     def to_norm(self, dtype: torch.dtype) -> Norm:
         """`dtype` is that of the outputs which have the shape of x."""
@@ -98,10 +108,15 @@ class Settings(NamedTuple):
         return Norm(**fields)
 
 
+def gradient_dtype(x: torch.Tensor, residual: OptionalTensor) -> torch.dtype:
+    """dx and dresidual share a type, in which neither may lose precision."""
+    return x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+
+
 def memory_format(settings: Settings, x: torch.Tensor) -> torch.memory_format:
     """As in PyTorch, y is contiguous, unless x is an image or a volume with its channels last."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    if x.dim() not in formats or settings.last_axes:
+    if x.dim() not in formats or settings.last_axes or settings.contiguous:
         return torch.contiguous_format
     if settings.channels_last or (x.stride(1) == 1 and x.stride(-1) != 1):
         return formats[x.dim()]

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._calls import FULL_OUTPUTS, Call, Norm, Result
+from ..._arrays import on_host
+from ..._calls import Call, Norm, Result
 from ..._client import BY_KEY, Client
 from ..._errors import NotFoundError
+from ..._targets import FULL_OUTPUTS
 from ..._tensors import DTYPES, Array, InRegion
 from .._operator.settings import Settings, output_strides
 from .ipc import Buffer, Buffers, buffers_for
@@ -22,10 +24,7 @@ _ALIGNMENT = 256
 
 
 def _to_numpy(tensor: torch.Tensor) -> Array:
-    tensor = tensor.detach().cpu()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(_DTYPES[torch.bfloat16])
-    return tensor.numpy()
+    return on_host(tensor.detach().cpu(), "a tensor")
 
 
 def _to_torch(array: Array, device: torch.device) -> torch.Tensor:
@@ -108,7 +107,7 @@ def _exchange(
     return send(arguments)
 
 
-def call(
+def run(
     method: str,
     settings: Settings,
     dtype: torch.dtype,

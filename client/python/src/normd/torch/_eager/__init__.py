@@ -1,0 +1,1 @@
+"""What `accelerate` puts on a module, so that its eager calls reach the kernels."""
