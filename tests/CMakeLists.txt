@@ -44,6 +44,8 @@ if(NORMD_SERVICE)
     server/lifecycle_test.cc server/limits_test.cc server/poller_test.cc server/refusal_test.cc server/security_test.cc
     server/service_test.cc server/token_file_test.cc server/transport_test.cc wire/codec_test.cc
     wire/convert_test.cc)
+  add_executable(client_relay client/relay.cc)
+  target_link_libraries(client_relay PRIVATE normd::client)
   add_test(NAME programs_test
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/client/programs_test.sh ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endif()
