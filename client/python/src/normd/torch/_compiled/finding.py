@@ -1,0 +1,207 @@
+"""Finds the norms in a graph: those that a function computes, and those written out by hand."""
+
+import math
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from .._fusion import is_call, sole_user, terms_of
+from .nodes import arguments, example, is_cast, is_plain_float
+
+_FUNCTIONS: dict[Any, tuple[str, str]] = {
+    F.batch_norm: ("batch", "input running_mean running_var weight bias training momentum eps"),
+    F.instance_norm: (
+        "instance",
+        "input running_mean running_var weight bias use_input_stats momentum eps",
+    ),
+    torch.batch_norm: ("batch", "input weight bias running_mean running_var training momentum eps"),
+    torch.instance_norm: (
+        "instance",
+        "input weight bias running_mean running_var use_input_stats momentum eps",
+    ),
+    **dict.fromkeys(
+        (F.group_norm, torch.group_norm), ("group", "input num_groups weight bias eps")
+    ),
+    **dict.fromkeys(
+        (F.layer_norm, torch.layer_norm), ("layer", "input normalized_shape weight bias eps")
+    ),
+    **dict.fromkeys((F.rms_norm, torch.rms_norm), ("rms", "input normalized_shape weight eps")),
+}
+PRODUCTS = (operator.mul, torch.mul, "mul")
+
+# F.normalize divides by the larger of a length and 1e-12. The least epsilon of the tuned kernels
+# differs from that only where all of a vector is below 1e-8.
+_LEAST_EPSILON = 1e-20
+
+
+@dataclass
+class Norm:
+    """Its values are nodes, or else constants."""
+
+    #: The nodes that it stands for. The last gives its output.
+    nodes: list[Node]
+    kind: str
+    x: Node
+    epsilon: Any
+    #: For layer and RMS norm, as in Settings.
+    last_axes: int = 0
+    groups: Any = 0
+    #: Their product is the weight.
+    factors: list[Any] = field(default_factory=list)
+    bias: Any = None
+    frozen: bool = False
+    #: The running mean, the running variance and the momentum.
+    running: tuple[Any, Any, Any] | None = None
+
+
+def _called(node: Node) -> Norm:
+    kind, names = _FUNCTIONS[node.target]
+    given = arguments(node, names, eps=None if kind == "rms" else 1e-5, momentum=0.1)
+    norm = Norm([node], kind, given["input"], given["eps"], bias=given.get("bias"))
+    norm.factors = [one for one in [given.get("weight")] if one is not None]
+    norm.groups, shape = given.get("num_groups", 0), example(given.get("normalized_shape", ()))
+    norm.last_axes = 1 if isinstance(shape, int) else len(shape)
+    if kind in ("batch", "instance"):
+        norm.frozen = not given.get("training", given.get("use_input_stats", kind == "instance"))
+    if given.get("running_mean") is not None:
+        norm.running = given["running_mean"], given["running_var"], given["momentum"]
+    return norm
+
+
+def _axes(x: Node, dim: Any) -> list[int] | None:
+    dims = dim if isinstance(dim, list | tuple) else [dim]
+    constant = is_plain_float(x) and example(x).dim() > 0 and all(type(one) is int for one in dims)
+    return sorted(one % example(x).dim() for one in dims) if constant else None
+
+
+def _mean_of(node: Any) -> tuple[Node, list[int] | None] | None:
+    if not is_call(node, torch.mean, "mean"):
+        return None
+    given = arguments(node, "input dim keepdim", dim=None)
+    kept = given.get("keepdim") or given.get("keepdims")
+    return (
+        (given["input"], _axes(given["input"], given["dim"]))
+        if kept and "dtype" not in given
+        else None
+    )
+
+
+def _base_of_square(node: Any) -> Any:
+    squares = (
+        is_call(node, torch.square, "square")
+        or (is_call(node, operator.pow, torch.pow, "pow") and node.args[1:] == (2,))
+        or (is_call(node, *PRODUCTS) and node.args[1:] == node.args[:1])
+    )
+    return node.args[0] if squares else None
+
+
+def _uncentered(node: Any, axes: list[int] | None) -> tuple[Node, list[Node]] | None:
+    """Gives x and the nodes that follow it, if the node is x less its mean."""
+    if is_call(node, operator.sub, torch.sub, "sub") and len(node.args) == 2 and not node.kwargs:
+        x, mean = node.args
+        if _mean_of(mean) == (x, axes):
+            return x, [mean, node]
+    return None
+
+
+def _spread(node: Any) -> tuple[str, Node, list[int] | None, list[Node]] | None:
+    """Reads a biased variance or a mean square: the kind, x, the axes, and the nodes."""
+    if is_call(node, torch.var, "var"):
+        given = arguments(node, "input dim unbiased keepdim", dim=None)
+        if given.get("keepdim") and (
+            given.get("unbiased") is False or given.get("correction") == 0
+        ):
+            return "layer", given["input"], _axes(given["input"], given["dim"]), [node]
+    if (mean := _mean_of(node)) and isinstance(base := _base_of_square(mean[0]), Node):
+        x, nodes = _uncentered(base, mean[1]) or (base, [])
+        return "layer" if nodes else "rms", x, mean[1], [*nodes, mean[0], node]
+    return None
+
+
+def _over(axes: list[int] | None, norm: Norm) -> Norm | None:
+    rank = example(norm.x).dim() if axes else 0
+    if axes and axes == list(range(rank - len(axes), rank)):
+        norm.last_axes = len(axes)
+    elif axes == [0, *range(2, rank)] and norm.kind == "layer":
+        norm.kind = "batch"
+    elif axes != [1]:
+        return None
+    return norm
+
+
+def _written_out(node: Node) -> Norm | None:
+    """Reads x / sqrt(spread + epsilon), or the same with rsqrt."""
+    if is_call(node, F.normalize):
+        given = arguments(node, "input p dim eps", p=2, dim=1, eps=1e-12)
+        x, axes = given["input"], _axes(given["input"], given["dim"])
+        if not axes or (given["p"], given["eps"], given.get("out")) != (2, 1e-12, None):
+            return None
+        count = math.prod(int(example(x).shape[axis]) for axis in axes)
+        return _over(axes, Norm([node], "rms", x, _LEAST_EPSILON, factors=[max(count, 1) ** -0.5]))
+    divides = is_call(node, operator.truediv, torch.div, "div")
+    if not (divides or is_call(node, *PRODUCTS)) or len(node.args) != 2 or node.kwargs:
+        return None
+    for top, root in (node.args, node.args[::-1])[: 2 - divides]:
+        if not is_call(root, *((torch.sqrt, "sqrt") if divides else (torch.rsqrt, "rsqrt"))):
+            continue
+        total: Any = root.args[0]  # type: ignore[union-attr]
+        if (
+            not is_call(total, operator.add, torch.add, "add")
+            or len(total.args) != 2
+            or total.kwargs
+        ):
+            continue
+        spread, epsilon = total.args
+        if (found := _spread(spread)) and isinstance(example(epsilon), float | torch.SymFloat):
+            kind, x, axes, nodes = found
+            source, more = (_uncentered(top, axes) or (None, [])) if kind == "layer" else (top, [])
+            # T5 widens x for its mean square alone.
+            if kind == "rms" and is_cast(x) and x.args[0] is source:
+                x, nodes = source, [x, *nodes]
+            if source is x:
+                return _over(
+                    axes,
+                    Norm([*dict.fromkeys([*nodes, *more, total, root, node])], kind, x, epsilon),
+                )
+    return None
+
+
+def _is_parameter(value: Any, norm: Norm) -> bool:
+    """Whether the value is a number, or has one for each channel or each normalized element."""
+    if isinstance(example(value), int | float | torch.SymFloat):
+        return True
+    x, tensor = example(norm.x), example(value)
+    if not is_plain_float(value) or tensor.dim() > x.dim() or tensor.device != x.device:
+        return False
+    shape = [1] * (x.dim() - tensor.dim()) + list(tensor.shape)
+    own = [[1], list(range(x.dim() - norm.last_axes, x.dim()))]
+    return any(
+        all(n == (x.shape[axis] if axis in axes else 1) for axis, n in enumerate(shape))
+        for axes in own
+        if axes
+    )
+
+
+def _add_parameters(norm: Norm) -> None:
+    while (user := sole_user(norm.nodes[-1])) and norm.bias is None:
+        others = [one for one in user.args if one is not norm.nodes[-1]]
+        takes = len(others) == 1 and not user.kwargs and _is_parameter(others[0], norm)
+        if takes and is_call(user, *PRODUCTS):
+            norm.factors.append(others[0])
+        elif takes and terms_of(user) and is_plain_float(others[0]):
+            norm.bias = others[0]
+        elif not (is_cast(user) and user.args[0] is norm.nodes[-1]):
+            return
+        norm.nodes.append(user)
+
+
+def norm_at(node: Node) -> Norm | None:
+    if is_call(node, *_FUNCTIONS):
+        return _called(node)
+    if norm := _written_out(node):
+        _add_parameters(norm)
+    return norm
