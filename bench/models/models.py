@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 
+import own_models
 import torch
 from torch import nn
 
@@ -56,11 +57,37 @@ class DiffusionStep(nn.Module):
         return sample
 
 
+class VideoDecoder(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.vae = importlib.import_module("diffusers").AutoencoderKLWan()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        sample: torch.Tensor = self.vae.decode(x).sample
+        return sample
+
+
+class Llama(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        library = importlib.import_module("transformers")
+        sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16}
+        self.model = library.LlamaModel(library.LlamaConfig(num_hidden_layers=8, **sizes))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        hidden: torch.Tensor = self.model(inputs_embeds=x, use_cache=False).last_hidden_state
+        return hidden
+
+
+def from_timm(name: str, **options: int) -> Callable[[], nn.Module]:
+    return lambda: importlib.import_module("timm").create_model(name, **options)
+
+
 @dataclass(frozen=True)
 class Workload:
     build: Callable[[], nn.Module]
     shape: tuple[int, ...]
-    #: Training is forward and backward under bfloat16 autocast. Inference is in float16.
+    #: Training is forward and backward under bfloat16 autocast. Inference is in bfloat16.
     trains: bool
     #: Whether it is also timed in a CUDA graph, because the host limits it.
     graphed: bool = False
@@ -72,4 +99,15 @@ WORKLOADS = {
     "3-D U-Net training": Workload(unet_3d, (2, 1, 128, 128, 128), trains=True),
     "ResNet-50 training": Workload(resnet_50, (128, 3, 224, 224), trains=True),
     "Diffusion UNet": Workload(DiffusionStep, (4, 4, 64, 64), trains=False, graphed=True),
+    "Own U-Net training": Workload(own_models.UNet, (16, 8, 128, 128), trains=True),
+    "Own detector training": Workload(own_models.detector, (32, 3, 640, 640), trains=True),
+    "EfficientNet training": Workload(
+        from_timm("efficientnet_b0"), (128, 3, 224, 224), trains=True
+    ),
+    "ResNet-50 inference": Workload(resnet_50, (32, 3, 224, 224), trains=False),
+    "Video VAE decode": Workload(VideoDecoder, (1, 16, 2, 60, 104), trains=False),
+    "ViT training": Workload(
+        from_timm("vit_base_patch16_224", depth=6), (128, 3, 224, 224), trains=True
+    ),
+    "One Llama token": Workload(Llama, (4, 1, 2048), trains=False),
 }

@@ -1,0 +1,57 @@
+"""The host's time for a small call, which limits a model whose kernels are short."""
+
+import contextlib
+import copy
+import importlib
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+_CALLS, _TURNS = 200, 21
+
+
+def _compare(layer: nn.Module, call: Callable[[nn.Module], object]) -> tuple[float, float]:
+    ours = copy.deepcopy(layer.cuda())
+    importlib.import_module("normd.torch").accelerate(ours)
+
+    def microseconds(module: nn.Module) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(_CALLS):
+            call(module)
+        return (time.perf_counter() - start) / _CALLS * 1e6
+
+    turns = [(microseconds(layer), microseconds(ours)) for _ in range(_TURNS)]
+    theirs, own = map(statistics.median, zip(*turns, strict=True))
+    return theirs, own
+
+
+def measure() -> list[tuple[str, float, float]]:
+    """For each piece of work, the microseconds of torch.nn's layers and of accelerated ones."""
+    x = torch.randn(2, 64, 8, 64, device="cuda", dtype=torch.float16)
+    layers = [
+        nn.BatchNorm2d(64),
+        nn.GroupNorm(8, 64),
+        nn.InstanceNorm2d(64),
+        nn.LayerNorm(64),
+        nn.RMSNorm(64),
+    ]
+    rows = []
+    for layer, suffix in [*((one, "") for one in layers), (layers[3], " with a default device")]:
+        with torch.no_grad(), torch.device("cuda") if suffix else contextlib.nullcontext():
+            times = _compare(layer.half().eval(), lambda module: module(x))
+        rows.append((type(layer).__name__ + suffix, *times))
+    leaf = x.clone().requires_grad_()
+
+    def train(module: nn.Module) -> object:
+        return torch.autograd.grad(module(leaf), (leaf, *module.parameters()), x)
+
+    for name, block in [
+        ("BatchNorm2d and ReLU", nn.Sequential(nn.BatchNorm2d(64), nn.ReLU())),
+        ("LayerNorm", nn.LayerNorm(64).half()),
+    ]:
+        rows.append((f"{name}, forward and backward", *_compare(block, train)))
+    return rows

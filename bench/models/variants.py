@@ -1,0 +1,172 @@
+"""The ways to run a model, and the worker process that holds some of them."""
+
+import copy
+import gc
+import importlib
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch._functorch.config
+from models import WORKLOADS, Workload
+from torch import nn
+
+EAGER = "eager"
+PLAIN = "accelerate"
+OPTIONS = "accelerate with options"
+INDUCTOR = "torch.compile"
+BACKEND = "the back end"
+
+
+class Variant(NamedTuple):
+    way: str
+    channels_last: bool = False
+    #: The folder of another build of normd's packages, if it is to run in place of this one.
+    baseline: str = ""
+    graphed: bool = False
+
+
+class Facts(NamedTuple):
+    """What is measured once, after the clock."""
+
+    gpu_milliseconds: float
+    #: The most that a step takes, beyond the weights and the input.
+    peak_bytes: int
+    first_step_seconds: float
+    #: Its distance from a run in float32, divided by eager PyTorch's.
+    error: float
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+class Runner:
+    """One variant of one model, with its input."""
+
+    def __init__(
+        self, work: Workload, base: nn.Module, variant: Variant, exact: bool = False
+    ) -> None:
+        self.work, self.variant, self.exact = work, variant, exact
+        dtype = torch.float32 if work.trains or exact else torch.bfloat16
+        self.model = copy.deepcopy(base).to("cuda", dtype).train(work.trains)
+        torch.manual_seed(1)
+        self.x = torch.randn(work.shape, device="cuda").bfloat16().to(dtype)
+        if variant.channels_last:
+            layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+            self.x = self.x.to(memory_format=layouts[self.x.dim()])
+            for weight in self.model.parameters() if variant.way != OPTIONS else ():
+                layout = layouts.get(weight.dim(), torch.preserve_format)
+                weight.data = weight.data.to(memory_format=layout)
+        self.call: Any = self.model
+        if variant.way in (PLAIN, OPTIONS):
+            options = variant.way == OPTIONS
+            importlib.import_module("normd.torch").accelerate(self.model, options, options)
+        elif variant.way != EAGER:
+            backend = "normd" if variant.way == BACKEND else "inductor"
+            self.call = torch.compile(self.model, backend=backend)
+        self.dy: torch.Tensor | None = None
+        self.first_step_seconds = 0.0
+        self.timed: Callable[[], object] = self.step
+
+    def step(self) -> torch.Tensor:
+        if self.work.trains:
+            self.model.zero_grad()
+        with (
+            torch.set_grad_enabled(self.work.trains),
+            torch.autocast("cuda", torch.bfloat16, self.work.trains and not self.exact),
+        ):
+            y: torch.Tensor = self.call(self.x)
+        if self.work.trains:
+            if self.dy is None:
+                torch.manual_seed(2)
+                self.dy = torch.empty_like(y).copy_(torch.randn(y.shape, device="cuda").bfloat16())
+            y.backward(self.dy)
+        return y.detach()
+
+    def warm_up(self) -> None:
+        """Other processes warm up at the same time, and may have the memory for a moment."""
+        start = time.perf_counter()
+        for attempts_left in reversed(range(60)):
+            try:
+                self.step()
+                break
+            except torch.OutOfMemoryError:
+                if not attempts_left:
+                    raise
+                time.sleep(1)
+            finally:
+                self.model.zero_grad()
+                release_memory()
+        self.first_step_seconds = time.perf_counter() - start
+        if self.variant.graphed:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self.step()
+            self.timed = graph.replay
+
+    def milliseconds(self) -> float:
+        """One turn: a step to warm the allocator, and then three that are timed."""
+        self.timed()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(3):
+            self.timed()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / 3 * 1e3
+
+    def results(self) -> list[torch.Tensor]:
+        """The output and, in training, all the gradients."""
+        y = self.step()
+        gradients = [one.grad.flatten() for one in self.model.parameters() if one.grad is not None]
+        return [y.float(), *([torch.cat(gradients)] if gradients else [])]
+
+    def errors(self, exact: list[torch.Tensor]) -> torch.Tensor:
+        pairs = zip(self.results(), exact, strict=True)
+        return torch.stack([(actual - wanted).norm() / wanted.norm() for actual, wanted in pairs])
+
+    def facts(self, exact: list[torch.Tensor], eager_errors: torch.Tensor) -> Facts:
+        self.model.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.timed()
+            torch.cuda.synchronize()
+        peak = torch.cuda.max_memory_allocated() - before
+        busy = sum(event.self_device_time_total for event in profile.key_averages()) / 1e3
+        error = float((self.errors(exact) / eager_errors).max())
+        return Facts(busy, peak, self.first_step_seconds, error)
+
+
+def work(name: str, variants: list[Variant], pipe: Any) -> None:
+    """Gets ready, takes each turn that it is given, and ends by sending its Facts."""
+    sys.path[:0] = filter(None, [variants[0].baseline])
+    torch.set_num_threads(1)
+    # Otherwise a process would hold a step's activations while it compiles the backward pass.
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            base = WORKLOADS[name].build().cpu()
+        runners = [Runner(WORKLOADS[name], base, variant) for variant in variants]
+        for runner in runners:
+            runner.warm_up()
+        pipe.send("ready")
+        while (request := pipe.recv()) != "facts":
+            pipe.send(
+                [runner.milliseconds() for runner in runners]
+                if request == "turn"
+                else release_memory()
+            )
+        exact = Runner(WORKLOADS[name], base, Variant(EAGER), exact=True).results()
+        eager_errors = Runner(WORKLOADS[name], base, Variant(EAGER)).errors(exact)
+        facts = [runner.facts(exact, eager_errors) for runner in runners]
+        del runners, runner, exact
+        release_memory()
+        pipe.send(facts)
