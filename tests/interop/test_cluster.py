@@ -209,6 +209,16 @@ def test_each_memory_limit_covers_what_the_flags_allow():
 
 
 @needs("helm")
+def test_a_caller_that_reconnects_comes_back_to_the_replica_with_its_handles():
+    objects = filter(None, yaml.safe_load_all(render()))
+    (service,) = (one["spec"] for one in objects if "sessionAffinity" in one["spec"])
+    assert service["sessionAffinity"] == "ClientIP" and "clusterIP" not in service
+    # The affinity counts from a caller's last connection, which may be this old.
+    age = yaml.safe_load((CHART / "values.yaml").read_text())["maxConnectionAgeSeconds"]
+    assert service["sessionAffinityConfig"]["clientIP"]["timeoutSeconds"] > age + 3600
+
+
+@needs("helm")
 def test_the_charts_environment_reaches_the_container():
     pod = pod_of(render("--set", "env[0].name=LD_LIBRARY_PATH,env[0].value=/driver"))
     assert pod["spec"]["containers"][0]["env"] == [{"name": "LD_LIBRARY_PATH", "value": "/driver"}]

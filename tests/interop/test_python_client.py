@@ -268,3 +268,15 @@ def test_tls_and_tokens(certificate):
             pytest.raises(normd.Error, match="UNAUTHENTICATED"),
         ):
             client.info()
+
+
+def test_a_delete_that_frees_nothing_is_reported(server, recwarn):
+    with normd.Client(server.address) as client:
+        with client.upload(noise(4)) as held:
+            held.delete()
+        assert not recwarn
+        with (
+            pytest.warns(RuntimeWarning, match="was not deleted"),
+            client.upload(noise(4)) as held,
+        ):
+            client._ask("Delete", handle=held.id)

@@ -27,7 +27,8 @@ resources:
 # The most of each limit that one identity may hold. It needs tokens or mutual TLS, below.
 identityShare: 1
 
-# Callers reconnect this often, and so find new replicas. 0 is never.
+# Callers reconnect this often, and those of the headless Service find new replicas then.
+# 0 is never.
 maxConnectionAgeSeconds: 300
 drain:
   # Time for the pod to leave the Services while it still answers.
@@ -45,6 +46,8 @@ tokens:
 
 service:
   port: 50051
+  # ClientIP keeps each caller's pod on one replica, as handles need. None balances connections.
+  sessionAffinity: ClientIP
 
 disruptionBudget:
   enabled: true

@@ -1,8 +1,9 @@
 """Arrays, handles and regions, to and from the API's Tensor."""
 
 import asyncio
-import contextlib
 import math
+import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,11 +32,21 @@ class Handle:
     shape: Shape
     dtype: np.dtype[Any]
     _delete: Callable[[str], None] = field(repr=False, compare=False)
+    _deleted: threading.Event = field(default_factory=threading.Event, repr=False, compare=False)
 
     def delete(self) -> None:
-        """Does nothing if it is already gone."""
-        with contextlib.suppress(NotFoundError):
+        """Warns if the server lacks the tensor, unless an earlier `delete` has freed it."""
+        try:
             self._delete(self.id)
+            self._deleted.set()
+        except NotFoundError:
+            if not self._deleted.is_set():
+                warnings.warn(
+                    "normd: a tensor was not deleted, because the server does not have it. It has "
+                    "expired, or its server has restarted, or another replica still holds it",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
 
     def __enter__(self) -> "Handle":
         return self

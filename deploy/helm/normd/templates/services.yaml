@@ -2,6 +2,12 @@ apiVersion: v1
 kind: Service
 {{ include "normd.metadata" . }}
 spec:
+  # A handle lives in one replica, so a caller that reconnects must come back to it.
+  sessionAffinity: {{ .Values.service.sessionAffinity }}
+  {{- if eq .Values.service.sessionAffinity "ClientIP" }}
+  sessionAffinityConfig:
+    clientIP: {timeoutSeconds: 86400}
+  {{- end }}
   selector: {{- include "normd.selector" . | nindent 4 }}
   ports:
     - {name: grpc, port: {{ .Values.service.port }}, targetPort: grpc}
