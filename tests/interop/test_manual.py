@@ -4,10 +4,11 @@ import os
 import re
 import sys
 
+import normd
 import pytest
 from conftest import BUILD, ROOT, blocks, free_port, needs, output_of
 
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("client/**/README.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("client/**/README.md")])
 # .ci/run and test_packages.py run these, each of which takes minutes.
 RUN_ELSEWHERE = re.compile(r"^(\./run (demo|test|wheel)|pip install) .*\n", re.M)
 
@@ -50,6 +51,24 @@ def test_a_pages_commands(server, tmp_path, page, count, shown):
     assert re.search(
         shown, run_shell(re.sub(r"^\./run serve.*\n", "", script, flags=re.M), tmp_path, server)
     )
+
+
+def test_the_team_guides_secrets_are_for_their_owner_alone(server, tmp_path):
+    run_shell("umask 022\n" + blocks("docs/guides/team.md", "sh")[0], tmp_path, server)
+    secrets = [*tmp_path.glob("*token*"), tmp_path / "tls.key"]
+    assert [path.stat().st_mode & 0o777 for path in secrets] == [0o600] * 4
+
+
+def test_everything_has_one_version():
+    for program in ("normd", "normctl"):
+        assert output_of(BUILD / "bin" / program, "--version").strip() == normd.__version__
+    deployed = "".join(
+        (ROOT / "deploy/helm" / one).read_text() for one in ("normd/Chart.yaml", "sidecar.yaml")
+    )
+    assert set(re.findall(r"(?m)(?:^version: |^appVersion: |image: normd:)(\S+)", deployed)) == {
+        normd.__version__
+    }
+    assert f"## {normd.__version__}" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_run_serve():

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import inspect
 import re
 import sys
@@ -304,6 +305,7 @@ def test_an_old_pytorch_is_refused_on_import():
 def test_the_private_names_that_we_use_are_listed_and_still_there():
     page = (ROOT / "docs/pytorch.md").read_text().partition("## Private names")[2]
     listed = set(re.findall(r"`([\w.]+)`", page))
+    importlib.import_module("normd.torch._compiled")
     modules = (nn.Conv2d(1, 1, 1), nn.InstanceNorm2d(1))
     for name in listed:
         owners = (torch,) if name.startswith("torch.") else (*modules, torch.ones(1))
