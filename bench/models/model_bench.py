@@ -5,10 +5,12 @@ a model's variants then take turns many times, while every other process waits.
 """
 
 import argparse
+import contextlib
 import multiprocessing
 import os
 import statistics
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,17 @@ import model_report
 import torch
 from model_report import Timing
 from models import WORKLOADS
-from variants import BACKEND, EAGER, INDUCTOR, OPTIONS, PLAIN, Variant, work
+from variants import (
+    BACKEND,
+    EAGER,
+    INDUCTOR,
+    OPTIONS,
+    PLAIN,
+    Variant,
+    release_memory,
+    save_reference,
+    work,
+)
 
 
 def groups_of(name: str, args: argparse.Namespace) -> list[list[Variant]]:
@@ -41,16 +53,27 @@ def ask(pipe: Any, request: str) -> Any:
     return pipe.recv()
 
 
-def measure(names: list[str], args: argparse.Namespace) -> list[Timing]:
+def is_ready(pipe: Any) -> bool:
+    """A process that fails has printed why."""
+    with contextlib.suppress(EOFError):
+        return bool(pipe.recv())
+    return False
+
+
+def measure(names: list[str], folder: Path, args: argparse.Namespace) -> list[Timing]:
+    """A model is left out if any of its variants fails."""
     context, workers = multiprocessing.get_context("spawn"), []
     for name in names:
         for group in groups_of(name, args):
             pipe, theirs = context.Pipe()
-            context.Process(target=work, args=(name, group, theirs), daemon=True).start()
+            context.Process(target=work, args=(name, group, folder, theirs), daemon=True).start()
             theirs.close()
             workers.append((name, group, pipe))
-    for _, _, pipe in workers:
-        pipe.recv()
+    for name in names:
+        save_reference(name, folder)
+    release_memory()
+    failed = {name for name, _, pipe in workers if not is_ready(pipe)}
+    workers = [worker for worker in workers if worker[0] not in failed]
     turns: dict[Any, list[list[float]]] = {pipe: [] for _, _, pipe in workers}
     for name in names:
         pipes = [pipe for own, _, pipe in workers if own == name]
@@ -60,6 +83,10 @@ def measure(names: list[str], args: argparse.Namespace) -> list[Timing]:
             ask(pipe, "release")
     timings = []
     # The profiler slows a process for good, so it comes after all the turns.
+    for pipe in turns:
+        pipe.send("load the profiler")
+    for pipe in turns:
+        pipe.recv()
     for name, group, pipe in workers:
         clocks = map(statistics.median, zip(*turns[pipe], strict=True))
         for found in zip(group, clocks, ask(pipe, "facts"), strict=True):
@@ -84,7 +111,8 @@ def main() -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     timings = []
     for start in range(0, len(args.models), args.together):
-        timings += measure(args.models[start : start + args.together], args)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            timings += measure(args.models[start : start + args.together], Path(folder), args)
     title = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
     page = model_report.page(title, timings, [] if args.only == "compiled" else host_time.measure())
     args.out.write_text(page)
@@ -92,6 +120,8 @@ def main() -> None:
     print(page)
     if wrong := {one.model for one in timings if one.is_wrong}:
         parser.exit(1, f"normd's results are wrong for {', '.join(wrong)}\n")
+    if failed := set(args.models) - {one.model for one in timings}:
+        parser.exit(1, f"a variant failed for {', '.join(failed)}\n")
 
 
 if __name__ == "__main__":

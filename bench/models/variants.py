@@ -1,5 +1,6 @@
 """The ways to run a model, and the worker process that holds some of them."""
 
+import contextlib
 import copy
 import gc
 import importlib
@@ -8,12 +9,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch._functorch.config
 from models import WORKLOADS, Workload
 from torch import nn
+
+T = TypeVar("T")
 
 EAGER = "eager"
 PLAIN = "accelerate"
@@ -44,6 +48,26 @@ class Facts(NamedTuple):
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def with_patience(run: Callable[[], T]) -> T:
+    """Other processes get ready at the same time, and may have the memory for a moment."""
+    try:
+        for _ in range(60):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return run()
+            release_memory()
+            time.sleep(1)
+        return run()
+    finally:
+        release_memory()
+
+
+def _busy_milliseconds(run: Callable[[], object]) -> float:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    return float(sum(event.self_device_time_total for event in profile.key_averages()) / 1e3)
 
 
 class Runner:
@@ -90,19 +114,8 @@ class Runner:
         return y.detach()
 
     def warm_up(self) -> None:
-        """Other processes warm up at the same time, and may have the memory for a moment."""
         start = time.perf_counter()
-        for attempts_left in reversed(range(60)):
-            try:
-                self.step()
-                break
-            except torch.OutOfMemoryError:
-                if not attempts_left:
-                    raise
-                time.sleep(1)
-            finally:
-                self.model.zero_grad()
-                release_memory()
+        with_patience(self.step)
         self.first_step_seconds = time.perf_counter() - start
         if self.variant.graphed:
             graph = torch.cuda.CUDAGraph()
@@ -134,39 +147,47 @@ class Runner:
         self.model.zero_grad()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            self.timed()
-            torch.cuda.synchronize()
+        busy = _busy_milliseconds(self.timed)
         peak = torch.cuda.max_memory_allocated() - before
-        busy = sum(event.self_device_time_total for event in profile.key_averages()) / 1e3
         error = float((self.errors(exact) / eager_errors).max())
         return Facts(busy, peak, self.first_step_seconds, error)
 
 
-def work(name: str, variants: list[Variant], pipe: Any) -> None:
-    """Gets ready, takes each turn that it is given, and ends by sending its Facts."""
+def _build(name: str) -> nn.Module:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return WORKLOADS[name].build().cpu()
+
+
+def save_reference(name: str, folder: Path) -> None:
+    """Saves the model's results in float32, and how far eager PyTorch is from those."""
+    base = _build(name)
+    exact, eager = (Runner(WORKLOADS[name], base, Variant(EAGER), one) for one in (True, False))
+    results = with_patience(exact.results)
+    torch.save((results, with_patience(lambda: eager.errors(results))), folder / name)
+
+
+def work(name: str, variants: list[Variant], folder: Path, pipe: Any) -> None:
+    """Gets ready, and then answers each request. The last is for its Facts."""
     sys.path[:0] = filter(None, [variants[0].baseline])
     torch.set_num_threads(1)
     # Otherwise a process would hold a step's activations while it compiles the backward pass.
     torch._functorch.config.force_non_lazy_backward_lowering = True
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        torch.manual_seed(0)
-        with torch.device("cuda"):
-            base = WORKLOADS[name].build().cpu()
-        runners = [Runner(WORKLOADS[name], base, variant) for variant in variants]
-        for runner in runners:
-            runner.warm_up()
-        pipe.send("ready")
-        while (request := pipe.recv()) != "facts":
-            pipe.send(
-                [runner.milliseconds() for runner in runners]
-                if request == "turn"
-                else release_memory()
-            )
-        exact = Runner(WORKLOADS[name], base, Variant(EAGER), exact=True).results()
-        eager_errors = Runner(WORKLOADS[name], base, Variant(EAGER)).errors(exact)
-        facts = [runner.facts(exact, eager_errors) for runner in runners]
-        del runners, runner, exact
-        release_memory()
-        pipe.send(facts)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
+    base = _build(name)
+    runners = [Runner(WORKLOADS[name], base, variant) for variant in variants]
+    for runner in runners:
+        runner.warm_up()
+    requests: dict[str, Callable[[], object]] = {
+        "turn": lambda: [runner.milliseconds() for runner in runners],
+        "release": release_memory,
+        "load the profiler": lambda: _busy_milliseconds(lambda: None),
+    }
+    pipe.send("ready")
+    while (request := pipe.recv()) != "facts":
+        pipe.send(requests[request]())
+    exact, eager_errors = torch.load(folder / name)
+    facts = [runner.facts(exact, eager_errors) for runner in runners]
+    runners.clear()
+    release_memory()
+    pipe.send(facts)
