@@ -11,16 +11,20 @@ import torch
 from torch import nn
 
 _CALLS, _TURNS = 200, 21
+# Starting a backward pass takes as long as several layers do, and a model pays for that once.
+_DEPTH = 20
 
 
-def _compare(layer: nn.Module, call: Callable[[nn.Module], object]) -> tuple[float, float]:
+def _compare(
+    layer: nn.Module, call: Callable[[nn.Module], object], repeats: int = _CALLS
+) -> tuple[float, float]:
     ours = copy.deepcopy(layer.cuda())
     importlib.import_module("normd.torch").accelerate(ours)
 
     def microseconds(module: nn.Module) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(_CALLS):
+        for _ in range(repeats):
             call(module)
         return (time.perf_counter() - start) / _CALLS * 1e6
 
@@ -47,11 +51,15 @@ def measure() -> list[tuple[str, float, float]]:
     leaf = x.clone().requires_grad_()
 
     def train(module: nn.Module) -> object:
-        return torch.autograd.grad(module(leaf), (leaf, *module.parameters()), x)
+        y = leaf
+        for _ in range(_DEPTH):
+            y = module(y)
+        return torch.autograd.grad(y, (leaf, *module.parameters()), x)
 
     for name, block in [
         ("BatchNorm2d and ReLU", nn.Sequential(nn.BatchNorm2d(64), nn.ReLU())),
         ("LayerNorm", nn.LayerNorm(64).half()),
     ]:
-        rows.append((f"{name}, forward and backward", *_compare(block, train)))
+        theirs, ours = _compare(block, train, _CALLS // _DEPTH)
+        rows.append((f"{name}, forward and backward", theirs, ours))
     return rows

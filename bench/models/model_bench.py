@@ -44,7 +44,8 @@ def groups_of(name: str, args: argparse.Namespace) -> list[list[Variant]]:
         accelerated = [one for one in eager if one.way != EAGER and not one.graphed]
         groups.append([one._replace(baseline=str(args.baseline)) for one in accelerated])
     if args.only != "eager":
-        groups += [[Variant(way, last)] for way in (INDUCTOR, BACKEND) for last in layouts]
+        compiled = layouts if name in args.both_layouts else layouts[-1:]
+        groups += [[Variant(way, last)] for way in (INDUCTOR, BACKEND) for last in compiled]
     return groups
 
 
@@ -100,6 +101,12 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument(
         "--only", choices=["eager", "compiled"], help="leave the other variants out"
+    )
+    parser.add_argument(
+        "--both-layouts",
+        nargs="*",
+        default=list(WORKLOADS),
+        help="the models to compile in both layouts; the others are compiled channels-last",
     )
     parser.add_argument("--together", type=int, default=4, help="how many models get ready at once")
     parser.add_argument("--turns", type=int, default=9)

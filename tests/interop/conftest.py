@@ -146,9 +146,11 @@ def _gpu():
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def device(request):
+def device(request, monkeypatch):
     if request.param == "cuda":
         request.getfixturevalue("_gpu")
+        # The tests' tensors are small, and must still reach the kernels.
+        monkeypatch.setattr("normd.torch._eager.norms.LEAST_RECORDED_BYTES", 0)
         # PyTorch's side of a comparison must not be the rough one.
         torch.backends.cudnn.allow_tf32 = False
     return request.param

@@ -123,7 +123,9 @@ def test_the_addition_before_a_norm_is_fused(name, expected, autocast, device, m
 @pytest.mark.usefixtures("_gpu")
 @pytest.mark.parametrize("name", ["monai unet", "timm vit"])
 @torch.no_grad()
-def test_a_cuda_graph_gives_the_bits_of_an_eager_call(name):
+def test_a_cuda_graph_gives_the_bits_of_an_eager_call(name, monkeypatch):
+    # Otherwise a transposed convolution's bits vary.
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     theirs, x = zoo.build(name, "cuda")
     ours, graph = accelerated(theirs.eval())[0], torch.cuda.CUDAGraph()
     ours(x)
@@ -133,6 +135,15 @@ def test_a_cuda_graph_gives_the_bits_of_an_eager_call(name):
     graph.replay()
     assert torch.equal(y, ours(x))
     assert error(y, theirs(x)) < 2e-3
+
+
+@pytest.mark.usefixtures("_gpu")
+def test_a_small_layer_norm_with_gradients_is_left_to_pytorch_on_a_gpu(calls):
+    layer = accelerated(nn.LayerNorm(1000, device="cuda"))[0]
+    for rows, records, count in ((8, True, 0), (8, False, 1), (8192, True, 2)):
+        with torch.set_grad_enabled(records):
+            layer(torch.randn(rows, 1000, device="cuda"))
+        assert len(calls) == count
 
 
 def test_keep_dtype_and_convert_stay_in_16_bits(device):

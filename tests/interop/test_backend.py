@@ -17,6 +17,7 @@ from spy import kernel_calls
 from test_accelerate import error, step
 from torch import nn
 from torch._functorch.aot_autograd import aot_module_simplified
+from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -283,6 +284,22 @@ def test_through_inductor(way, device, outcomes):
         "took group, with bias, silu",
         "took batch, with " + "bias, " * (way != "checkpoint") + "residual, relu",
     }
+
+
+def test_no_copy_is_made_between_channels_last_convolutions(device):
+    """PyTorch's own instance norm gives a contiguous y."""
+    first, last = (nn.Conv3d(8, 8, 3, padding=1) for _ in range(2))
+    first.register_forward_pre_hook(lambda _, given: given[0].contiguous())
+    theirs = nn.Sequential(first, nn.InstanceNorm3d(8), nn.ReLU(), last)
+    theirs.to(device, memory_format=torch.channels_last_3d)
+    x = torch.randn(2, 8, 4, 6, 6, device=device).to(memory_format=torch.channels_last_3d)
+    compiled = torch.compile(copy.deepcopy(theirs), backend="normd")
+    (actual, gradients, _), codes = run_and_get_code(step, compiled, x)
+    expected = step(theirs, x)
+    assert actual.stride() == expected[0].stride()
+    assert max(error(actual, expected[0]), error(gradients, expected[1])) < 2e-3
+    contiguous = str(x.contiguous().stride())
+    assert ["normd.launch" in code and contiguous not in code for code in codes] == [True, True]
 
 
 def test_the_caches_options_and_a_users_own_pass(tmp_path, monkeypatch):

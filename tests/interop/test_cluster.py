@@ -212,7 +212,8 @@ def test_each_memory_limit_covers_what_the_flags_allow():
 def test_a_caller_that_reconnects_comes_back_to_the_replica_with_its_handles():
     objects = filter(None, yaml.safe_load_all(render()))
     (service,) = (one["spec"] for one in objects if "sessionAffinity" in one["spec"])
-    assert service["sessionAffinity"] == "ClientIP" and "clusterIP" not in service
+    assert service["sessionAffinity"] == "ClientIP"
+    assert "clusterIP" not in service
     # The affinity counts from a caller's last connection, which may be this old.
     age = yaml.safe_load((CHART / "values.yaml").read_text())["maxConnectionAgeSeconds"]
     assert service["sessionAffinityConfig"]["clientIP"]["timeoutSeconds"] > age + 3600

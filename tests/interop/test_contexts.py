@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 # These take seconds for a step, and have no norm or block that the others lack.
 SLOW = ("torchvision regnet", "torchvision convnext")
+IMPOSSIBLE = (("torchvision vit", "offloaded"), ("transformers wav2vec2", "copied"))
 
 
 @functools.lru_cache(1)
@@ -57,6 +58,8 @@ def error(actual, expected):
 @pytest.mark.parametrize("context", contexts.ALL)
 @pytest.mark.parametrize("name", [name for name in zoo.ZOO if name not in SLOW])
 def test_a_model_is_unchanged_in_each_context_and_after_restore(name, context, device):
+    if (name, context) in IMPOSSIBLE:
+        pytest.skip("PyTorch itself fails")
     model, x = built(name, device)
     # Some libraries' norms compute in float32, whatever their input's type.
     exact = device == "cpu" and not any(one in name for one in ("llama", "gemma", "t5", "wan"))

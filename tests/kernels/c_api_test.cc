@@ -73,8 +73,8 @@ TEST(CApiTest, AddsAndLeavesPaddingOut) {
   ASSERT_EQ(Call(descriptor, tensors), "");
   EXPECT_THAT(y.values, ElementsAre(FloatEq(-1.5), FloatEq(1.5), 0));
   length = 4;
-  ASSERT_EQ(Call(descriptor, tensors), "");
-  EXPECT_THAT(y.values, testing::Each(testing::IsNan()));
+  EXPECT_THAT(Call(descriptor, tensors), testing::HasSubstr("lengths[0] is 4"));
+  EXPECT_THAT(y.values, ElementsAre(FloatEq(-1.5), FloatEq(1.5), 0));
 }
 
 TEST(CApiTest, TrainsAndUpdatesRunningStatisticsInPlace) {

@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._fusion import Activation, drop_idle_dropouts, ending_of, is_call, sole_user, terms_of
+from .._fusion import (
+    ACTIVATIONS,
+    Activation,
+    drop_idle_dropouts,
+    ending_of,
+    is_call,
+    sole_user,
+    terms_of,
+)
 from .._operator.settings import Settings, memory_format, rms_epsilon
 from .finding import PRODUCTS, Norm, norm_at
 from .nodes import arguments, can_wait, example, is_cast, is_plain_float
@@ -169,6 +177,34 @@ def _output_dtype(y: fx.Node) -> Any:
     return dtypes.pop() if len(dtypes) == 1 else example(y).dtype
 
 
+def _ends_channels_last(node: fx.Node) -> bool:
+    """Whether the value goes only to results that are channels-last whatever its own layout is.
+
+    Some of PyTorch's norms give a contiguous y, which the next convolution would have to convert.
+    """
+    rank = example(node).dim()
+
+    def accepts(user: fx.Node) -> bool:
+        elementwise = is_call(user, *ACTIVATIONS, *PRODUCTS) or terms_of(user) or is_cast(user)
+        if not (elementwise or is_call(user, *_CONVOLUTIONS)) or example(user).dim() != rank:
+            return False
+        strides = list(map(_size, example(user).stride()))
+        return strides[1] == 1 != strides[-1] or bool(elementwise and _ends_channels_last(user))
+
+    return rank in (4, 5) and all(map(accepts, node.users))
+
+
+def _drop_detours(graph: fx.Graph) -> None:
+    """A channels-last convolution would convert a contiguous copy of its input back again."""
+    for node in graph.find_nodes(op="call_method", target="contiguous"):
+        user = sole_user(node)
+        if not (user and is_call(user, *_CONVOLUTIONS) and is_plain_float(node)):
+            continue
+        if user.args[:1] == (node,) and _ends_channels_last(node) and can_wait([node, user], user):
+            user.replace_input_with(node, node.args[0])
+            graph.erase_node(node)
+
+
 def _emit(graph: fx.Graph, call: _Call) -> fx.Node:
     tracer = fx.proxy.GraphAppendingTracer(graph)
 
@@ -180,9 +216,10 @@ def _emit(graph: fx.Graph, call: _Call) -> fx.Node:
     if call.convolution:
         own = proxy(_bias_of(call.convolution)).to(x.dtype).view(1, -1, *[1] * (x.dim() - 2))
         addend = own if addend is None else addend + own
-        call.convolution.update_kwarg(
-            "bias", None
-        ) if "bias" in call.convolution.kwargs else call.convolution.update_arg(2, None)
+        if "bias" in call.convolution.kwargs:
+            call.convolution.update_kwarg("bias", None)
+        else:
+            call.convolution.update_arg(2, None)
     if len(factors) > 1 or not all(torch.is_tensor(example(one)) for one in call.factors):
         # A product in 16 bits would be rounded where the graph's own is not.
         wide = torch.promote_types(x.dtype, torch.float32)
@@ -193,6 +230,7 @@ def _emit(graph: fx.Graph, call: _Call) -> fx.Node:
             None if one is None else one.reshape(-1).expand(proxy(call.x).size(1))
             for one in (weight, bias)
         )
+    flows = not call.last_axes and _ends_channels_last(y)
     settings = Settings(
         "local",
         call.kind,
@@ -202,7 +240,8 @@ def _emit(graph: fx.Graph, call: _Call) -> fx.Node:
         call.last_axes,
         activation=call.activation.name,
         alpha=call.activation.alpha,
-        contiguous=example(y).is_contiguous(),
+        channels_last=flows,
+        contiguous=example(y).is_contiguous() and not flows,
     )
     outputs = torch.ops.normd.forward.default(
         proxy(call.x), weight, bias, proxy(call.residual), addend, None, None, None, *settings
@@ -211,7 +250,7 @@ def _emit(graph: fx.Graph, call: _Call) -> fx.Node:
         _track(outputs[2], outputs[3], proxy(call.x), settings.epsilon, *map(proxy, call.running))
     result = outputs[0]
     # A later view must find the strides that it was traced with.
-    if not example(y).is_contiguous(memory_format=memory_format(settings, x)):
+    if not flows and not example(y).is_contiguous(memory_format=memory_format(settings, x)):
         order = sorted(range(x.dim()), key=lambda axis: -_size(example(y).stride(axis)))
         result = (
             result.permute(order)
@@ -255,3 +294,4 @@ def rewrite(graph: fx.Graph) -> Iterator[str]:
         parts[call.activation.name] = call.activation.name != "none"
         joined = ", ".join(part for part, one in parts.items() if one)
         yield f"took {name}, with {joined or 'nothing joined'}"
+    _drop_detours(graph)

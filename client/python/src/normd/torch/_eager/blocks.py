@@ -124,7 +124,7 @@ class BlockEntry(Entry):
         super().__init__(*arguments)
         self._programs = {}
 
-    def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A global hook must see each part. In a checkpoint, one may be on for just one of the runs.
         if all_are_observed() or has_saving_hooks():
             return type(module).forward(module, *args, **kwargs)

@@ -4,7 +4,6 @@ A module's `__call__` prefers `_compiled_call_impl`, where `Module.compile` puts
 An entry sits there on the instance, so the module keeps its class and its forward.
 """
 
-import functools
 import weakref
 from collections.abc import Iterator
 from types import MethodType
@@ -105,7 +104,7 @@ class Entry:
         self._module: Any = weakref.ref(module)
         self.options = options
 
-    def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As the forward of the module's class."""
         raise NotImplementedError
 
@@ -124,13 +123,13 @@ class Entry:
             return module._call_impl(*args, **kwargs)
         if is_observed(module.__dict__) or all_are_observed():
             return self._call_observed(module, args, kwargs)
-        return self.forward(module, *args, **kwargs)
+        return self.forward(module, args, kwargs)
 
     def _call_observed(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Lets PyTorch run the hooks, with our forward in the place of the class's for one call."""
         holder, name = next(places_of_forward(module), ({}, ""))
         before = holder.get(name)
-        holder[name] = ours = functools.partial(self.forward, module)
+        holder[name] = ours = lambda *args, **kwargs: self.forward(module, args, kwargs)
         try:
             return module._call_impl(*args, **kwargs)
         finally:

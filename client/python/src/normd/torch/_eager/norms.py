@@ -6,6 +6,7 @@ for each key, and after that a call gathers its key and its tensors, and goes to
 
 import functools
 import operator
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from .. import _layers
 from .._fusion import Activation
 from .._operator import native, passes
-from .._operator.autograd import Outputs, Recorded
+from .._operator.autograd import Outputs, record
 from .._operator.composite import activate
 from .._operator.settings import DTYPE_NAMES, FORWARD_INPUTS, Settings
 from .entry import Entry, Options, all_are_observed, has_saving_hooks, is_observed
@@ -23,6 +24,7 @@ from .probe import probe, restride, same_places
 from .recipes import TAIL, constants_of, find_recipe, isolated, twin_of
 
 PLAIN = (Tensor, nn.Parameter)
+LEAST_RECORDED_BYTES = 16 << 20
 
 # These are for a timm layer's own tail. A block's activations are found in its graph.
 _ACTIVATIONS = {
@@ -87,7 +89,8 @@ class NormEntry(Entry):
         names = methods_of(type(module))
         self._constants = operator.itemgetter(*constants_of(module))
         self._methods, self._helpers = operator.attrgetter(*names), names[1:]
-        self._identity = (recipe, constants_of(module), *self.options[1:])
+        # A string keeps its hash, and an interned one is compared by its address.
+        self._identity = sys.intern(repr((recipe, constants_of(module), *self.options[1:])))
         self._recipe = False if isinstance(recipe, str) else recipe
 
     def _original(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,7 +100,7 @@ class NormEntry(Entry):
             return y.to(x.dtype) if x.itemsize == 2 and torch.is_tensor(y) else y
         return y
 
-    def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         y = None
         if len(args) == 1 and not kwargs and type(args[0]) in PLAIN:
             if module._modules or self._takes_steps:
@@ -133,7 +136,7 @@ class NormEntry(Entry):
         if self._recipe is None:
             self._examine(module)
         recipe, fields = self._recipe, module.__dict__
-        if not recipe or not fields.keys().isdisjoint(self._helpers):
+        if not recipe or (self._helpers and not fields.keys().isdisjoint(self._helpers)):
             return None
         if torch._C._is_torch_function_mode_enabled():
             with torch._C.DisableTorchFunction():
@@ -173,7 +176,7 @@ class NormEntry(Entry):
         if not records:
             return y, total
         rest = (settings, None, None, y, total, mean, inv_variance)
-        y, total = Recorded.apply(x.clone() if copies and total is None else x, *inputs[1:], rest)
+        y, total = record(x.clone() if copies and total is None else x, *inputs[1:], rest)
         return y, total.clone() if copies and total is not None else total
 
     def _plan(self, key: tuple[Any, ...], *tensors: Any) -> Any:
@@ -187,7 +190,9 @@ class NormEntry(Entry):
             return None
         settings = _layers.settings_of(module, recipe, "local", x)
         whole = addend is not None and addend.shape == x.shape
-        if not _pays(settings, x, addend, residual, fusion, records):
+        if records and addend is None and fusion == ALONE and _is_brief(module, x):
+            return None
+        if not _pays(settings, x, addend, residual):
             return None
         axes = [axis % x.dim() for axis in settings.axes or (1,)]
         with isolated():
@@ -241,9 +246,13 @@ def _suit_the_kernels(tensors: tuple[Any, ...]) -> bool:
     return bool(typed and placed and x.numel() > 0 and x.dim() > 0)
 
 
-def _pays(
-    settings: Settings, x: Any, addend: Any, residual: Any, fusion: Fusion, records: bool
-) -> bool:
+def _is_brief(module: nn.Module, x: Any) -> bool:
+    """Whether PyTorch's one kernel takes less time than Python would take to record ours."""
+    is_one_kernel = isinstance(module, nn.LayerNorm | nn.RMSNorm)
+    return bool(is_one_kernel and x.is_cuda and x.nbytes < LEAST_RECORDED_BYTES)
+
+
+def _pays(settings: Settings, x: Any, addend: Any, residual: Any) -> bool:
     """Whether one call of the kernels is faster than PyTorch's code for the same work."""
     if residual is not None and residual.shape != x.shape:
         return False

@@ -155,6 +155,10 @@ class Recorded(torch.autograd.Function):
         return *_gradients(ctx, dy, dsum), None
 
 
+#: Function.apply spends as long on preparing for transforms, whose calls never come this way.
+record: Any = super(torch.autograd.Function, Recorded).apply  # type: ignore[misc]
+
+
 def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
     settings = Settings(*inputs[8:])
     ctx.settings, ctx.group = settings.without_momentum(), None
@@ -200,5 +204,5 @@ def normalize(
             )
         if records:
             rest = (settings.without_momentum(), group, inputs[5], y, total, *saved)
-            y, total = Recorded.apply(*inputs[:5], rest)
+            y, total = record(*inputs[:5], rest)
     return y, total if settings.sums else None

@@ -22,6 +22,7 @@ from .settings import (
     output_strides,
 )
 
+_LIKE_X = ("y", "sum", "dx", "dresidual")
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 #: A collective may be running on another stream, so no plan may then wait for the whole GPU.
@@ -75,7 +76,11 @@ def plan(
             like = torch.empty(0, dtype=dtype, device=device)
         return functools.partial(like.new_empty_strided, shape, strides)
 
-    sources = {name: source(_DTYPES[own], *rest) for name, (own, *rest) in layouts}
+    # The plan forgets the stride of an axis of extent 1, by which PyTorch tells layouts apart.
+    sources = {
+        name: source(_DTYPES[kind], shape, strides if name in _LIKE_X else own)
+        for name, (kind, shape, own) in layouts
+    }
     # PyTorch's allocator keeps freed memory to this stream, so the workspace may go at once.
     workspace = source(torch.uint8, (workspace_bytes,), (1,)) if workspace_bytes else None
     threads = torch.get_num_threads if device.type == "cpu" else None
