@@ -67,7 +67,13 @@ def _busy_milliseconds(run: Callable[[], object]) -> float:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         torch.cuda.synchronize()
-    return float(sum(event.self_device_time_total for event in profile.key_averages()) / 1e3)
+    # A kernel may start before the last one has ended, and that time counts once.
+    spans = [one.time_range for one in profile.events() if one.device_type.name == "CUDA"]
+    busy = reached = 0.0
+    for span in sorted(spans, key=lambda one: one.start):
+        busy += max(span.end - max(span.start, reached), 0)
+        reached = max(reached, span.end)
+    return busy / 1e3
 
 
 class Runner:

@@ -336,7 +336,8 @@ def train_on_two_ranks(rank, folder):
             with kernel_calls(), mock.patch.object(native, "call", wraps=native.call) as call:
                 model = wrap(blocks)
                 model(x).square().sum().backward()
-            assert call.call_count == 8 * compiles
+            real = [one for one in call.call_args_list if type(one.args[3]) is torch.Tensor]
+            assert len(real) == 8 * compiles
             gradients = [
                 getattr(one.grad, "full_tensor", one.grad.clone)() for one in blocks.parameters()
             ]

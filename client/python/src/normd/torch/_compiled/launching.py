@@ -43,18 +43,20 @@ def _read(call: str) -> tuple[str, list[int], Settings]:
 def _plan(key: tuple[str, bool], *tensors: Any) -> tuple[Any, ...]:
     (method, wanted, settings), x = _read(key[0]), tensors[0]
     dtype = settings.dtype if method == "Forward" else gradient_dtype(x, tensors[3])
-    outputs, strides = (
-        [_OUTPUTS[method][index] for index in wanted],
-        torch.empty_like(x, device="meta").stride(),
+    outputs = [_OUTPUTS[method][index] for index in wanted]
+    strides = torch.empty_like(x, device="meta").stride()
+    return native.plan(
+        method, settings, dtype, _INPUTS[method], tensors, outputs, strides, device_is_current=True
     )
-    return native.plan(method, settings, dtype, _INPUTS[method], tensors, outputs, strides)
 
 
 def _launch(inputs: Sequence[Any], call: str) -> Any:
     results = native.call(_plan, (call, native.is_distributed()), None, *inputs)
-    if results is None:
-        raise ValueError("normd's operator takes only plain tensors whose elements are aligned")
-    return results[1:-1]
+    return _dispatch(inputs, call) if results is None else results[1:-1]
+
+
+def _refuse(*_arguments: object) -> None:
+    raise ValueError("normd's operator takes only plain tensors whose elements are aligned")
 
 
 def _launch_shapes(inputs: Sequence[Any], call: str) -> list[torch.Tensor]:
@@ -66,8 +68,10 @@ def _launch_shapes(inputs: Sequence[Any], call: str) -> list[torch.Tensor]:
     return [(*like_x, *statistics)[index] for index in wanted]
 
 
-_LIBRARY.impl("launch", _launch, "CompositeExplicitAutograd")
+_LIBRARY.impl("launch", _refuse, "CompositeExplicitAutograd")
 torch.library.register_fake("normd::launch", _launch_shapes, lib=_LIBRARY)
+# PyTorch's dispatcher would double the host's time for a call, so real tensors go around it.
+_dispatch, torch.ops.normd.launch.default._op = torch.ops.normd.launch.default._op, _launch
 
 
 def _trade(node: fx.Node, method: str) -> None:

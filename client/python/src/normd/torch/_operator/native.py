@@ -48,6 +48,7 @@ def plan(
     strides: Sequence[int],
     updates: bool = False,
     note: object = None,
+    device_is_current: bool = False,
 ) -> tuple[Any, ...]:
     """Gives what a planner gives to `call`, whose result has a place for each of `outputs`."""
     given = [
@@ -71,6 +72,9 @@ def plan(
     )
 
     def source(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
+        if device.type == "cuda" and (device_is_current or torch.cuda.device_count() == 1):
+            allocate = torch._C._dynamo.guards._empty_strided_cuda
+            return functools.partial(allocate, tuple(shape), tuple(strides), dtype)
         # Keyword arguments would take PyTorch as long to parse as the allocation takes.
         with torch._C._DisableTorchDispatch():
             like = torch.empty(0, dtype=dtype, device=device)
