@@ -9,7 +9,7 @@ add_library(normd_engine
   engine/attachments.cc engine/device_memory.cc engine/engine.cc engine/executor.cc engine/intake.cc
   engine/job.cc engine/plan_cache.cc engine/scheduler.cc engine/storage.cc engine/sync_groups.cc
   engine/update_locks.cc
-  rpc/arrival_gate.cc
+  rpc/arrival_gate.cc rpc/load_shedder.cc
   store/regions.cc store/residents.cc store/shared_file.cc)
 target_include_directories(normd_engine PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(normd_engine PUBLIC normd::kernels absl::cord absl::str_format Threads::Threads)

@@ -70,7 +70,8 @@ rpc::Connections::Options GuardOptions(const Config& config, int connections) {
 
 Server::Server(Config config)
     : config_(FitDescriptors(std::move(config))),
-      gate_(config_.arrival, config_.engine.identity_share, config_.engine.clock),
+      gate_(config_.arrival, config_.engine.max_message_bytes, config_.engine.identity_share,
+            config_.engine.clock),
       probes_(GuardOptions(config_, HealthConnections(config_.rpc.max_connections))),
       main_(GuardOptions(config_, config_.rpc.max_connections)) {}
 
@@ -112,6 +113,12 @@ absl::Status Server::OpenSecurity() {
   return absl::OkStatus();
 }
 
+Budget::Reclaim Server::Reclaim(rpc::Resource resource) {
+  return [this, resource, cause = rpc::Paused()](const std::string* identity) {
+    return main_.connections().AbortPaused(resource, identity, cause);
+  };
+}
+
 absl::Status Server::OpenEngine() {
   NORMD_ASSIGN_OR_RETURN(device::Selection selection,
                          config_.open_devices(config_.devices, config_.device));
@@ -128,10 +135,13 @@ absl::Status Server::OpenEngine() {
   options.on_device_time = [this](const std::string& identity, Duration time) {
     metrics_.ForIdentity(identity).CountDeviceTime(time);
   };
+  options.on_failed_wait = [this](Duration time) { metrics_.ObserveQueueWait(time); };
+  options.reclaim = Reclaim(rpc::kMemory);
+  options.store.reclaim = Reclaim(rpc::kResidentMemory);
   options.on_fault = [this](const absl::Status& cause) { Fail(cause); };
   NORMD_ASSIGN_OR_RETURN(engine_, engine::Engine::Create(std::move(selection.devices), options));
-  backend_.reset(new rpc::Backend{config_.rpc, *engine_, gate_, metrics_, tokens_.get(),
-                                  !config_.security.tls_client_ca.empty()});
+  backend_.reset(new rpc::Backend{config_.rpc, *engine_, gate_, Reclaim(rpc::kStream), metrics_,
+                                  tokens_.get(), !config_.security.tls_client_ca.empty()});
   return absl::OkStatus();
 }
 

@@ -36,6 +36,7 @@ class Server {
   explicit Server(Config config);
 
   absl::Status OpenSecurity();
+  Budget::Reclaim Reclaim(rpc::Resource resource);
   absl::Status OpenEngine();
   absl::Status ListenForProbes();
   absl::Status ListenForCalls();

@@ -45,6 +45,9 @@ class Target:
         encoded: bytes = message.SerializeToString()
         return encoded
 
+    def decode(self, name: str, encoded: bytes) -> Any:
+        return _messages(self.descriptors)[f"normd.v1.{name}"].FromString(encoded)
+
 
 def connect(address: str) -> socket.socket:
     if address.startswith("unix:"):
@@ -61,10 +64,14 @@ def frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
     return struct.pack(">I", len(payload))[1:] + struct.pack(">BBI", kind, flags, stream) + payload
 
 
+def framed(message: bytes) -> bytes:
+    return struct.pack(">BI", 0, len(message)) + message
+
+
 def open_calls(
-    address: str, path: str, count: int, token: str = "", message: bytes | None = None
+    address: str, path: str, count: int, token: str = "", body: bytes = b"", ends: bool = False
 ) -> socket.socket:
-    """Opens calls in bare HTTP/2. Each sends at most one small message, and never ends."""
+    """Opens calls in bare HTTP/2. Each sends a short body, and reads nothing."""
     headers = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "localhost"}
     headers |= {"content-type": "application/grpc", "te": "trailers"}
     if token:
@@ -77,8 +84,8 @@ def open_calls(
     frames = [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", frame(4, 0, 0), frame(4, 1, 0)]
     for stream in range(1, 2 * count, 2):
         frames.append(frame(1, 4, stream, block))
-        if message is not None:
-            frames.append(frame(0, 0, stream, struct.pack(">BI", 0, len(message)) + message))
+        if body:
+            frames.append(frame(0, int(ends), stream, body))
     connection = connect(address)
     with contextlib.suppress(ConnectionError):
         connection.sendall(b"".join(frames))
@@ -134,9 +141,8 @@ def overlapping_request(target: Target) -> bytes:
 
 
 def upload_start(target: Target, size: int) -> bytes:
-    return target.encode(
-        "UploadRequest", tensor={"dtype": "DATA_TYPE_FLOAT32", "shape": [size // 4]}
-    )
+    tensor = {"dtype": "DATA_TYPE_FLOAT32", "shape": [size // 4]}
+    return framed(target.encode("UploadRequest", tensor=tensor))
 
 
 Misbehaviour = Callable[[Target], contextlib.AbstractContextManager[None]]

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import misbehaving
+import pausing
 from programs import FREE_PORTS, MIB, Server, load, memory_budget, serve, start_load
 
 HERE = Path(__file__).parent
@@ -29,6 +30,7 @@ LIMITS = {
     "max-connections": 512,
 }
 SMALL = ["--sample", "1x16x64", "--kind", "group", "--groups", "4"]
+LARGE = ["--sample", "16x64x16384", "--kind", "instance"]
 
 
 @contextlib.contextmanager
@@ -48,21 +50,43 @@ def overload(programs: Path, server: Server, token: Path, *work: object) -> Iter
         process.communicate()
 
 
-def measure(programs: Path, server: Server, folder: Path, seconds: float) -> list[str]:
-    def timed() -> tuple[float, float]:
-        own = [*SMALL, "--token-file", folder / "b", "--verify", "--retries", 0, "--timeout", 5]
-        report = load(programs, server, *own, "--seconds", seconds, "--warmup", 0.1)
-        for transport in ("stream", "handle"):
-            load(programs, server, *own, "--transport", transport, "--seconds", 0.05, "--warmup", 0)
-        return report["p50_seconds"] * 1e6, report["p99_seconds"] * 1e6
+def time_small_calls(
+    programs: Path, server: Server, folder: Path, seconds: float
+) -> tuple[float, float]:
+    own = [*SMALL, "--token-file", folder / "b", "--verify", "--retries", 0, "--timeout", 5]
+    report = load(programs, server, *own, "--seconds", seconds, "--warmup", 0.1)
+    for transport in ("stream", "handle"):
+        load(programs, server, *own, "--transport", transport, "--seconds", 0.05, "--warmup", 0)
+    return report["p50_seconds"] * 1e6, report["p99_seconds"] * 1e6
 
-    target = misbehaving.Target(
+
+def target_of(programs: Path, server: Server) -> misbehaving.Target:
+    return misbehaving.Target(
         server.address,
         re.findall(r"health at (\S+)", server.log)[0],
         re.findall(r"metrics at http://([^/]+)", server.log)[0],
         "the-token-of-team-a",
         programs / "../proto/normd.binpb",
     )
+
+
+def beside_pauses(programs: Path, server: Server, folder: Path, seconds: float) -> list[str]:
+    """For nobody and for each step: the p99 of 4 KiB calls, and the longest of 64 MiB calls."""
+    large = [*LARGE, "--token-file", folder / "b", "--retries", 0, "--warmup", 0, "--allow-errors"]
+    cells, alone = [], 0.0
+    for pause in (lambda _: contextlib.nullcontext(), *pausing.STEPS.values()):
+        with pause(target_of(programs, server)):
+            p99 = time_small_calls(programs, server, folder, seconds)[1]
+            report = load(programs, server, *large, "--seconds", 0.2)
+        if report["errors"]:
+            raise RuntimeError(f"a call of 64 MiB failed: {report['errors']}")
+        alone = alone or p99
+        cells.append(f"{p99 / alone:.1f}×, {report['max_seconds']:.2f} s")
+        print(cells[-1], file=sys.stderr)
+    return cells
+
+
+def beside_others(programs: Path, server: Server, folder: Path, seconds: float) -> list[str]:
     flood = functools.partial(overload, programs, server, folder / "a")
     others: dict[str, misbehaving.Misbehaviour] = {
         "nobody": lambda _: contextlib.nullcontext(),
@@ -73,8 +97,8 @@ def measure(programs: Path, server: Server, folder: Path, seconds: float) -> lis
     }
     rows, alone = [], 0.0
     for name, other in others.items():
-        with other(target):
-            p50, p99 = timed()
+        with other(target_of(programs, server)):
+            p50, p99 = time_small_calls(programs, server, folder, seconds)
         alone = alone or p99
         cells = f"{p50:,.0f} | {p99:,.0f} | {p99 / alone:.1f}× | {server.peak_bytes() / MIB:,.0f}"
         rows.append(f"| {name} | {cells} |")
@@ -90,17 +114,26 @@ def main() -> None:
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     flags = [f"--{name}={value}" for name, value in LIMITS.items()]
-    flags += ["--identity-share=0.5", "--health-listen=127.0.0.1:0"]
+    flags += [*FREE_PORTS, "--health-listen=127.0.0.1:0"]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "tokens").write_text("a the-token-of-team-a\nb the-token-of-team-b\n")
         for identity in "ab":
             (folder / identity).write_text(f"the-token-of-team-{identity}")
-        with serve(
-            args.bin / "normd", *FREE_PORTS, *flags, "--token-file", folder / "tokens"
-        ) as server:
-            rows = measure(args.bin, server, folder, args.seconds)
+        tokens = ["--token-file", folder / "tokens"]
+        setups: dict[str, list[object]] = {
+            "No tokens": [],
+            "Tokens": [*tokens],
+            "Tokens, and a share of 0.5": [*tokens, "--identity-share=0.5"],
+        }
+        columns = []
+        for setup in setups.values():
+            with serve(args.bin / "normd", *flags, *setup) as server:
+                columns.append(beside_pauses(args.bin, server, folder, args.seconds))
+        with serve(args.bin / "normd", *flags, *setup) as server:
+            rows = beside_others(args.bin, server, folder, args.seconds)
             peak, device = server.peak_bytes(), server.device()
+    paused = zip(["nobody", *pausing.STEPS], *columns, strict=True)
     budget = memory_budget(LIMITS)
     lines = [
         f"# Sharing {device}\n",
@@ -109,6 +142,12 @@ def main() -> None:
         "| Beside | p50, µs | p99, µs | p99 divided by p99 alone | Peak memory so far, MiB |",
         "|---|--:|--:|--:|--:|",
         *rows,
+        "",
+        "Each cell has the p99 of 4 KiB calls divided by their p99 alone, and then the longest",
+        "time of a 64 MiB call.\n",
+        f"| Beside paused | {' | '.join(setups)} |",
+        "|---|--:|--:|--:|",
+        *(f"| {' | '.join(cells)} |" for cells in paused),
         "",
     ]
     (args.out / "sharing.md").write_text("\n".join(lines))

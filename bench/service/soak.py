@@ -1,7 +1,8 @@
 """Offers a server on loopback ten times what it can take, and checks every reply.
 
-Beside that load, some callers give up early and others are killed. It then times single calls of
-16 and 160 MiB. Wrong, lost or unanswered calls and leaks fail it; speed and memory are reported.
+Beside that load, some callers give up early and others are killed. It then overloads the server
+with calls that have deadlines, and times single calls of 16 and 160 MiB. Wrong, lost or unanswered
+calls and leaks fail it; speed and memory are reported.
 """
 
 import argparse
@@ -15,7 +16,8 @@ from pathlib import Path
 from programs import FREE_PORTS, MIB, Report, Server, finish, load, memory_budget, serve, start_load
 
 HERE = Path(__file__).parent
-MIX = ["--workload", HERE / "soak.json", "--verify", "--retries", 0]
+CHECKED = ["--verify", "--retries", 0]
+MIX = ["--workload", HERE / "soak.json", *CHECKED]
 # One alone would be the bottleneck: its callers share one poll set.
 PROCESSES = 4
 LIMITS = {
@@ -27,6 +29,11 @@ LIMITS = {
     "window-bytes": 64 << 10,
     "max-streams": 8,
     "max-connections": 1024,
+}
+TIMED: dict[str, list[object]] = {
+    "2 MiB": ["--sample", "2x16x16384"],
+    "16 MiB in one message": ["--sample", "4x64x16384", "--chunk-connections", 0],
+    "16 MiB in chunks": ["--sample", "4x64x16384"],
 }
 BUDGET = memory_budget(LIMITS)
 HELD = ["normd_queued_bytes", "normd_inflight_bytes", "normd_waiting_calls", "normd_streams"]
@@ -54,14 +61,17 @@ def total(reports: list[Report], field: str) -> float:
 def share_out(
     programs: Path, server: Server, processes: int, callers: int, rate: float, *flags: object
 ) -> "list[subprocess.Popen[str]]":
-    each = [*MIX, *flags, "--callers", max(callers // processes, 1), "--rate", rate / processes]
+    each = [*flags, "--callers", max(callers // processes, 1), "--rate", rate / processes]
     return [start_load(programs, server, *each, "--seed", seed) for seed in range(processes)]
 
 
 def find_peak(programs: Path, server: Server, seconds: float) -> tuple[float, float]:
     """The most calls, and the most bytes, that any closed loop gets through in a second."""
     trials = [
-        [finish(part) for part in share_out(programs, server, *trial, 0, "--seconds", seconds)]
+        [
+            finish(part)
+            for part in share_out(programs, server, *trial, 0, *MIX, "--seconds", seconds)
+        ]
         for trial in ((1, 32), (PROCESSES, 16), (PROCESSES, 32))
     ]
     return (
@@ -74,7 +84,9 @@ def overload(programs: Path, server: Server, seconds: float, callers: int) -> di
     brief = max(seconds / 60, 1)
     peak_calls, peak_bytes = find_peak(programs, server, brief)
     long = ["--allow-errors", "--seconds", seconds]
-    main = share_out(programs, server, PROCESSES, callers, 10 * peak_calls, *long, "--timeout", 60)
+    main = share_out(
+        programs, server, PROCESSES, callers, 10 * peak_calls, *MIX, *long, "--timeout", 60
+    )
     hasty = start_load(
         programs, server, *MIX, *long, "--rate", 20, "--callers", 4, "--timeout", 0.01
     )
@@ -137,6 +149,32 @@ def overload(programs: Path, server: Server, seconds: float, callers: int) -> di
     return found
 
 
+def under_deadlines(programs: Path, server: Server, seconds: float) -> dict[str, str]:
+    """Each call's deadline is 20 times the time that it takes alone."""
+
+    def run(callers: int, rate: float, *flags: object) -> list[Report]:
+        return [
+            finish(one) for one in share_out(programs, server, PROCESSES, callers, rate, *flags)
+        ]
+
+    found = {}
+    for name, flags in TIMED.items():
+        work = [*flags, "--kind", "instance", *CHECKED]
+        alone = load(programs, server, *work, "--seconds", 0.5, "--warmup", 0.2)["p50_seconds"]
+        trials = [run(callers, 0, *work, "--seconds", seconds / 4) for callers in (4, 16)]
+        peak = max(total(trial, "calls_per_second") for trial in trials)
+        work += ["--timeout", 20 * alone, "--allow-errors", "--seconds", seconds]
+        cells = []
+        for times in (2, 10):
+            reports = run(128, times * peak, *work)
+            offered = (total(reports, "calls") + errors(reports).total()) / seconds / peak
+            cells.append(
+                f"{total(reports, 'calls_per_second') / peak:.0%} at {min(offered, times):.1f}×"
+            )
+        found[f"With deadlines, goodput for {name}"] = ", ".join(cells)
+    return found
+
+
 def growth(programs: Path) -> dict[str, str]:
     """Time and memory for each MiB, which stay level if they grow linearly."""
     found = {}
@@ -173,6 +211,7 @@ def main() -> None:
     flags = [f"--{name}={value}" for name, value in LIMITS.items()]
     with serve(args.bin / "normd", *FREE_PORTS, *flags, *args.server_flags) as server:
         found = overload(args.bin, server, args.seconds, args.callers)
+        found |= under_deadlines(args.bin, server, max(args.seconds / 30, 4))
         device = server.device()
     rows = [f"| {name} | {value} |" for name, value in (found | growth(args.bin)).items()]
     text = "\n".join(

@@ -9,6 +9,7 @@
 #include <iostream>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <random>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -27,6 +28,7 @@ struct Result {
   std::map<Operand, Array> outputs;
   std::map<Operand, std::string> paths;  // Of the outputs that are saved.
   v1::Timing timing;
+  std::string request_id;
 };
 
 template <typename Shard>
@@ -48,9 +50,13 @@ absl::StatusOr<Result> Call(const Options& options,
   ProgressLine line;
   client::Options connection = options.ClientOptions();
   connection.on_progress = [&line](const client::Progress& progress) { line.Show(progress); };
-  NORMD_ASSIGN_OR_RETURN(Response response,
-                         (client::Client(options.server, connection).*method)(request));
-  Result result{.timing = response.timing()};
+  std::string& id = connection.request_id;
+  if (id.empty()) id = absl::StrFormat("normctl-%08x", std::random_device()());
+  absl::StatusOr<Response> answer = (client::Client(options.server, connection).*method)(request);
+  if (const absl::Status& status = answer.status(); !status.ok())
+    return absl::Status(status.code(), absl::StrCat(status.message(), " (request ", id, ")"));
+  Response& response = *answer;
+  Result result{.timing = response.timing(), .request_id = id};
   if constexpr (requires { response.moments(); })
     NORMD_RETURN_IF_ERROR(AddShard(response.moments(), result));
   if constexpr (requires { response.gradient_sums(); })
@@ -130,6 +136,7 @@ void PrintJson(const Result& result, std::ostream& out) {
     if (result.paths.contains(operand)) entry["path"] = result.paths.at(operand);
   }
   const v1::Timing& timing = result.timing;
+  json["request_id"] = result.request_id;
   json["timing"] = {{"device", timing.device()},
                     {"batch_size", timing.batch_size()},
                     {"decode_seconds", timing.decode_seconds()},
@@ -152,9 +159,10 @@ void PrintText(const Result& result, std::ostream& out) {
     out << absl::StreamFormat("%-19s %s %s: %s\n", Name(operand), Name(array.spec.dtype),
                               ToString(array.spec.shape), text);
   }
-  out << absl::StreamFormat("ran on %s in %.0f us, after %.0f us in the queue, in a batch of %d\n",
-                            result.timing.device(), result.timing.device_seconds() * 1e6,
-                            result.timing.queue_seconds() * 1e6, result.timing.batch_size());
+  out << absl::StreamFormat(
+      "ran on %s in %.0f us, after %.0f us in the queue, in a batch of %d (request %s)\n",
+      result.timing.device(), result.timing.device_seconds() * 1e6,
+      result.timing.queue_seconds() * 1e6, result.timing.batch_size(), result.request_id);
 }
 
 }  // namespace

@@ -172,6 +172,8 @@ CLI::Option_group& AddInputs(CLI::App& command, Options& options, Pass pass) {
 
 void AddTensors(CLI::App& command, Options& options, Pass pass) {
   AddInputs(command, options, pass);
+  command.add_option("--request-id", options.connection.request_id,
+                     "The call's name in the server's log. Default: a random one");
   for (const Operand output : OutputOperands()) {
     if (Uses(pass, output)) AddPath(command, options, output);
   }

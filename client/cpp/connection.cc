@@ -69,9 +69,12 @@ absl::Status CheckFitsMessage(size_t bytes) {
 
 Client::Connection::Connection(const std::string& address, const Options& options)
     : options_(options) {
-  // gRPC would abort the process at either of these.
+  // gRPC would abort the process at most of these.
   if (!std::all_of(options.token.begin(), options.token.end(), absl::ascii_isgraph))
     unusable_ = Invalid("the token has a space or a byte that is not ASCII");
+  if (options.request_id.size() > 128 ||
+      !std::ranges::all_of(options.request_id, absl::ascii_isgraph))
+    unusable_ = Invalid("the request id has a space, a byte that is not ASCII or over 128 bytes");
   if (options.tls.certificate.empty() != options.tls.key.empty())
     unusable_ = Invalid("TLS has a certificate or a key alone; expected both or neither");
   if (options.connections < 0 || options.connections > 16)
@@ -100,6 +103,7 @@ void Client::Connection::Prepare(grpc::ClientContext& context, Deadline deadline
   context.set_deadline(deadline);
   if (!unusable_.ok()) return context.TryCancel();
   if (!options_.token.empty()) context.AddMetadata("authorization", "Bearer " + options_.token);
+  if (!options_.request_id.empty()) context.AddMetadata("x-request-id", options_.request_id);
 }
 
 absl::StatusOr<grpc::ByteBuffer> Client::Connection::Unary(const Attempt& attempt, const char* path,

@@ -116,7 +116,8 @@ class Caller {
       ++tally.wrong;
     } else if (!as_expected) {
       const bool reset = absl::IsResourceExhausted(outcome.status) &&
-                         !absl::StrContains(outcome.status.message(), "--");
+                         !absl::StrContains(outcome.status.message(), "--") &&
+                         !absl::StrContains(outcome.status.message(), "; try again in");
       Tally::Failure& failure =
           tally.failures[reset ? "RESET" : absl::StatusCodeToString(outcome.status.code())];
       if (failure.count++ == 0) failure.example = std::string(outcome.status.message());

@@ -43,7 +43,7 @@ struct Tally {
   std::array<double, 4> stage_seconds{};
   double batch_sizes = 0;
   int64_t wrong = 0;
-  // By code. A RESOURCE_EXHAUSTED that names no flag is gRPC's, and counts as RESET.
+  // By code. A RESOURCE_EXHAUSTED with no flag and no time to wait is gRPC's, and counts as RESET.
   std::map<std::string, Failure> failures;
 
   void Merge(const Tally& other);

@@ -33,7 +33,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Over 5% of calls pass a limit, which the log names.
+          summary: Over 5% of calls are refused, for overload or at a limit. The log says which.
 
       - alert: NormdSlowQueue
         expr: >
@@ -58,7 +58,7 @@ groups:
         expr: increase(normd_aborted_calls_total[10m]) > 5
         labels: {severity: warning}
         annotations:
-          summary: Callers leave replies unread or uploads unfinished.
+          summary: Callers pause in the middle of calls, and are cut off.
 
       - alert: NormdReloadFailed
         expr: normd_reload_failed == 1
@@ -66,3 +66,16 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A changed token file or certificate was refused. The log says why.
+
+      - alert: NormdFailedAuthentications
+        expr: sum by (job, instance) (rate(normd_requests_total{code="UNAUTHENTICATED"}[5m])) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Callers keep showing a wrong token, or none. The log has their addresses.
+
+      - alert: NormdCertificateExpiring
+        expr: normd_certificate_expiry_timestamp_seconds - time() < 14 * 24 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: A certificate of --tls-cert expires within 14 days, or has expired.

@@ -43,11 +43,12 @@ Charge::~Charge() {
   *held_ -= amount_;
 }
 
-Budget::Budget(const char* flag, size_t limit, double share)
+Budget::Budget(const char* flag, size_t limit, double share, Reclaim reclaim)
     : flag_(flag),
       limit_(limit),
       fraction_(share),
       share_(ShareOf(limit, share)),
+      reclaim_(std::move(reclaim)),
       account_(std::make_shared<Charge::Account>()) {}
 
 absl::Status Budget::CheckFits(size_t amount) const {
@@ -60,9 +61,23 @@ absl::Status Budget::CheckFits(size_t amount) const {
 
 absl::StatusOr<Charge> Budget::Take(const std::string& identity, size_t amount, size_t spare) {
   NORMD_RETURN_IF_ERROR(CheckFits(amount));
+  absl::StatusOr<Charge> charge = TakeIfFree(identity, amount, spare);
+  if (charge.ok() || !reclaim_) return charge;
+  const bool reclaimed = reclaim_(PassesShare(identity, amount + spare) ? &identity : nullptr);
+  return reclaimed ? TakeIfFree(identity, amount, spare) : std::move(charge);
+}
+
+absl::StatusOr<Charge> Budget::TakeIfFree(const std::string& identity, size_t amount,
+                                          size_t spare) {
   const MutexLock lock(account_->mutex);
   const size_t used = account_->used;
-  if (used > 0 && used + amount + spare > limit_) {
+  // While the holders' shares all fit, each is a promise, and has its own room for small calls.
+  const auto shares_fit = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(account_->mutex) {
+    const size_t others = std::ranges::count_if(
+        account_->held, [&](const auto& one) { return one.second > 0 && one.first != identity; });
+    return fraction_ < 1 && (others + 1) * share_ <= limit_;
+  };
+  if (used > 0 && used + amount + spare > limit_ && !shares_fit()) {
     return Busy(
         absl::StrCat(flag_, " is ", limit_, ", of which ", used, " is in use",
                      spare > 0 ? absl::StrCat(" and ", spare, " is kept for small calls") : "",
@@ -86,6 +101,17 @@ absl::StatusOr<Charge> Budget::Take(const std::string& identity, size_t amount, 
 size_t Budget::used() const {
   const MutexLock lock(account_->mutex);
   return account_->used;
+}
+
+size_t Budget::HeldBy(const std::string& identity) const {
+  const MutexLock lock(account_->mutex);
+  const auto found = account_->held.find(identity);
+  return found == account_->held.end() ? 0 : found->second;
+}
+
+bool Budget::PassesShare(const std::string& identity, size_t amount) const {
+  const size_t held = HeldBy(identity);
+  return fraction_ < 1 && held > 0 && held + amount > share_;
 }
 
 void Budget::AddHolders(AmountByIdentity& amounts) const {

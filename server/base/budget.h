@@ -3,6 +3,7 @@
 #ifndef SERVER_BASE_BUDGET_H_
 #define SERVER_BASE_BUDGET_H_
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -39,7 +40,11 @@ class Charge {
 // A limit that all identities draw on, and of which each may hold a share. Thread-safe.
 class Budget {
  public:
-  Budget(const char* flag, size_t limit, double share);
+  // Ends the paused calls that hold some of the budget, and says whether there were any. It is
+  // given the identity whose calls may be ended, or null for anyone's.
+  using Reclaim = std::function<bool(const std::string*)>;
+
+  Budget(const char* flag, size_t limit, double share, Reclaim reclaim = {});
 
   // Fails with kResourceExhausted, naming the flag, unless `amount` fits. Beside
   // other charges, it must also leave `spare` free.
@@ -48,15 +53,21 @@ class Budget {
   absl::Status CheckFits(size_t amount) const;
 
   size_t used() const;
+  size_t HeldBy(const std::string& identity) const;
+  // Whether it is the identity's share that would refuse `amount`, whatever the others hold.
+  bool PassesShare(const std::string& identity, size_t amount) const;
   size_t limit() const { return limit_; }
   // Adds what each identity holds to `amounts`.
   void AddHolders(AmountByIdentity& amounts) const;
 
  private:
+  absl::StatusOr<Charge> TakeIfFree(const std::string& identity, size_t amount, size_t spare);
+
   const char* const flag_;
   const size_t limit_;
   const double fraction_;
   const size_t share_;
+  const Reclaim reclaim_;
   const std::shared_ptr<Charge::Account> account_;
 };
 

@@ -22,6 +22,10 @@ class FairQueue {
  public:
   bool empty() const { return size_ == 0; }
   size_t size() const { return size_; }
+  size_t CountOf(const std::string& identity) const {
+    const auto found = identities_.find(identity);
+    return found == identities_.end() ? 0 : found->second.items.size();
+  }
 
   void Push(const Caller& caller, uint64_t work, Item item) {
     Identity& identity = identities_[caller.identity];
@@ -32,7 +36,7 @@ class FairQueue {
     uint64_t& finish = identity.finish[caller.connection];
     const uint64_t start = std::max(finish, identity.clock);
     finish = start + work;
-    identity.items.emplace(start, Entry{work, std::move(item)});
+    identity.items.emplace(start, Entry{work, caller.connection, std::move(item)});
     ++size_;
   }
 
@@ -59,6 +63,19 @@ class FairQueue {
     return Pop([](const Item&) { return Choice::kTake; });
   }
 
+  // Takes out the item that would come last, of this identity or else of the one with the most.
+  // That is the newest item of its busiest connection. There must be one.
+  Item PopLast(const std::string* name) {
+    const auto length = [](const auto& one) { return one.second.items.size(); };
+    Identity& identity = name != nullptr
+                             ? identities_.at(*name)
+                             : std::ranges::max_element(identities_, {}, length)->second;
+    auto last = identity.items.extract(std::prev(identity.items.end()));
+    identity.finish[last.mapped().connection] = last.key();
+    --size_;
+    return std::move(last.mapped().item);
+  }
+
   template <typename Predicate>
   void EraseIf(Predicate unwanted) {
     for (auto& [name, identity] : identities_)
@@ -69,6 +86,7 @@ class FairQueue {
  private:
   struct Entry {
     uint64_t work;
+    uint64_t connection;
     Item item;
   };
   using Items = std::multimap<uint64_t, Entry>;

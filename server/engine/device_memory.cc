@@ -76,21 +76,20 @@ absl::Status DeviceMemory::Measure(Job& job) const {
   return check(host_, HostInputBytes(sizes) + sizes.out, "--host-memory");
 }
 
-Scheduler::Memory DeviceMemory::Reserve(Job& job) {
+Room DeviceMemory::Reserve(Job& job) {
   const Job::Sizes& sizes = job.sizes();
   const std::string& identity = job.caller.identity;
   const size_t host_in = HostInputBytes(sizes);
-  if (gpu_ && !device_.device_pool->HasRoom(sizes.total())) return Scheduler::Memory::kPoolIsFull;
+  if (host_.PassesShare(identity, host_in + sizes.out) ||
+      (gpu_ && gpu_->PassesShare(identity, sizes.total())))
+    return Room::kShareIsFull;
+  if (gpu_ && !device_.device_pool->HasRoom(sizes.total())) return Room::kPoolIsFull;
   auto in = host_.Take(identity, host_in);
   auto out = host_.Take(identity, sizes.out);
   auto on_gpu = gpu_ ? gpu_->Take(identity, sizes.total()) : Charge();
-  if (!in.ok() || !out.ok() || !on_gpu.ok()) {
-    const Pool& pool = *device_.host_pool;
-    return pool.used() + host_in + sizes.out > pool.capacity() ? Scheduler::Memory::kPoolIsFull
-                                                               : Scheduler::Memory::kShareIsFull;
-  }
+  if (!in.ok() || !out.ok() || !on_gpu.ok()) return Room::kPoolIsFull;
   std::vector<Block> blocks = device_.host_pool->TryAllocate({host_in, sizes.out});
-  if (blocks.empty()) return Scheduler::Memory::kPoolIsFull;
+  if (blocks.empty()) return Room::kPoolIsFull;
   Job::Memory& memory = job.memory;
   memory.host_in = WithCharge(std::move(blocks[0]), *std::move(in));
   memory.host_out = WithCharge(std::move(blocks[1]), *std::move(out));
@@ -100,7 +99,7 @@ Scheduler::Memory DeviceMemory::Reserve(Job& job) {
   job.place = {{memory.host_in.get(), start, sizes.in},
                {memory.host_out.get(), gpu_ ? start + sizes.in : memory.host_out.get(), sizes.out},
                start + sizes.in + (gpu_ ? sizes.out : 0)};
-  return Scheduler::Memory::kReserved;
+  return Room::kReserved;
 }
 
 void DeviceMemory::Place(int lane, const std::vector<JobPtr>& jobs, device::Batch& batch) const {

@@ -21,7 +21,7 @@ class DeviceMemory {
   absl::Status Measure(Job& job) const;
   // Gives a large job all of its memory or none, so that two jobs never each hold half of what
   // they need. One thread at a time may call it.
-  Scheduler::Memory Reserve(Job& job);
+  Room Reserve(Job& job);
   // Lays a batch out as [table][all inputs][all outputs][all workspaces], so that
   // it takes one copy each way.
   void Place(int lane, const std::vector<JobPtr>& jobs, device::Batch& batch) const;

@@ -32,8 +32,10 @@ Engine::Engine(std::vector<std::unique_ptr<device::Device>> devices, Options opt
     : devices_(std::move(devices)),
       options_(std::move(options)),
       groups_(options_),
-      queued_("--max-queued-bytes", options_.max_queued_bytes, options_.identity_share),
-      inflight_("--max-inflight-bytes", options_.max_inflight_bytes, options_.identity_share) {}
+      queued_("--max-queued-bytes", options_.max_queued_bytes, options_.identity_share,
+              options_.reclaim),
+      inflight_("--max-inflight-bytes", options_.max_inflight_bytes, options_.identity_share,
+                options_.reclaim) {}
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(
     std::vector<std::unique_ptr<device::Device>> devices, Options options) {
@@ -223,7 +225,7 @@ void Engine::Tick() {
   Settle(groups_.Expire(now, closed_ ? closed_reason_ : absl::OkStatus()));
   for (const auto& [job, veto] : update_locks_.Purge([&](const Job& job) { return Veto(job); }))
     Finish(job, veto);
-  for (const auto& executor : executors_) executor->scheduler().Purge();
+  for (const auto& executor : executors_) executor->scheduler().Tick();
   storage_->Expire();
 }
 
@@ -260,6 +262,8 @@ void Engine::Finish(const JobPtr& job, absl::StatusOr<Reply> result) {
     // A caller that has gone would never learn of new handles.
     job->attachments.Commit(job->caller.identity, !job->cancelled, storage_->residents(), *result);
     result->lease = Together(std::move(result->lease), std::move(job->inflight));
+  } else {
+    options_.on_failed_wait(job->timing.queue + (options_.clock() - job->waiting_since));
   }
   for (const JobPtr& next : update_locks_.Leave(*job)) Start(next);
   job->executor->load -= job->work;
@@ -272,8 +276,8 @@ bool Engine::AwaitChunks(const JobPtr& job) {
   const Time began = options_.clock();
   job->timing.queue += began - job->waiting_since;
   on_room(std::make_shared<Intake>(job, *storage_, [this, job, began](const absl::Status& status) {
-    if (!status.ok()) return Finish(job, status);
     job->waiting_since = options_.clock();
+    if (!status.ok()) return Finish(job, status);
     job->timing.intake = job->waiting_since - began;
     job->executor->scheduler().Resume(job);
   }));

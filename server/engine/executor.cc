@@ -5,6 +5,23 @@
 #include "normd/kernels/status.h"
 
 namespace normd::engine {
+namespace {
+
+// A job that has hardly waited keeps no other waiting either, and is tried in any case.
+absl::Status CheckTimeLeft(const Job& job, Time now) {
+  const Duration needed = *job.plan().run_time;
+  if (now - job.waiting_since < needed || now + needed <= job.request().deadline)
+    return absl::OkStatus();
+  return absl::DeadlineExceededError("the call's turn came too late to meet its deadline");
+}
+
+// One slow run must not have later calls refused, so the estimate rises only by degrees.
+void RecordRunTime(const Plan& plan, Duration time) {
+  const Duration before = *plan.run_time;
+  *plan.run_time = before == Duration::zero() ? time : std::min(time, before + before / 4);
+}
+
+}  // namespace
 
 // Waking a thread takes longer than a small call does on a GPU, so a lane stays awake for a
 // moment. On the CPU it would only be in the kernels' way.
@@ -33,9 +50,7 @@ bool Executor::StuckSince(Time limit) const {
                              [&](const Lane& lane) { return lane.busy_since.load() < limit; });
 }
 
-Scheduler::Memory Executor::Reserve(Task& large) {
-  return memory_.Reserve(static_cast<Job&>(large));
-}
+Room Executor::Reserve(Task& large) { return memory_.Reserve(static_cast<Job&>(large)); }
 
 absl::Status Executor::Veto(const Task& task) const {
   return sink_.Veto(static_cast<const Job&>(task));
@@ -45,12 +60,13 @@ void Executor::Drop(const TaskPtr& task, const absl::Status& veto) {
   sink_.Finish(std::static_pointer_cast<Job>(task), veto);
 }
 
-std::vector<JobPtr> Executor::Prepare(const std::vector<TaskPtr>& tasks) {
+std::vector<JobPtr> Executor::Prepare(const std::vector<TaskPtr>& tasks, Time now) {
   std::vector<JobPtr> jobs;
   jobs.reserve(tasks.size());
   for (const TaskPtr& task : tasks) {
     JobPtr job = std::static_pointer_cast<Job>(task);
     absl::Status status = sink_.Veto(*job);
+    if (status.ok()) status = CheckTimeLeft(*job, now);
     if (status.ok()) status = job->attachments.Allocate(residents_);
     if (!status.ok()) {
       sink_.Finish(job, status);
@@ -65,7 +81,7 @@ void Executor::Run(int lane, const std::vector<TaskPtr>& tasks) {
   const Time taken = options_.clock();
   // Only a separate device can hang; the CPU is just slow.
   if (device_.device_pool) lanes_[lane].busy_since = taken;
-  const std::vector<JobPtr> jobs = Prepare(tasks);
+  const std::vector<JobPtr> jobs = Prepare(tasks, taken);
   device::Batch batch;
   Job::Route route = device_.device_pool ? Job::Route::kDirect : Job::Route::kStaged;
   if (lane < options_.small_streams) {
@@ -92,6 +108,7 @@ void Executor::Run(int lane, const std::vector<TaskPtr>& tasks) {
     job->timing.run += ran - gathered;
     job->waiting_since = ran;
     if (status.ok() && !job->stop) {
+      if (!job->small) RecordRunTime(job->plan(), ran - taken);
       Deliver(job);
     } else {
       sink_.Finish(job, sink_.Veto(*job));

@@ -51,13 +51,13 @@ class Executor : private Scheduler::Runner {
     std::atomic<Time> busy_since = Time::max();
   };
 
-  Scheduler::Memory Reserve(Task& large) override;
+  Room Reserve(Task& large) override;
   absl::Status Veto(const Task& task) const override;
   void Drop(const TaskPtr& task, const absl::Status& veto) override;
   void Run(int lane, const std::vector<TaskPtr>& tasks) override;
 
   // Ends the jobs that cannot run, and gives those that can run now.
-  std::vector<JobPtr> Prepare(const std::vector<TaskPtr>& tasks);
+  std::vector<JobPtr> Prepare(const std::vector<TaskPtr>& tasks, Time now);
   void ReportDeviceTime(const std::vector<JobPtr>& jobs, Duration time) const;
   void Deliver(const JobPtr& job);
 

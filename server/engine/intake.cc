@@ -1,5 +1,7 @@
 #include "server/engine/intake.h"
 
+#include <algorithm>
+
 #include "normd/kernels/status.h"
 #include "server/engine/executor.h"
 
@@ -29,6 +31,11 @@ size_t Intake::bytes() const {
   const MutexLock lock(mutex_);
   for (const auto& [operand, input] : inputs_) total += input.memory.bytes;
   return total;
+}
+
+bool Intake::has_strides() const {
+  const MutexLock lock(mutex_);
+  return std::ranges::any_of(inputs_, [](const auto& one) { return one.second.strided; });
 }
 
 void Intake::Fail(const absl::Status& cause) {

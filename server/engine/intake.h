@@ -27,6 +27,8 @@ class Intake : public std::enable_shared_from_this<Intake> {
 
   // The size of all the inputs that arrive in chunks.
   size_t bytes() const;
+  // Whether a chunk may be longer than that, because it goes on past a last element.
+  bool has_strides() const;
 
  private:
   struct Input {

@@ -67,6 +67,7 @@ class Job : public Task {
   const Problem& problem() const { return plan_->phases.back(); }
   const Problem& phase() const { return plan_->phases[phase_]; }
   bool in_last_phase() const { return phase_ + 1 == plan_->phases.size(); }
+  const Plan& plan() const { return *plan_; }
   size_t phases() const { return plan_->phases.size(); }
   const Sizes& sizes() const { return sizes_; }
   size_t table_bytes() const { return plan_->kernels[phase_]->table_bytes; }

@@ -31,6 +31,10 @@ struct Options {
   store::Options store;
 
   Clock clock = std::chrono::steady_clock::now;
+  // For the pools, and for the limits on queued and in-flight bytes.
+  Budget::Reclaim reclaim = [](const std::string*) { return false; };
+  // Told how long each call that has failed had spent in the queue.
+  std::function<void(Duration)> on_failed_wait = [](Duration) {};
   // Told the size of every batch that runs.
   std::function<void(int)> on_batch = [](int) {};
   // Told each identity's part of the time that a batch took on its device.

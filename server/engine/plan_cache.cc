@@ -105,8 +105,8 @@ PlanPtr PlanCache::Find(const std::string& key, double momentum) {
     plan = found->second->second;
   }
   if (plan->momentum == momentum) return plan;
-  auto changed =
-      std::make_shared<Plan>(Plan{.workspace_bytes = plan->workspace_bytes, .momentum = momentum});
+  auto changed = std::make_shared<Plan>(Plan{
+      .workspace_bytes = plan->workspace_bytes, .momentum = momentum, .run_time = plan->run_time});
   for (const Problem& phase : plan->phases) changed->phases.push_back(phase.WithMomentum(momentum));
   for (const auto& kernel : plan->kernels)
     changed->kernels.push_back(kernel->WithMomentum(momentum));

@@ -1,12 +1,14 @@
 #ifndef SERVER_ENGINE_PLAN_CACHE_H_
 #define SERVER_ENGINE_PLAN_CACHE_H_
 
+#include <atomic>
 #include <list>
 #include <memory>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "server/base/clock.h"
 #include "server/base/mutex.h"
 #include "server/device/device.h"
 
@@ -19,6 +21,8 @@ struct Plan {
   std::vector<std::unique_ptr<device::Kernel>> kernels;
   size_t workspace_bytes = 0;
   double momentum = 0;
+  // The least that a large call with this plan has lately taken on a stream. 0 before the first.
+  std::shared_ptr<std::atomic<Duration>> run_time = std::make_shared<std::atomic<Duration>>();
 };
 
 using PlanPtr = std::shared_ptr<const Plan>;

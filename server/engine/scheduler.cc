@@ -2,13 +2,15 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 namespace normd::engine {
 namespace {
 
-// A task that has waited this long for memory is behind a parked rank or an
-// unread reply, and those that fit may pass it.
-constexpr auto kRightOfWay = std::chrono::seconds(1);
+// At first nothing passes a task that lacks memory, or a run of smaller ones could starve it. If
+// the memory does not come, a parked rank or a slow caller has it, and the others get a turn.
+constexpr auto kRightOfWay = std::chrono::milliseconds(500);
+constexpr auto kPassingTurn = std::chrono::milliseconds(1500);
 
 }  // namespace
 
@@ -67,7 +69,7 @@ void Scheduler::Resume(TaskPtr task) {
   large_->Notify();
 }
 
-void Scheduler::Purge() {
+void Scheduler::Tick() {
   std::vector<std::pair<TaskPtr, absl::Status>> dropped;
   const auto vetoed = [&](const TaskPtr& task) {
     absl::Status veto = runner_.Veto(*task);
@@ -84,7 +86,32 @@ void Scheduler::Purge() {
     }
   }
   for (const auto& [task, veto] : dropped) runner_.Drop(task, veto);
+  TendBlockedTasks();
   large_->Notify();
+}
+
+void Scheduler::TendBlockedTasks() {
+  bool pool_is_full = false;
+  std::set<std::string> over_their_share;
+  {
+    Queue& queue = *large_;
+    const MutexLock lock(queue.mutex);
+    queue.tasks.Pop([&](const TaskPtr& task) {
+      pool_is_full |= task->room == Room::kPoolIsFull;
+      if (task->room == Room::kShareIsFull) over_their_share.insert(task->caller.identity);
+      return Choice::kSkip;
+    });
+    const Time now = options_.clock();
+    const bool memory_is_coming = pool_is_full && !queue.running.empty();
+    if (!pool_is_full && over_their_share.empty()) {
+      queue.passing_from = Time::max();
+    } else if (queue.passing_from == Time::max() || now - queue.passing_from >= kPassingTurn ||
+               (now < queue.passing_from && memory_is_coming)) {
+      queue.passing_from = now + kRightOfWay;
+    }
+  }
+  if (pool_is_full) options_.reclaim(nullptr);
+  for (const std::string& identity : over_their_share) options_.reclaim(&identity);
 }
 
 void Scheduler::PickSmall(Queue& queue, std::vector<TaskPtr>& batch) const {
@@ -113,13 +140,10 @@ void Scheduler::PickLarge(Queue& queue, std::vector<TaskPtr>& batch) const {
   for (const std::vector<TaskPtr>* other : queue.running) ++lanes[other->front()->caller.identity];
   std::optional<TaskPtr> picked = queue.tasks.Pop([&](const TaskPtr& task) {
     if (lanes[task->caller.identity] >= most_lanes) return Choice::kSkipIdentity;
-    const Memory memory = runner_.Reserve(*task);
-    if (memory == Memory::kReserved) return Choice::kTake;
-    // At first nothing passes the task, or a run of smaller ones could starve it.
-    const Time now = options_.clock();
-    task->blocked_since = std::min(task->blocked_since, now);
-    if (now - task->blocked_since >= kRightOfWay) return Choice::kSkip;
-    return memory == Memory::kShareIsFull ? Choice::kSkipIdentity : Choice::kStop;
+    task->room = runner_.Reserve(*task);
+    if (task->room == Room::kReserved) return Choice::kTake;
+    if (options_.clock() >= queue.passing_from) return Choice::kSkip;
+    return task->room == Room::kShareIsFull ? Choice::kSkipIdentity : Choice::kStop;
   });
   if (picked) batch.push_back(*std::move(picked));
 }

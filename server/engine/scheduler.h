@@ -15,6 +15,8 @@
 
 namespace normd::engine {
 
+enum class Room : uint8_t { kReserved, kPoolIsFull, kShareIsFull };
+
 // All that the scheduler knows of a job.
 struct Task {
   Caller caller;
@@ -23,7 +25,8 @@ struct Task {
   // What a small task takes of a batch's capacity.
   size_t batch_bytes = 0;
   size_t batch_work = 0;
-  Time blocked_since = Time::max();  // When a large task first found no memory.
+  // What a large task found when it last asked for memory.
+  Room room = Room::kReserved;
   // This is set once nobody waits for the result.
   std::atomic<bool> stop = false;
 };
@@ -38,13 +41,11 @@ using TaskPtr = std::shared_ptr<Task>;
 // itself. A free large lane takes the next task for which there is memory.
 class Scheduler {
  public:
-  enum class Memory : uint8_t { kReserved, kPoolIsFull, kShareIsFull };
-
   class Runner {
    public:
     virtual ~Runner() = default;
     // These two are called under a queue's lock, and the others with no lock held.
-    virtual Memory Reserve(Task& large) = 0;
+    virtual Room Reserve(Task& large) = 0;
     // Why the task should not run after all, if there is a reason.
     virtual absl::Status Veto(const Task& task) const = 0;
     virtual void Drop(const TaskPtr& task, const absl::Status& veto) = 0;
@@ -62,8 +63,9 @@ class Scheduler {
   void Resume(TaskPtr task);
   // A function to call when memory has come free. It may outlive the scheduler.
   std::function<void()> MemoryListener() const;
-  // Drops the waiting tasks that are vetoed, and tells the running ones to stop.
-  void Purge();
+  // Drops the waiting tasks that are vetoed, and tells the running ones to stop. If a task lacks
+  // memory, it takes back what paused calls hold.
+  void Tick();
   // Waits for the running batches, and starts no more.
   void Stop();
 
@@ -78,6 +80,8 @@ class Scheduler {
     bool stopping ABSL_GUARDED_BY(mutex) = false;
     // A lane is watching `changes`, so nobody needs waking.
     bool watched ABSL_GUARDED_BY(mutex) = false;
+    // Tasks that fit may pass those that lack memory, from this time on.
+    Time passing_from ABSL_GUARDED_BY(mutex) = Time::max();
     // With this many lanes at work, another joins only for a backlog. Each one polls
     // its stream, so more of them with thinner batches would take cores from the network.
     size_t enough = std::numeric_limits<size_t>::max();
@@ -94,6 +98,7 @@ class Scheduler {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(queue.mutex);
   void PickLarge(Queue& queue, std::vector<TaskPtr>& batch) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(queue.mutex);
+  void TendBlockedTasks();
   void Serve(int lane);
 
   const Options& options_;

@@ -1,208 +1,162 @@
 #include "server/rpc/arrival_gate.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "server/base/budget.h"
 
 namespace normd::rpc {
+namespace {
 
-ArrivalGate::ArrivalGate(const Options& options, double identity_share, Clock clock)
+constexpr auto kSlowAfter = std::chrono::seconds(1);
+// An answer that takes longer waits for something other than the network threads.
+constexpr auto kMoment = std::chrono::milliseconds(100);
+// Every message counts the same, and FairQueue divides this by the length of a line.
+constexpr uint64_t kWork = 1 << 20;
+
+}  // namespace
+
+ArrivalGate::ArrivalGate(const Options& options, size_t message_bytes, double identity_share,
+                         Clock clock)
     : options_(options),
-      has_shares_(identity_share < 1),
-      slots_per_identity_(static_cast<int>(ShareOf(options.slots, identity_share))),
-      waiting_per_identity_(ShareOf(options.max_waiting, identity_share)),
-      clock_(std::move(clock)) {}
+      message_bytes_(message_bytes),
+      identity_share_(identity_share),
+      clock_(std::move(clock)),
+      slots_("--arrival-slots", options.slots + options.spare_slots(), identity_share),
+      bytes_("--arrival-slots", options.slots * message_bytes, identity_share) {}
 
-std::optional<ArrivalGate::Line::iterator> ArrivalGate::Next() {
-  std::ranges::sort(in_line_, {}, [](const Identity* one) {
-    return std::pair(one->holding, one->last_admission);
-  });
-  for (Identity* identity : in_line_) {
-    const auto in_use = identity->holding - identity->slow + std::ssize(identity->unanswered);
-    if (in_use >= slots_per_identity_) continue;
-    std::optional<Line::iterator> next;
-    int fewest = options_.slots_per_caller;
-    for (auto entry = identity->waiting.begin(); entry != identity->waiting.end() && fewest > 0;
-         ++entry) {
-      if (entry->connection->second.holding >= fewest) continue;
-      fewest = entry->connection->second.holding;
-      next = entry;
-    }
-    if (next) return next;
-  }
-  return std::nullopt;
+Choice ArrivalGate::TakeRoom(Entry& entry) {
+  const bool is_chunk = entry.bytes > 0;
+  const auto own = slots_by_connection_.find(entry.caller.connection);
+  if (!is_chunk && own != slots_by_connection_.end() && own->second >= options_.slots_per_caller)
+    return Choice::kSkip;
+  Budget& budget = is_chunk ? bytes_ : slots_;
+  const std::string& identity = entry.caller.identity;
+  const size_t spare = is_chunk ? bytes_.limit() / 4 : options_.spare_slots();
+  const size_t amount =
+      std::clamp<size_t>(entry.bytes, 1, ShareOf(budget.limit(), identity_share_));
+  auto charge = budget.Take(identity, amount, budget.HeldBy(identity) > 0 ? spare : 0);
+  if (!charge.ok()) return Choice::kSkipIdentity;
+  if (!is_chunk) ++slots_by_connection_[entry.caller.connection];
+  entry.charge = *std::move(charge);
+  entry.since = clock_();
+  return Choice::kTake;
 }
 
-std::vector<std::shared_ptr<ArrivalGate::Reader>> ArrivalGate::Admit() {
-  std::vector<std::shared_ptr<Reader>> admitted;
-  while (true) {
-    const bool newcomer =
-        std::ranges::any_of(in_line_, [](const Identity* one) { return one->holding == 0; });
-    if (std::ssize(holding_) - slow_ >= options_.slots + (newcomer ? options_.spare_slots() : 0))
-      break;
-    const std::optional<Line::iterator> next = Next();
-    if (!next) break;
-    Entry& entry = **next;
-    Identity& identity = *entry.identity;
-    entry.since = clock_();
-    --waiting_;
-    --entry.connection->second.waiting;
-    ++entry.connection->second.holding;
-    ++identity.holding;
-    identity.last_admission = ++admissions_;
-    admitted.push_back(entry.reader);
-    holding_.splice(holding_.end(), identity.waiting, *next);
-    if (identity.waiting.empty()) std::erase(in_line_, &identity);
+ArrivalGate::Readers ArrivalGate::Admit() {
+  Readers admitted;
+  const auto take = [this](Entry& one) ABSL_NO_THREAD_SAFETY_ANALYSIS { return TakeRoom(one); };
+  for (FairQueue<Entry>* line : {&requests_, &chunks_}) {
+    while (std::optional<Entry> next = line->Pop(take))
+      admitted.push_back(reading_.emplace_front(*std::move(next)).reader);
   }
   return admitted;
 }
 
-std::shared_ptr<ArrivalGate::Reader> ArrivalGate::Remove(Line& line, Line::iterator entry) {
-  Identity& identity = *entry->identity;
-  Counts& counts = entry->connection->second;
-  const bool held = &line == &holding_;
-  --(held ? counts.holding : counts.waiting);
-  --(held ? identity.holding : waiting_);
-  if (counts.holding + counts.waiting == 0)
-    identity.connections.erase(identity.connections.find(entry->connection->first));
-  if (entry->slow) {
-    --slow_;
-    --identity.slow;
-  }
-  std::shared_ptr<Reader> reader = std::move(entry->reader);
-  line.erase(entry);
-  if (identity.waiting.empty()) std::erase(in_line_, &identity);
-  return reader;
+ArrivalGate::Entries::iterator ArrivalGate::Find(const Reader* reader) {
+  return std::ranges::find(reading_, reader, [](const Entry& one) { return one.reader.get(); });
 }
 
-std::shared_ptr<ArrivalGate::Reader> ArrivalGate::Shed(Identity& identity) {
-  Line& line = identity.waiting;
-  const auto last =
-      std::max_element(line.rbegin(), line.rend(), [](const Entry& a, const Entry& b) {
-        return a.connection->second.waiting < b.connection->second.waiting;
-      });
-  return Remove(line, std::prev(last.base()));
+void ArrivalGate::UncountSlot(const Entry& entry) {
+  if (entry.bytes == 0 && --slots_by_connection_[entry.caller.connection] == 0)
+    slots_by_connection_.erase(entry.caller.connection);
 }
 
-void ArrivalGate::Enter(const std::shared_ptr<Reader>& reader, const Caller& caller) {
-  std::vector<std::shared_ptr<Reader>> admitted;
-  std::shared_ptr<Reader> refused;
+void ArrivalGate::Enter(const std::shared_ptr<Reader>& reader, const Caller& caller,
+                        size_t chunk_bytes) {
+  Readers admitted;
+  std::optional<Entry> refused;
   bool line_is_full = false;
+  const size_t share = ShareOf(options_.max_waiting, identity_share_);
   {
     const MutexLock lock(mutex_);
-    Identity& identity = identities_[caller.identity];
-    const Identity* before = std::exchange(last_to_enter_, &identity);
-    if (before != nullptr && before != &identity) compete_until_ = clock_() + kCompeteFor;
-    auto* connection = &*identity.connections.try_emplace(caller.connection).first;
-    ++connection->second.waiting;
-    ++waiting_;
-    if (identity.waiting.empty()) in_line_.push_back(&identity);
-    identity.waiting.push_back({reader, &identity, connection});
-    admitted = Admit();
-    line_is_full = waiting_ > options_.max_waiting;
-    if (line_is_full) {
-      refused = Shed(**std::ranges::max_element(
-          in_line_, {}, [](const Identity* one) { return one->waiting.size(); }));
-    } else if (identity.waiting.size() > waiting_per_identity_) {
-      refused = Shed(identity);
+    if (identity_share_ < 1 && caller.identity != last_identity_) {
+      if (!std::exchange(last_identity_, caller.identity).empty())
+        competing_until_ = clock_() + kMoment;
     }
+    (chunk_bytes > 0 ? chunks_ : requests_).Push(caller, kWork, {reader, caller, chunk_bytes});
+    admitted = Admit();
+    line_is_full = std::cmp_greater(requests_.size(), options_.max_waiting);
+    if (line_is_full || requests_.CountOf(caller.identity) > share)
+      refused = requests_.PopLast(line_is_full ? nullptr : &caller.identity);
   }
   for (const auto& next : admitted) next->OnSlot();
   if (!refused) return;
-  refused->OnRefused(
-      Busy(line_is_full
-               ? absl::StrCat("--max-waiting-calls is ", options_.max_waiting,
-                              ", and that many calls wait to be read")
-               : absl::StrCat("--identity-share allows one identity ", waiting_per_identity_,
-                              " of --max-waiting-calls, and this one has them all")),
+  refused->reader->OnRefused(
+      Busy(line_is_full ? absl::StrCat("--max-waiting-calls is ", options_.max_waiting,
+                                       ", and that many calls wait to be read")
+                        : absl::StrCat("--identity-share allows one identity ", share,
+                                       " of --max-waiting-calls, and this one has them all")),
       false);
 }
 
 void ArrivalGate::Leave(const Reader* reader) {
-  std::vector<std::shared_ptr<Reader>> admitted;
+  Readers admitted;
   {
     const MutexLock lock(mutex_);
-    const auto entry = std::find_if(holding_.begin(), holding_.end(),
-                                    [&](const Entry& e) { return e.reader.get() == reader; });
-    if (entry == holding_.end()) return;
-    Remove(holding_, entry);
+    const auto entry = Find(reader);
+    if (entry == reading_.end()) return;
+    UncountSlot(*entry);
+    reading_.erase(entry);
     admitted = Admit();
   }
   for (const auto& next : admitted) next->OnSlot();
 }
 
-bool ArrivalGate::Withdraw(const Reader* reader, const Caller& caller) {
+bool ArrivalGate::KeepUntilAnswered(const Reader* reader) {
+  if (identity_share_ >= 1) return false;
   const MutexLock lock(mutex_);
-  Line& line = identities_[caller.identity].waiting;
-  const auto entry =
-      std::ranges::find_if(line, [&](const Entry& e) { return e.reader.get() == reader; });
-  return entry != line.end() && Remove(line, entry);
+  const auto entry = clock_() < competing_until_ ? Find(reader) : reading_.end();
+  return entry != reading_.end() && (entry->is_read = true);
 }
 
-std::optional<uint64_t> ArrivalGate::AwaitAnswer(const Caller& caller) {
-  if (!has_shares_) return std::nullopt;
+bool ArrivalGate::Withdraw(const Reader* reader) {
+  bool found = false;
   const MutexLock lock(mutex_);
-  const Time now = clock_();
-  if (now >= compete_until_) return std::nullopt;
-  identities_[caller.identity].unanswered.emplace(++answers_, now);
-  return answers_;
+  for (FairQueue<Entry>* line : {&requests_, &chunks_})
+    line->EraseIf([&](const Entry& one) { return one.reader.get() == reader && (found = true); });
+  return found;
 }
 
-void ArrivalGate::Answered(const Caller& caller, uint64_t number) {
-  std::vector<std::shared_ptr<Reader>> admitted;
-  {
-    const MutexLock lock(mutex_);
-    identities_[caller.identity].unanswered.erase(number);
-    admitted = Admit();
-  }
-  for (const auto& next : admitted) next->OnSlot();
+bool ArrivalGate::IsInTheWay(const Entry& entry) const {
+  const std::string& identity = entry.caller.identity;
+  const bool slots_are_full = std::cmp_greater_equal(slots_.used(), options_.slots);
+  if (entry.bytes == 0)
+    return requests_.CountOf(identity) > 0 || (slots_are_full && !requests_.empty());
+  const bool bytes_are_full = bytes_.used() + message_bytes_ > bytes_.limit();
+  return chunks_.CountOf(identity) > 0 || (bytes_are_full && !chunks_.empty());
 }
 
 void ArrivalGate::Tick() {
-  std::vector<std::pair<std::shared_ptr<Reader>, absl::Status>> refused;
-  std::vector<std::shared_ptr<Reader>> admitted;
+  Readers admitted;
+  Readers refused;
   {
     const MutexLock lock(mutex_);
     const Time now = clock_();
-    for (Identity* identity : in_line_) {
-      std::erase_if(identity->unanswered,
-                    [&](const auto& one) { return now - one.second >= kCountAnswerFor; });
-    }
-    const bool wanted = Next().has_value();
-    for (auto next = holding_.begin(); next != holding_.end();) {
-      const auto entry = next++;
-      const Duration held = now - entry->since;
-      const Identity& identity = *entry->identity;
-      const bool blocks_its_own =
-          !identity.waiting.empty() && identity.holding - identity.slow >= slots_per_identity_;
-      if (held >= options_.timeout) {
-        refused.emplace_back(
-            Remove(holding_, entry),
-            absl::DeadlineExceededError("the request did not arrive within --arrival-timeout"));
-      } else if (entry->slow || held < kSlowAfter) {
-        continue;
-      } else if (slow_ < options_.slots && entry->identity->slow < slots_per_identity_) {
-        entry->slow = true;
-        ++slow_;
-        ++entry->identity->slow;
-      } else if ((wanted || blocks_its_own) && held >= kEvictAfter) {
-        refused.emplace_back(
-            Remove(holding_, entry),
-            Busy(absl::StrCat("the request arrives slowly, and others wait for --arrival-slots, ",
-                              options_.slots)));
-      }
+    for (Entry& entry : reading_) {
+      if (entry.bytes > 0 || entry.is_read || now - entry.since < kSlowAfter) continue;
+      auto charge = bytes_.Take(entry.caller.identity, message_bytes_, bytes_.limit() / 2);
+      if (!charge.ok()) continue;
+      UncountSlot(entry);
+      entry.bytes = message_bytes_;
+      entry.charge = *std::move(charge);
     }
     admitted = Admit();
+    reading_.remove_if([&](const Entry& entry) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+      const bool paused = entry.reader->paused() && IsInTheWay(entry);
+      if (!(entry.is_read ? now - entry.since >= kMoment : paused)) return false;
+      if (!entry.is_read) refused.push_back(entry.reader);
+      UncountSlot(entry);
+      return true;
+    });
+    std::ranges::move(Admit(), std::back_inserter(admitted));
   }
-  for (const auto& [reader, cause] : refused) reader->OnRefused(cause, true);
+  for (const auto& reader : refused) reader->OnRefused(Paused(), true);
   for (const auto& reader : admitted) reader->OnSlot();
 }
 
 size_t ArrivalGate::waiting() const {
   const MutexLock lock(mutex_);
-  return waiting_;
+  return requests_.size() + chunks_.size();
 }
 
 }  // namespace normd::rpc

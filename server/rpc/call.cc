@@ -68,15 +68,19 @@ bool Call::MayLog(log::Level level) const {
          (authenticated_ ? backend_.log_limit : backend_.anonymous_log_limit).Allow(Now());
 }
 
-void Call::Report(Metrics::Method& method, std::optional<Kind> kind, const absl::Status& status,
-                  std::string_view part) const {
+absl::StatusCode Call::Report(Metrics::Method& method, std::optional<Kind> kind,
+                              absl::Status status, std::string_view part) const {
+  // A caller cancels at its deadline, which is earlier than ours by the time its headers took.
+  const Duration lead = std::min<Duration>((deadline_ - started_) / 8, std::chrono::seconds(1));
+  const bool routine = status.ok() || absl::IsCancelled(status);
+  const bool late = routine && Now() + (status.ok() ? Duration() : lead) >= deadline_;
+  if (late) status = absl::DeadlineExceededError("the deadline passed before the call was over");
   const absl::StatusCode aborted_as = aborted_as_;
   const absl::StatusCode code = aborted_as == absl::StatusCode::kOk ? status.code() : aborted_as;
   method.Count(kind, code);
   if (usage_ != nullptr) usage_->CountCall(code);
-  const bool routine = status.ok() || absl::IsCancelled(status);
-  const log::Level level = routine ? log::Level::debug : log::Level::warn;
-  if (!MayLog(level)) return;
+  const log::Level level = routine && !late ? log::Level::debug : log::Level::warn;
+  if (!MayLog(level)) return code;
   log::Write(level, status.ok() ? "call done" : "call failed",
              {{"request_id", RequestId()},
               {"trace_id", trace_id_},
@@ -86,6 +90,7 @@ void Call::Report(Metrics::Method& method, std::optional<Kind> kind, const absl:
               {"identity", identity()},
               {"code", absl::StatusCodeToString(status.code())},
               {"error", std::string(status.message())}});
+  return code;
 }
 
 void Call::ReportIfSlow(const Metrics::Method& method, const engine::Reply& reply,
@@ -116,22 +121,28 @@ void Call::ReportIfSlow(const Metrics::Method& method, const engine::Reply& repl
 }
 
 void Call::End(const absl::Status& status) {
-  if (counted_) Report(method(), kind_, status);
+  if (counted_) counted_as_ = Report(method(), kind_, status);
   if (!status.ok()) context().AddTrailingMetadata(kRequestId, RequestId());
   Finish(status);
 }
 
 void Call::EndWith(const grpc::ByteBuffer& message, std::shared_ptr<const void> lease) {
-  Report(method(), kind_, absl::OkStatus());
-  usage_->CountSent(message.Length());
-  lease_ = std::move(lease);
+  counted_as_.reset();
+  if (message.Length() <= wire::kWindowBytes)
+    counted_as_ = Report(method(), kind_, absl::OkStatus());
+  HoldForReply(message, std::move(lease));
   StartWriteAndFinish(message);
 }
 
 void Call::Write(const grpc::ByteBuffer& message, std::shared_ptr<const void> lease) {
-  usage_->CountSent(message.Length());
-  lease_ = std::move(lease);
+  HoldForReply(message, std::move(lease));
   StartWrite(message);
+}
+
+void Call::HoldForReply(const grpc::ByteBuffer& message, std::shared_ptr<const void> lease) {
+  usage_->CountSent(message.Length());
+  if (lease) resources_ |= kMemory;
+  lease_ = std::move(lease);
 }
 
 void Call::OnWriteDone(bool ok) {
@@ -139,14 +150,26 @@ void Call::OnWriteDone(bool ok) {
   OnWritten(ok);
 }
 
+absl::Status Call::CheckLoad() {
+  NORMD_ASSIGN_OR_RETURN(load_, backend_.shedder.Admit(identity(), started_, deadline_));
+  return absl::OkStatus();
+}
+
 absl::Status Call::TakeStream() {
   Linger();
   NORMD_ASSIGN_OR_RETURN(stream_, backend_.streams.Take(identity(), 1));
+  resources_ |= kStream;
   return absl::OkStatus();
+}
+
+void Call::ReleaseStream() {
+  if ((resources_.fetch_and(static_cast<uint8_t>(~kStream)) & kStream) != 0) stream_ = {};
 }
 
 void Call::OnAbort(const absl::Status& cause) {
   aborted_as_ = cause.code();
+  ReleaseStream();
+  ReleaseNow(cause);
   backend_.metrics.CountAborted();
   if (!MayLog(log::Level::warn)) return;
   log::Warn("call aborted", {{"request_id", RequestId()},
@@ -159,7 +182,11 @@ void Call::OnAbort(const absl::Status& cause) {
 
 void Call::OnDone() {
   lease_.reset();
-  stream_ = {};
+  ReleaseStream();
+  if (!counted_as_)
+    counted_as_ = Report(method(), kind_, cancelled() ? absl::CancelledError() : absl::OkStatus());
+  // A caller that has paused is late by its own doing.
+  backend_.shedder.Finish(load_, is_paused() ? absl::StatusCode::kCancelled : *counted_as_, Now());
 }
 
 }  // namespace normd::rpc

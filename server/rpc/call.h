@@ -23,9 +23,9 @@ class Call : public Reactor {
   explicit Call(const Setting& setting)
       : backend_(setting.backend), method_(&setting.method), request_type_(setting.request_type) {}
 
-  // Counts and logs the end of this call, or of one that it carries.
-  void Report(Metrics::Method& method, std::optional<Kind> kind, const absl::Status& status,
-              std::string_view part = {}) const;
+  // Counts and logs the end of this call, or of one that it carries, and gives the code it counted.
+  absl::StatusCode Report(Metrics::Method& method, std::optional<Kind> kind, absl::Status status,
+                          std::string_view part = {}) const;
   // Logs a tensor call that has succeeded, if it took longer than --slow-call.
   void ReportIfSlow(const Metrics::Method& method, const engine::Reply& reply,
                     const Metrics::Stages& stages) const;
@@ -40,6 +40,8 @@ class Call : public Reactor {
 
  protected:
   virtual void OnWritten(bool /*ok*/) {}
+  // The call is being aborted. What this lets go of is free for the call that is waiting for it.
+  virtual void ReleaseNow(const absl::Status& /*cause*/) {}
 
   // One of these two, once, ends the call.
   void End(const absl::Status& status);
@@ -53,6 +55,12 @@ class Call : public Reactor {
   // For a stream that only helps another call, whose end is the one that counts.
   void LeaveUncounted() { counted_ = false; }
 
+  // For a call with tensors, before work is spent on it. Fails if it would miss its deadline.
+  absl::Status CheckLoad();
+  // For a rank of a sync group, whose time depends on the other ranks and not on the load.
+  void LeaveOutOfLoad() {
+    backend_.shedder.Finish(std::exchange(load_, {}), absl::StatusCode::kCancelled, Now());
+  }
   // For calls that stay open.
   absl::Status TakeStream();
 
@@ -68,6 +76,8 @@ class Call : public Reactor {
   std::optional<Kind> kind_;
 
  private:
+  void HoldForReply(const grpc::ByteBuffer& message, std::shared_ptr<const void> lease);
+  void ReleaseStream();
   std::string RequestId() const;
   bool MayLog(log::Level level) const;
   absl::Status Authenticate() final;
@@ -88,6 +98,9 @@ class Call : public Reactor {
   std::string trace_id_;
   Metrics::Identity* usage_ = nullptr;  // Null unless the call is authenticated.
   Charge stream_;
+  LoadShedder::Ticket load_;
+  // Nothing while a large reply is on its way, because the caller may yet miss its deadline.
+  std::optional<absl::StatusCode> counted_as_ = absl::StatusCode::kCancelled;
   std::shared_ptr<const void> lease_;
   // An aborted call sees only a cancellation, and is counted under this.
   std::atomic<absl::StatusCode> aborted_as_ = absl::StatusCode::kOk;

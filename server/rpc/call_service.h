@@ -23,10 +23,19 @@ class CallService {
          make = std::move(make)] { return make(setting); });
   }
 
-  void AddUnary(const std::string& method, UnaryCall::Handler handler) {
-    AddCall(method, [handler = std::move(handler)](const Call::Setting& setting) {
-      return std::make_shared<UnaryCall>(setting, handler);
+  void AddUnary(const std::string& method, UnaryCall::Handler handler, bool has_tensors = false) {
+    AddCall(method, [handler = std::move(handler), has_tensors](const Call::Setting& setting) {
+      return std::make_shared<UnaryCall>(setting, handler, has_tensors);
     });
+  }
+
+  // `decode` takes the message and a Decoded to fill.
+  template <typename Decode>
+  void AddTensorCall(const std::string& method, Decode decode) {
+    const auto handler = [decode](const UnaryCall::Ptr& call, const grpc::ByteBuffer& message) {
+      call->Run([&](Decoded& decoded) { return decode(message, decoded); });
+    };
+    AddUnary(method, handler, true);
   }
 
  private:

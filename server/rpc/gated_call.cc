@@ -2,25 +2,36 @@
 
 namespace normd::rpc {
 
-void GatedCall::ReadGated() {
+void GatedCall::ReadChunk(std::optional<size_t> tensor_bytes) {
+  // This leaves room for the fields around a chunk's data.
+  constexpr size_t kEnvelopeBytes = 64 << 10;
+  Enter(std::min(tensor_bytes.value_or(message_limit()) + kEnvelopeBytes, message_limit()));
+}
+
+void GatedCall::Enter(size_t chunk_bytes) {
   entered_ = Now();
-  backend().gate.Enter(Self<Reader>(this), caller());
+  chunk_bytes_ = chunk_bytes;
+  backend().gate.Enter(Self<Reader>(this), caller(), chunk_bytes);
 }
 
 void GatedCall::OnSlot() {
   backend().metrics.ObserveSlotWait(Now() - entered_);
-  StartRead(&message_, backend().engine.options().max_message_bytes, "--max-message-bytes");
+  if (chunk_bytes_ > 0 && chunk_bytes_ < message_limit())
+    return StartRead(&message_, chunk_bytes_, "the limit for a chunk of this call's tensors");
+  StartRead(&message_, message_limit(), "--max-message-bytes");
 }
 
 void GatedCall::OnRefused(const absl::Status& cause, bool had_slot) {
   // Only that ends a read which is under way.
   if (had_slot) return Abort(cause);
+  backend().metrics.ObserveSlotWait(Now() - entered_);
   OnMessage(cause);
 }
 
 void GatedCall::OnReadDone(bool ok) {
   if (!ok) return OnNoMoreMessages();
-  Receive(message_, [this] { OnMessage(CheckSize(message_)); });
+  Receive(message_,
+          [this] { OnMessage(CheckSize(message_, message_limit(), "--max-message-bytes")); });
 }
 
 void GatedCall::OnNoMoreMessages() {
@@ -28,8 +39,8 @@ void GatedCall::OnNoMoreMessages() {
 }
 
 void GatedCall::OnCancel() {
-  if (backend().gate.Withdraw(this, caller()))
-    OnMessage(absl::CancelledError("the call was cancelled"));
+  if (backend().gate.Withdraw(this))
+    OnRefused(absl::CancelledError("the call was cancelled"), false);
 }
 
 }  // namespace normd::rpc

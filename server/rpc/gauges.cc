@@ -61,7 +61,11 @@ std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend,
         stale, {{"files", files}});
   };
   if (backend.tokens != nullptr) add_reload("tokens", backend.tokens->stale());
-  if (tls != nullptr) add_reload("tls", tls->stale());
+  if (tls != nullptr) {
+    add_reload("tls", tls->stale());
+    add("normd_certificate_expiry_timestamp_seconds",
+        "When the first of the certificates in use expires, in Unix time.", tls->expiry());
+  }
   if (size_t pages = 0; std::ifstream("/proc/self/statm") >> pages >> pages)
     add("process_resident_memory_bytes", "The host memory of the process.",
         pages * sysconf(_SC_PAGESIZE));

@@ -2,13 +2,18 @@
 
 namespace normd::rpc {
 
+void UnaryCall::OnStart() {
+  const absl::Status status = has_tensors_ ? CheckLoad() : absl::OkStatus();
+  status.ok() ? ReadRequest() : End(status);
+}
+
 void UnaryCall::OnMessage(const absl::Status& status) {
   if (status.ok()) {
     handler_(Self(this), message_);
   } else {
     End(status);
   }
-  LeaveGate();
+  keeps_slot_ ? message_.Clear() : LeaveGate();
 }
 
 void UnaryCall::Answer(const absl::Status& status, const google::protobuf::Message& response) {
@@ -17,14 +22,15 @@ void UnaryCall::Answer(const absl::Status& status, const google::protobuf::Messa
 }
 
 void UnaryCall::Run(absl::FunctionRef<absl::Status(Decoded&)> decode) {
-  const auto decode_and_await = [&](Decoded& decoded) {
+  const auto decode_and_note = [&](Decoded& decoded) {
     NORMD_RETURN_IF_ERROR(decode(decoded));
     // A rank waits for others, which the gate must not hold back.
-    if (!decoded.request.sync) awaited_ = backend().gate.AwaitAnswer(caller());
+    if (decoded.request.sync) LeaveOutOfLoad();
+    keeps_slot_ = !decoded.request.sync && backend().gate.KeepUntilAnswered(this);
     return absl::OkStatus();
   };
   const engine::Engine::Ticket ticket =
-      Submit(Self(this), method(), started(), deadline(), decode_and_await,
+      Submit(Self(this), method(), started(), deadline(), decode_and_note,
              [self = Self(this)](std::optional<Kind> kind, absl::StatusOr<Encoded> reply) {
                self->Reply(kind, std::move(reply));
              });
@@ -39,7 +45,7 @@ void UnaryCall::Run(absl::FunctionRef<absl::Status(Decoded&)> decode) {
 void UnaryCall::Reply(std::optional<Kind> kind, absl::StatusOr<Encoded> reply) {
   kind_ = kind;
   reply.ok() ? EndWith(reply->message, std::move(reply->lease)) : End(reply.status());
-  if (awaited_) backend().gate.Answered(caller(), *awaited_);
+  if (keeps_slot_) backend().gate.Leave(this);
 }
 
 // Whoever has the call still ends it: the gate, the read or the engine.

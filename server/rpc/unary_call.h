@@ -18,8 +18,8 @@ class UnaryCall : public GatedCall {
   using Handler = std::function<void(const Ptr&, const grpc::ByteBuffer&)>;
 
   // `handler` must outlive the call.
-  UnaryCall(const Setting& setting, const Handler& handler)
-      : GatedCall(setting), handler_(handler) {}
+  UnaryCall(const Setting& setting, const Handler& handler, bool has_tensors)
+      : GatedCall(setting), handler_(handler), has_tensors_(has_tensors) {}
 
   using Call::End;
   void Answer(const absl::Status& status, const google::protobuf::Message& response);
@@ -27,13 +27,14 @@ class UnaryCall : public GatedCall {
   void Run(absl::FunctionRef<absl::Status(Decoded&)> decode);
 
  private:
-  void OnStart() override { ReadGated(); }
+  void OnStart() override;
   void OnMessage(const absl::Status& status) override;
   void OnCancel() override;
   void Reply(std::optional<Kind> kind, absl::StatusOr<Encoded> reply);
 
   const Handler& handler_;
-  std::optional<uint64_t> awaited_;  // From ArrivalGate::AwaitAnswer.
+  const bool has_tensors_;
+  bool keeps_slot_ = false;
 
   Mutex ticket_mutex_;
   bool cancelled_ ABSL_GUARDED_BY(ticket_mutex_) = false;

@@ -36,7 +36,8 @@ std::vector<Owned<X509>> ReadCertificates(const std::string& pem) {
   return certificates;
 }
 
-absl::Status Validate(const std::vector<std::string>& pems) {
+// Gives the time at which the first of the chain's certificates expires.
+absl::StatusOr<std::time_t> Validate(const std::vector<std::string>& pems) {
   const auto chain = ReadCertificates(pems[kCert]);
   if (chain.empty()) return Invalid("--tls-cert does not hold PEM certificates");
   const auto no_password = [](char*, int, int, void*) { return -1; };
@@ -46,14 +47,22 @@ absl::Status Validate(const std::vector<std::string>& pems) {
   if (key == nullptr) return Invalid("--tls-key does not hold an unencrypted PEM key");
   if (X509_check_private_key(chain[0].get(), key.get()) != 1)
     return Invalid("--tls-key is not the key of --tls-cert");
-  if (X509_cmp_current_time(X509_get0_notAfter(chain[0].get())) < 0)
-    return Invalid("--tls-cert has expired");
   const Owned<SSL_CTX> trial(SSL_CTX_new(TLS_server_method()), SSL_CTX_free);
-  if (trial == nullptr || SSL_CTX_use_certificate(trial.get(), chain[0].get()) != 1)
-    return Invalid("--tls-cert is too weak for this system's OpenSSL");
+  std::time_t expiry = std::numeric_limits<std::time_t>::max();
+  for (size_t i = 0; i < chain.size(); ++i) {
+    const std::string name =
+        i == 0 ? "--tls-cert" : absl::StrCat("certificate ", i + 1, " of --tls-cert");
+    std::tm end{};
+    ASN1_TIME_to_tm(X509_get0_notAfter(chain[i].get()), &end);
+    expiry = std::min(expiry, timegm(&end));
+    if (expiry <= std::time(nullptr)) return Invalid(name, " has expired");
+    if (trial == nullptr || (i == 0 ? SSL_CTX_use_certificate(trial.get(), chain[i].get())
+                                    : SSL_CTX_add1_chain_cert(trial.get(), chain[i].get())) != 1)
+      return Invalid(name, " is too weak for this system's OpenSSL");
+  }
   if (pems.size() > kClientCa && ReadCertificates(pems[kClientCa]).empty())
     return Invalid("--tls-client-ca does not hold PEM certificates");
-  return absl::OkStatus();
+  return expiry;
 }
 
 // gRPC's C++ API has no way in for its C API's reloading credentials.
@@ -86,9 +95,10 @@ std::vector<std::string> PathsOf(const Options& options) {
 
 struct Tls::State {
   absl::Status Accept(const std::vector<std::string>& contents) {
-    absl::Status status = Validate(contents);
+    const absl::StatusOr<std::time_t> valid_until = Validate(contents);
     ERR_clear_error();
-    if (!status.ok()) return status;
+    if (!valid_until.ok()) return valid_until.status();
+    expiry = *valid_until;
     const MutexLock lock(mutex);
     pems = contents;
     fresh = true;
@@ -109,6 +119,7 @@ struct Tls::State {
   }
 
   bool mutual = false;
+  std::atomic<std::time_t> expiry = 0;
   Mutex mutex;
   std::vector<std::string> pems ABSL_GUARDED_BY(mutex);
   bool fresh ABSL_GUARDED_BY(mutex) = false;
@@ -122,6 +133,8 @@ Tls::Tls(const Options& options)
 }
 
 Tls::~Tls() = default;
+
+std::time_t Tls::expiry() const { return state_->expiry; }
 
 absl::StatusOr<std::unique_ptr<Tls>> Tls::Open(const Options& options) {
   std::unique_ptr<Tls> tls(new Tls(options));

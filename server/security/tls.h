@@ -1,6 +1,7 @@
 #ifndef SERVER_SECURITY_TLS_H_
 #define SERVER_SECURITY_TLS_H_
 
+#include <ctime>
 #include <memory>
 
 #include "absl/status/statusor.h"
@@ -24,6 +25,8 @@ class Tls {
   std::shared_ptr<grpc::ServerCredentials> Credentials();
   // From one thread. New connections get the new pair, if it is a good one.
   void Reload() { files_.Reload(); }
+  // When the first certificate of the chain in use expires.
+  std::time_t expiry() const;
   bool stale() const { return files_.stale(); }
 
  private:

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "server/base/clock.h"
+#include "server/base/budget.h"
 
 namespace normd::store {
 
@@ -17,6 +17,8 @@ struct Options {
   Duration region_ttl = std::chrono::hours(1);
   std::string shared_memory_prefix;  // Empty turns shared memory off.
   bool allow_cuda_ipc = false;
+  // For the limits on handles and on their bytes.
+  Budget::Reclaim reclaim;
 };
 
 }  // namespace normd::store

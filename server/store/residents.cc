@@ -29,9 +29,10 @@ Residents::Residents(const Options& options, double identity_share,
                      const std::vector<device::Device*>& devices, Clock clock)
     : max_ttl_(options.handle_ttl),
       clock_(std::move(clock)),
-      slots_("--max-handles", options.max_handles, identity_share) {
+      slots_("--max-handles", options.max_handles, identity_share, options.reclaim) {
   for (const device::Device* device : devices)
-    bytes_.try_emplace(device, "--max-resident-bytes", options.max_resident_bytes, identity_share);
+    bytes_.try_emplace(device, "--max-resident-bytes", options.max_resident_bytes, identity_share,
+                       options.reclaim);
 }
 
 size_t Residents::bytes() const {

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <array>
+#include <cstring>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -16,10 +17,18 @@ constexpr size_t kMostRequestBytes = 16 << 10;
 // This is for the whole exchange, and is Prometheus's own default.
 constexpr auto kTimeLimit = std::chrono::seconds(10);
 
-std::string Response(const char* status, const std::string& body, bool with_body = true) {
-  return absl::StrCat(
-      "HTTP/1.1 ", status, "\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8",
-      "\r\nContent-Length: ", body.size(), "\r\nConnection: close\r\n\r\n", with_body ? body : "");
+std::string Response(const std::string& request, const char* status, const std::string& body) {
+  return absl::StrCat("HTTP/1.1 ", status, "\r\nAllow: GET, HEAD",
+                      "\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8",
+                      "\r\nContent-Length: ", body.size(), "\r\nConnection: close\r\n\r\n",
+                      request.starts_with("HEAD ") ? "" : body);
+}
+
+// A request may name its target with a scheme and a host, as it would to a proxy.
+absl::string_view PathOf(absl::string_view target) {
+  if (absl::StartsWithIgnoreCase(target, "http://"))
+    target.remove_prefix(std::min(target.find('/', strlen("http://")), target.size()));
+  return absl::StripSuffix(target, "/");
 }
 
 }  // namespace
@@ -75,15 +84,15 @@ bool HttpServer::Serve(Client& client) const {
 // The result is empty while the request is incomplete.
 std::string HttpServer::Respond(const std::string& request) const {
   if (request.size() > kMostRequestBytes)
-    return Response("431 Request Header Fields Too Large", "the request is over 16 KiB\n");
+    return Response(request, "431 Request Header Fields Too Large", "the request is over 16 KiB\n");
   if (!absl::StrContains(request, "\n\r\n") && !absl::StrContains(request, "\n\n")) return "";
   const std::vector<absl::string_view> words =
       absl::StrSplit(request, absl::MaxSplits(absl::ByAnyChar(" ?"), 2));
   if (words[0] != "GET" && words[0] != "HEAD")
-    return Response("405 Method Not Allowed", "expected GET\n");
-  if (words.size() < 2 || absl::StripSuffix(words[1], "/") != "/metrics")
-    return Response("404 Not Found", "expected /metrics\n");
-  return Response("200 OK", page_(), words[0] == "GET");
+    return Response(request, "405 Method Not Allowed", "expected GET\n");
+  if (words.size() < 2 || PathOf(words[1]) != "/metrics")
+    return Response(request, "404 Not Found", "expected /metrics\n");
+  return Response(request, "200 OK", page_());
 }
 
 }  // namespace normd

@@ -51,6 +51,13 @@ Metrics::Metrics()
                       .Help("Calls that shared one set of copies and launches.")
                       .Register(*registry_)
                       .Add({}, Buckets{1, 2, 4, 8, 16, 32, 64, 128, 256})) {
+  const auto add_constant = [&](const char* name, const char* help, double value,
+                                const prometheus::Labels& labels) {
+    prometheus::BuildGauge().Name(name).Help(help).Register(*registry_).Add(labels).Set(value);
+  };
+  add_constant("normd_build_info", "Always 1.", 1, {{"version", NORMD_VERSION}});
+  add_constant("process_start_time_seconds", "When the server started, in Unix time.",
+               Seconds(std::chrono::system_clock::now().time_since_epoch()), {});
   scrape_time_ =
       &prometheus::BuildSummary()
            .Name("exposer_request_latencies")
@@ -59,7 +66,7 @@ Metrics::Metrics()
            .Add({}, prometheus::Summary::Quantiles{{0.5, 0.05}, {0.9, 0.01}, {0.99, 0.001}});
   auto& stages = BuildHistogram()
                      .Name("normd_stage_duration_seconds")
-                     .Help("What successful calls spent their time on.")
+                     .Help("What calls spent their time on. Failed ones count in slot and queue.")
                      .Register(*registry_);
   slot_wait_ = &stages.Add({{"stage", "slot"}}, LatencyBuckets());
   constexpr std::array kNames = {"arrive", "decode", "queue", "gather", "device", "encode"};
@@ -171,6 +178,8 @@ void Metrics::ObserveStages(const Stages& stages) {
 }
 
 void Metrics::ObserveSlotWait(Duration duration) { slot_wait_->Observe(Seconds(duration)); }
+
+void Metrics::ObserveQueueWait(Duration duration) { stages_[2]->Observe(Seconds(duration)); }
 
 void Metrics::ObserveBatch(int size) { batch_size_.Observe(size); }
 

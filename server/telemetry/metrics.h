@@ -100,6 +100,8 @@ class Metrics {
   void ObserveStages(const Stages& stages);
   // The part of arriving that is spent waiting to be read.
   void ObserveSlotWait(Duration duration);
+  // For a call that has failed.
+  void ObserveQueueWait(Duration duration);
   void ObserveBatch(int size);
 
  private:

@@ -25,6 +25,10 @@ tests:
       - {series: 'normd_aborted_calls_total{job="normd",instance="well"}', values: 50x20}
       - {series: 'normd_reload_failed{job="normd",instance="sick",files="tokens"}', values: 1x20}
       - {series: 'normd_reload_failed{job="normd",instance="well",files="tokens"}', values: 0x18 1 0}
+      - {series: 'normd_requests_total{job="normd",instance="sick",code="UNAUTHENTICATED"}', values: 0+10x20}
+      - {series: 'normd_requests_total{job="normd",instance="well",code="UNAUTHENTICATED"}', values: 0+1x20}
+      - {series: 'normd_certificate_expiry_timestamp_seconds{job="normd",instance="sick"}', values: 1200000x20}
+      - {series: 'normd_certificate_expiry_timestamp_seconds{job="normd",instance="well"}', values: 1300000x20}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 20m
@@ -36,6 +40,8 @@ tests:
           - {labels: '{alertname="NormdResidentMemoryLow",instance="sick"}', value: 1}
           - {labels: '{alertname="NormdAbortingCalls",instance="sick"}', value: 1}
           - {labels: '{alertname="NormdReloadFailed",instance="sick"}', value: 1}
+          - {labels: '{alertname="NormdFailedAuthentications",instance="sick"}', value: 1}
+          - {labels: '{alertname="NormdCertificateExpiring",instance="sick"}', value: 1}
   # Nothing is scraped, apart from a server with one of its two devices full.
   - interval: 1m
     input_series:

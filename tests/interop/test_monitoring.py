@@ -3,10 +3,14 @@
 import json
 import math
 import re
+import time
 import urllib.error
 import urllib.parse
 import urllib.request
 
+import misbehaving
+import normd
+import pytest
 import yaml
 from conftest import (
     BUILD,
@@ -19,6 +23,7 @@ from conftest import (
     output_of,
     running,
 )
+from test_sharing import metric
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())
 
@@ -31,14 +36,41 @@ def test_the_rules():
     assert "SUCCESS" in output_of("promtool", "test", "rules", ROOT / "tests/deploy/rules_test.yml")
 
 
-def has_data(address, query):
-    url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': query})}"
+def query(address, text):
+    url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': text})}"
     try:
         with urllib.request.urlopen(url, timeout=10) as response:
-            result = json.load(response)["data"]["result"]
+            return [float(series["value"][1]) for series in json.load(response)["data"]["result"]]
     except urllib.error.URLError:  # It is still starting.
-        return False
-    return bool(result) and all(math.isfinite(float(series["value"][1])) for series in result)
+        return []
+
+
+def has_data(address, text):
+    values = query(address, text)
+    return bool(values) and all(map(math.isfinite, values))
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "has_body"),
+    [
+        ("GET http://normd.test/metrics?a=b", 200, True),
+        ("GET http://normd.test", 404, True),
+        ("HEAD /metrics", 200, False),
+        ("HEAD /other", 404, False),
+        ("POST /metrics", 405, True),
+    ],
+)
+def test_the_metrics_port_follows_http(server, line, status, has_body):
+    with misbehaving.connect(server.metrics) as connection:
+        connection.sendall(f"{line} HTTP/1.1\r\nHost: normd.test\r\n\r\n".encode())
+        head, _, body = connection.makefile("rb").read().decode().partition("\r\n\r\n")
+    assert (int(head.split()[1]), bool(body)) == (status, has_body)
+    assert "\r\nAllow: GET, HEAD" in head
+
+
+def test_the_version_and_the_start_time_are_shown(server):
+    assert metric(server, f'normd_build_info{{version="{normd.__version__}"}}') == 1
+    assert 0 <= time.time() - metric(server, "process_start_time_seconds") < 2 * 3600
 
 
 @needs("prometheus")
@@ -80,4 +112,4 @@ def test_every_query_has_data_under_load(server, tmp_path):
         ),
     ):
         eventually(lambda: has_data(address, queries[0]))
-        assert [query for query in queries if not has_data(address, query)] == []
+        assert [one for one in queries if not has_data(address, one)] == []

@@ -84,20 +84,60 @@ TEST_F(AdmissionTest, ParkedRanksHaveABudgetOfTheirOwn) {
   EXPECT_FALSE(first.ended() || second.ended());
 }
 
-TEST_F(AdmissionTest, ACallThatFitsPassesOneThatIsStuckBehindAnUnreadReply) {
+TEST_F(AdmissionTest, CallsThatLackMemoryAndCallsThatFitTakeTurns) {
   options_.hang_timeout = std::chrono::hours(1000);
+  std::atomic<int> reclaims = 0;
+  options_.reclaim = [&](const std::string* /*identity*/) { return ++reclaims < 0; };
   Start(1, 9 << 20);
-  const Call unread = Submit(Sized(3 << 20));
+  Call unread = Submit(Sized(3 << 20));
   ASSERT_OK(unread.status());
-  const Call stuck = Submit(Sized(3 << 20));
-  const Call behind = Submit(Sized(1 << 20));
-  while (!behind.ended()) {
-    Advance(std::chrono::milliseconds(1));
-    std::this_thread::yield();
-  }
-  EXPECT_OK(behind.status());
-  EXPECT_GE(behind.timing().queue, std::chrono::seconds(1));
-  EXPECT_FALSE(stuck.ended());
+  std::vector<Call> stuck(8);
+  for (Call& call : stuck) call = Submit(Sized(3 << 20));
+  const auto wait_of_a_call_that_fits = [&] {
+    const Call behind = Submit(Sized(1 << 20));
+    while (!behind.ended()) {
+      Advance(std::chrono::milliseconds(10));
+      behind.reply.wait_for(std::chrono::milliseconds(1));
+    }
+    return Seconds(behind.timing().queue);
+  };
+  EXPECT_NEAR(wait_of_a_call_that_fits(), 0.7, 0.2);
+  EXPECT_GT(reclaims, 0);
+  Advance(std::chrono::seconds(2));
+  EXPECT_NEAR(wait_of_a_call_that_fits(), 0.65, 0.2);
+  Advance(std::chrono::seconds(2));
+  EXPECT_FALSE(stuck[0].ended());
+  unread = {};
+  EXPECT_OK(stuck[0].status());
+  engine_.reset();
+}
+
+TEST_F(AdmissionTest, ALimitTakesBackWhatPausedCallsHoldBeforeItRefuses) {
+  std::optional<Charge> paused;
+  Budget budget("--flag", 10, 1,
+                [&](const auto*) { return std::exchange(paused, {}).has_value(); });
+  paused = *budget.Take("a", 6);
+  const auto taken = budget.Take("b", 6);
+  EXPECT_OK(taken.status());
+  EXPECT_THAT(budget.Take("b", 6).status(), Over("--flag"));
+}
+
+TEST_F(AdmissionTest, ACallWhoseTurnComesTooLateIsNotStartedAndItsWaitCounts) {
+  using std::chrono::seconds;
+  std::atomic<Duration> waited{};
+  options_.on_failed_wait = [&](Duration time) { waited = time; };
+  Start();
+  turnstile_.Close();
+  const Time start = now_;
+  const std::array calls = {Submit(Sized(1 << 20)), Submit(Sized(1 << 20), {}, start + seconds(19)),
+                            Submit(Sized(1 << 20), {}, start + seconds(25))};
+  turnstile_.Await(1);
+  Advance(seconds(10));
+  turnstile_.Open();
+  EXPECT_THAT(calls[1].status(), FailsWith(absl::StatusCode::kDeadlineExceeded, "too late"));
+  EXPECT_OK(calls[2].status());
+  EXPECT_EQ(turnstile_.arrived(), 2);
+  EXPECT_EQ(waited.load(), seconds(10));
 }
 
 TEST_F(AdmissionTest, AFailedLaunchFailsAloneAndNotItsBatch) {

@@ -7,9 +7,11 @@ namespace {
 
 struct RecordingReader : rpc::ArrivalGate::Reader {
   void OnSlot() override { events += "slot "; }
-  void OnRefused(const absl::Status& cause, bool /*had_slot*/) override {
-    events += absl::IsDeadlineExceeded(cause) ? "timeout " : "busy ";
+  void OnRefused(const absl::Status& /*cause*/, bool had_slot) override {
+    events += had_slot ? "ended " : "busy ";
   }
+  bool paused() const override { return is_paused; }
+  bool is_paused = false;
   std::string events;
 };
 
@@ -22,9 +24,13 @@ class ArrivalGateTest : public testing::Test {
 
   void Open(const rpc::ArrivalGate::Options& options, const std::string& callers,
             double share = 1) {
-    gate_.emplace(options, share, [this] { return now_; });
+    gate_.emplace(options, kMessageBytes, share, [this] { return now_; });
+    Enter(callers);
+  }
+
+  void Enter(const std::string& callers, size_t chunk_bytes = 0) {
     for (const char caller : callers)
-      gate_->Enter(readers_.emplace_back(new RecordingReader), From(caller));
+      gate_->Enter(readers_.emplace_back(new RecordingReader), From(caller), chunk_bytes);
   }
 
   // What has happened to each reader since the last time.
@@ -36,30 +42,45 @@ class ArrivalGateTest : public testing::Test {
     return all;
   }
 
+  static constexpr size_t kMessageBytes = 1000;
+
   Time now_;
   std::optional<rpc::ArrivalGate> gate_;
   std::vector<std::shared_ptr<RecordingReader>> readers_;
 };
 
-TEST_F(ArrivalGateTest, SlotsAreCappedForEachCallerAndTimeOut) {
-  Open({3, 2, FromSeconds(0.5)}, "aaabbc");
+TEST_F(ArrivalGateTest, SlotsAreCappedInAllAndForEachConnection) {
+  Open({.slots = 3, .slots_per_caller = 2}, "aaabbc");
   EXPECT_EQ(After(0), "slot |slot ||slot |||");
-  EXPECT_TRUE(gate_->Withdraw(readers_[5].get(), From('c')));
-  EXPECT_FALSE(gate_->Withdraw(readers_[0].get(), From('a')));
-  EXPECT_EQ(After(0.49), "||||||");
+  EXPECT_TRUE(gate_->Withdraw(readers_[5].get()));
+  EXPECT_FALSE(gate_->Withdraw(readers_[0].get()));
   gate_->Leave(readers_[3].get());
   EXPECT_EQ(After(0), "||||slot ||");
-  EXPECT_EQ(After(0.02), "timeout |timeout |slot ||||");
+  gate_->Leave(readers_[0].get());
+  EXPECT_EQ(After(0), "||slot ||||");
 }
 
-TEST_F(ArrivalGateTest, StalledCallersGiveWayAndWhoeverHoldsLeastGoesFirst) {
+TEST_F(ArrivalGateTest, ASlowRequestGivesUpItsSlotAndOnlyAPausedOneIsEnded) {
   Open({.slots = 1}, "aaab");
   EXPECT_EQ(After(0.9), "slot ||||");
-  EXPECT_EQ(After(0.1), "|||slot |");
-  EXPECT_EQ(After(4.9), "||||");
-  EXPECT_EQ(After(0.1), "|slot ||busy |");
-  gate_->Leave(readers_[1].get());
-  EXPECT_EQ(After(30), "||slot ||");
+  EXPECT_EQ(After(0.1), "|slot |||");
+  EXPECT_EQ(After(30), "||||");
+  readers_[0]->is_paused = readers_[1]->is_paused = true;
+  EXPECT_EQ(After(0.1), "|ended ||slot |");
+}
+
+TEST_F(ArrivalGateTest, ChunksTakeBytesAndNoSlots) {
+  Open({.slots = 4}, "");
+  Enter("aaaa", 900);
+  Enter("A", 1000);
+  Enter("abcd");
+  EXPECT_EQ(After(0), "slot |slot |slot ||slot |slot |slot |slot |slot |");
+  readers_[1]->is_paused = true;
+  EXPECT_EQ(After(0.1), "|ended ||||||||");
+  gate_->Leave(readers_[4].get());
+  EXPECT_EQ(After(0), "|||slot ||||||");
+  readers_[0]->is_paused = true;
+  EXPECT_EQ(After(0.1), "|||||||||");
 }
 
 TEST_F(ArrivalGateTest, AFullLineShedsFromTheCallerWithTheMost) {
@@ -80,35 +101,24 @@ TEST_F(ArrivalGateTest, AFullLineShedsFromTheIdentityWithTheMost) {
 }
 
 TEST_F(ArrivalGateTest, AnIdentityStaysWithinItsShareOfSlotsAndOfTheLine) {
-  Open({.slots = 4, .max_waiting = 4}, "abcdeAB", 0.5);
-  EXPECT_EQ(After(0), "slot |slot |||busy |slot |slot |");
+  Open({.slots = 8, .max_waiting = 4}, "abcdefgAB", 0.5);
+  EXPECT_EQ(After(0), "slot |slot |slot |slot |||busy |slot |slot |");
 }
 
-TEST_F(ArrivalGateTest, WhileIdentitiesCompeteACallUsesItsSlotUntilItIsAnswered) {
+TEST_F(ArrivalGateTest, WhileIdentitiesCompeteARequestKeepsItsSlotForAMoment) {
   Open({.slots = 2}, "abcA", 0.5);
   EXPECT_EQ(After(0), "slot |||slot |");
-  const auto read = [&](int index, char letter) {
-    const std::optional<uint64_t> awaited = gate_->AwaitAnswer(From(letter));
-    gate_->Leave(readers_[index].get());
-    return awaited;
-  };
-  const uint64_t first = read(0, 'a').value_or(0);
-  EXPECT_EQ(After(0.05), "||||");
-  gate_->Answered(From('a'), first);
-  EXPECT_EQ(After(0), "|slot |||");
-
-  // An answer that is long in coming holds up nobody, and the other identity has gone quiet.
-  EXPECT_TRUE(read(1, 'b'));
+  EXPECT_TRUE(gate_->KeepUntilAnswered(readers_[0].get()));
   EXPECT_EQ(After(0.09), "||||");
-  EXPECT_EQ(After(0.02), "||slot ||");
-  EXPECT_FALSE(read(2, 'c'));
+  EXPECT_EQ(After(0.02), "|slot |||");
+  EXPECT_FALSE(gate_->KeepUntilAnswered(readers_[1].get()));
 }
 
-TEST_F(ArrivalGateTest, AnAnswerIsNotAwaitedWithoutAShareOrARival) {
+TEST_F(ArrivalGateTest, NoSlotIsKeptWithoutAShareOrARival) {
   Open({.slots = 2}, "aA");
-  EXPECT_FALSE(gate_->AwaitAnswer(From('a')));
+  EXPECT_FALSE(gate_->KeepUntilAnswered(readers_[0].get()));
   Open({.slots = 2}, "ab", 0.5);
-  EXPECT_FALSE(gate_->AwaitAnswer(From('a')));
+  EXPECT_FALSE(gate_->KeepUntilAnswered(readers_[2].get()));
 }
 
 }  // namespace

@@ -97,6 +97,7 @@ TEST(LimitsTest, AnUnreadReplyIsCancelledAndItsMemoryServesOthers) {
   EXPECT_TRUE(
       Eventually([&] { return server.Metric("normd_request_duration_seconds_count") == 1; }));
   EXPECT_GT(server.Metric("normd_inflight_bytes"), 16 << 20);
+  EXPECT_TRUE(Eventually([&] { return server.Metric("normd_inflight_bytes") == 0; }));
   EXPECT_OK(server.Connect().Forward(large).status());
   EXPECT_EQ(server.Metric("normd_aborted_calls_total"), 1);
   EXPECT_TRUE(Eventually([&] { return server.Metric("normd_inflight_bytes") == 0; }));

@@ -90,6 +90,29 @@ TEST_F(SecurityTest, CertificatesReloadAndABadPairKeepsTheLastGoodOne) {
   EXPECT_FALSE(server.Connect(Trusting("one")).GetServerInfo().ok());
 }
 
+TEST_F(SecurityTest, AWeakOrExpiredIntermediateKeepsTheLastGoodChain) {
+  const TestServer server("cpu", WithTls());
+  const double expiry = server.Metric("normd_certificate_expiry_timestamp_seconds");
+  EXPECT_NEAR(expiry - static_cast<double>(std::time(nullptr)), 24 * 3600, 600);
+  Issue("two", "normd.test");
+  for (const auto& [bits, days, fault] :
+       {std::tuple(1024, 1, "is too weak"), std::tuple(2048, 0, "has expired")}) {
+    const std::string name = files_.Path("intermediate");
+    const std::string command =
+        absl::StrCat("openssl req -newkey rsa:", bits, " -nodes -subj /CN=ca -keyout ", name,
+                     ".key 2>/dev/null | openssl x509 -req -days ", days, " -key ", name,
+                     ".key -out ", name, ".crt 2>/dev/null");
+    // NOLINTNEXTLINE(concurrency-mt-unsafe,bugprone-command-processor)
+    ASSERT_EQ(std::system(command.c_str()), 0);
+    files_.Write("live.crt", files_.Read("two.crt") + files_.Read("intermediate.crt"));
+    files_.Write("live.key", files_.Read("two.key"));
+    const std::string said = absl::StrCat("certificate 2 of --tls-cert ", fault);
+    EXPECT_TRUE(Eventually([&] { return absl::StrContains(Log(), said); })) << Log();
+    EXPECT_OK(server.Connect(Trusting("one")).GetServerInfo().status());
+  }
+  EXPECT_EQ(server.Metric("normd_certificate_expiry_timestamp_seconds"), expiry);
+}
+
 TEST_F(SecurityTest, MutualTlsNamesTheCaller) {
   Config config = WithTls();
   for (const char* name : {"a", "b", "stranger"}) Issue(name, name);

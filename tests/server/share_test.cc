@@ -96,6 +96,13 @@ TEST_F(ShareTest, UnreadRepliesHoldOnlyTheirIdentitysPartOfThePool) {
   EXPECT_OK(blocked.status());
 }
 
+TEST_F(ShareTest, AWholeShareIsFreeWhateverAnotherIdentityHolds) {
+  Budget budget("--flag", 160, 0.5);
+  const std::array taken = {budget.Take("a", 80, 10), budget.Take("b", 80, 10)};
+  EXPECT_OK(taken[1].status());
+  EXPECT_FALSE(budget.Take("c", 1).ok());
+}
+
 TEST_F(ShareTest, OneIdentityLeavesALargeStreamFree) {
   options_.identity_share = 0.5;
   options_.large_streams = 2;

@@ -45,8 +45,8 @@ void AddServerMethods(CallService& service, const Health& health) {
 
 void AddModelMethods(CallService& service, const Health& health) {
   const auto models = std::make_shared<Models>();
-  service.AddUnary("ModelInfer", [models](const CallPtr& call, const grpc::ByteBuffer& message) {
-    call->Run([&](Decoded& decoded) { return Decode(*models, message, decoded); });
+  service.AddTensorCall("ModelInfer", [models](const grpc::ByteBuffer& message, Decoded& decoded) {
+    return Decode(*models, message, decoded);
   });
   service.AddUnary("ModelReady",
                    Immediate<oip::ModelReadyRequest, oip::ModelReadyResponse>(

@@ -11,6 +11,7 @@ namespace {
 
 // Results share a message up to here, well under gRPC's default receive limit.
 constexpr size_t kMessageBytes = size_t{1} << 20;
+constexpr const char* kSizeFlag = "--max-stream-message-bytes";
 
 // Results that are ready while a write is under way all go in the next one.
 class CallStream : public Call {
@@ -18,7 +19,9 @@ class CallStream : public Call {
   explicit CallStream(const Setting& setting)
       : Call(setting),
         forward_(backend().metrics.ForMethod("Forward")),
-        backward_(backend().metrics.ForMethod("Backward")) {}
+        backward_(backend().metrics.ForMethod("Backward")) {
+    may_idle_ = true;
+  }
 
  private:
   struct Result {
@@ -71,7 +74,8 @@ class CallStream : public Call {
   }
 
   absl::Status SubmitAll() {
-    NORMD_RETURN_IF_ERROR(CheckSize(message_));
+    NORMD_RETURN_IF_ERROR(
+        CheckSize(message_, backend().options.max_stream_message_bytes, kSizeFlag));
     v1::CallStreamRequest request;
     NORMD_RETURN_IF_ERROR(wire::ParseWhole(message_, request));
     if (const int most = backend().options.max_stream_calls; request.calls_size() > most) {
@@ -98,18 +102,26 @@ class CallStream : public Call {
     const Time now = Now();
     const double timeout = call.timeout_seconds();
     const bool timed = timeout > 0 && timeout < 1e8;
+    const Time due = timed ? std::min(deadline(), now + FromSeconds(timeout)) : deadline();
+    // A rank's time depends on the other ranks, and not on the load.
+    const bool is_rank = call.forward().has_sync() || call.backward().has_sync();
+    const auto load =
+        backend().shedder.Admit(identity(), now, timed && !is_rank ? due : Time::max());
+    Metrics::Method& method = call.has_backward() ? backward_ : forward_;
     return Submit(
-        Self(this), call.has_backward() ? backward_ : forward_, now,
-        timed ? std::min(deadline(), now + FromSeconds(timeout)) : deadline(),
-        [&](Decoded& decoded) { return Decode(call, decoded); },
-        [self = Self(this), id = call.id(), backward = call.has_backward()](
-            std::optional<Kind> kind, absl::StatusOr<Encoded> reply) {
-          self->Post(id, backward, kind, std::move(reply));
+        Self(this), method, now, due,
+        [&](Decoded& decoded) { return load.ok() ? Decode(call, decoded) : load.status(); },
+        [self = Self(this), id = call.id(), backward = call.has_backward(), &method,
+         ticket = load.value_or(LoadShedder::Ticket())](std::optional<Kind> kind,
+                                                        absl::StatusOr<Encoded> reply) {
+          const absl::StatusCode code =
+              self->Report(method, kind, reply.status(), std::to_string(id));
+          self->backend().shedder.Finish(ticket, code, Now());
+          self->Post(id, backward, std::move(reply));
         });
   }
 
-  void Post(uint64_t id, bool backward, std::optional<Kind> kind, absl::StatusOr<Encoded> reply) {
-    Report(backward ? backward_ : forward_, kind, reply.status(), std::to_string(id));
+  void Post(uint64_t id, bool backward, absl::StatusOr<Encoded> reply) {
     v1::StreamResult head;
     head.set_id(id);
     Result result;
@@ -173,8 +185,7 @@ class CallStream : public Call {
       }
       if (state_ == State::kPaused && unanswered_ < backend().options.max_stream_calls) {
         state_ = State::kReading;
-        StartRead(&message_, backend().options.max_stream_message_bytes,
-                  "--max-stream-message-bytes");
+        StartRead(&message_, backend().options.max_stream_message_bytes, kSizeFlag);
       }
       if (writing_ == 0 && !ready_.empty()) results = TakeResults();
       if ((state_ == State::kClosing || state_ == State::kCancelled) && unanswered_ == 0) {

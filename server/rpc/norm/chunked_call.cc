@@ -41,6 +41,7 @@ void ChunkedCall::OnRoom(std::shared_ptr<engine::Intake> intake) {
     const MutexLock lock(mutex_);
     if (!failure_.ok()) return intake->Fail(failure_);
     StartClock(intake->bytes(), backend_.gate.options().timeout, "--arrival-timeout");
+    if (!intake->has_strides()) input_bytes_ = intake->bytes();
     intake_ = std::move(intake);
     stage_ = Stage::kReceiving;
   }
@@ -63,6 +64,7 @@ absl::Status ChunkedCall::Store(const v1::ChunkedCallRequest& chunk, const engin
       std::ranges::find_if(inputs, [&](Operand one) { return chunk.tensor() == Name(one); });
   if (input == inputs.end())
     return Invalid("tensor is ", Quote(chunk.tensor()), "; expected the name of an input");
+  last_chunk_ = Now();
   FailIfLate();
   std::shared_ptr<engine::Intake> intake;
   {
@@ -151,6 +153,7 @@ std::optional<grpc::ByteBuffer> ChunkedCall::NextChunk() {
 }
 
 void ChunkedCall::ChunkWritten() {
+  last_chunk_ = Now();
   {
     const MutexLock lock(mutex_);
     --writing_;

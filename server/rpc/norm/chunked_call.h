@@ -46,6 +46,9 @@ class ChunkedCall : public std::enable_shared_from_this<ChunkedCall> {
   // Only the first cause counts, and only until the call is over.
   void Fail(const absl::Status& cause);
 
+  // The size of the inputs, or nothing if a chunk may be longer. It is known once there is memory.
+  std::optional<size_t> input_bytes() const { return input_bytes_; }
+  Time last_chunk() const { return last_chunk_; }
   absl::Status status() const;
   std::optional<Kind> kind() const;
   const std::string& id() const { return id_; }
@@ -67,6 +70,8 @@ class ChunkedCall : public std::enable_shared_from_this<ChunkedCall> {
   // Start sets these two before anything reads them.
   int response_field_ = 0;
   std::set<Operand> kept_;
+  std::optional<size_t> input_bytes_;
+  std::atomic<Time> last_chunk_{};
 
   mutable Mutex mutex_;
   Stage stage_ ABSL_GUARDED_BY(mutex_) = Stage::kWaitingForMemory;

@@ -25,14 +25,14 @@ class ChunkedStream : public GatedCall {
  private:
   enum class Writing : uint8_t { kAccepted, kResponse, kChunk };
 
-  void OnStart() override { ReadGated(); }
+  void OnStart() override { ReadRequest(); }
 
   void OnMessage(const absl::Status& read) override {
     const bool opening = call_ == nullptr;
     const absl::Status status = read.ok() ? Contained([&] { return Take(); }) : read;
     LeaveGate();
     if (!status.ok()) return Stop(status);
-    if (!opening) return ReadGated();
+    if (!opening) return ReadChunk(call_->input_bytes());
     When(Stage::kReceiving, &ChunkedStream::Accept);
   }
 
@@ -50,6 +50,8 @@ class ChunkedStream : public GatedCall {
     const std::optional<Pass> pass = PassOf(request);
     if (!pass) return Join(request.join());
     CountAs(backend().metrics.ForMethod(Name(*pass)));
+    const bool is_rank = request.forward().has_sync() || request.backward().has_sync();
+    if (!is_rank) NORMD_RETURN_IF_ERROR(CheckLoad());
     first_ = true;
     Attach(std::make_shared<ChunkedCall>(backend(), identity()));
     calls_->Add(call_);
@@ -70,7 +72,14 @@ class ChunkedStream : public GatedCall {
   void Attach(std::shared_ptr<ChunkedCall> call) {
     call_ = std::move(call);
     attached_ = true;
+    resources_ |= kMemory;
     if (cancelled()) call_->Fail(Cut());
+  }
+
+  Time LastChunk() const override { return attached_ ? call_->last_chunk() : Time(); }
+
+  void ReleaseNow(const absl::Status& cause) override {
+    if (attached_) call_->Fail(cause);
   }
 
   void OnCancel() override {
@@ -109,7 +118,7 @@ class ChunkedStream : public GatedCall {
 
   void OnWritten(bool ok) override {
     if (!ok) return Stop(Cut());
-    if (writing_ == Writing::kAccepted) return ReadGated();
+    if (writing_ == Writing::kAccepted) return ReadChunk(call_->input_bytes());
     if (std::exchange(writing_, Writing::kChunk) == Writing::kChunk) call_->ChunkWritten();
     if (const auto chunk = call_->NextChunk()) return Write(*chunk);
     EndWithCall();
@@ -136,7 +145,7 @@ class ChunkedStream : public GatedCall {
   }
 
   const std::shared_ptr<ChunkedCalls> calls_;
-  // This is set once, and OnCancel may read it only after `attached_` is.
+  // This is set once, and other threads may read it only after `attached_` is.
   std::shared_ptr<ChunkedCall> call_;
   std::atomic<bool> attached_ = false;
   bool first_ = false;

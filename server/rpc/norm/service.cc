@@ -98,10 +98,9 @@ void Unregister(const UnaryCall::Ptr& call, const v1::UnregisterRegionRequest& r
 void AddService(Backend& backend, Router& router) {
   CallService service("normd.v1.NormService", backend, router);
   for (const Pass pass : {Pass::kForward, Pass::kBackward, Pass::kMoments, Pass::kGradientSums}) {
-    service.AddUnary(Name(pass),
-                     [pass](const UnaryCall::Ptr& call, const grpc::ByteBuffer& message) {
-                       call->Run([&](Decoded& decoded) { return Decode(pass, message, decoded); });
-                     });
+    service.AddTensorCall(Name(pass), [pass](const grpc::ByteBuffer& message, Decoded& decoded) {
+      return Decode(pass, message, decoded);
+    });
   }
   service.AddUnary("GetServerInfo",
                    WithRequest<v1::GetServerInfoRequest>(

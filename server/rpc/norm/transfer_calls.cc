@@ -16,23 +16,45 @@ class Upload : public GatedCall {
   using GatedCall::GatedCall;
 
  private:
+  // Another thread may drop the draft only while it is idle.
+  enum class DraftState : uint8_t { kInUse, kIdle, kDropped };
+
   void OnStart() override { Continue(TakeStream()); }
 
   void Continue(const absl::Status& status) {
     LeaveGate();
-    if (status.ok()) return ReadGated();
-    draft_.reset();
-    End(status);
+    if (!status.ok()) {
+      draft_.reset();
+      return End(status);
+    }
+    if (!draft_) return ReadRequest();
+    const TensorSpec& spec = draft_->tensor.spec;
+    const auto bytes = spec.strides.empty() ? std::optional<size_t>(spec.Bytes()) : std::nullopt;
+    resources_ |= kResidentMemory;
+    draft_state_ = DraftState::kIdle;
+    ReadChunk(bytes);
+  }
+
+  void ReleaseNow(const absl::Status& /*cause*/) override {
+    DraftState idle = DraftState::kIdle;
+    if (draft_state_.compare_exchange_strong(idle, DraftState::kDropped)) draft_.reset();
+  }
+
+  template <typename Step>
+  void AfterRead(Step step) {
+    if (draft_state_.exchange(DraftState::kInUse) == DraftState::kDropped) {
+      LeaveGate();
+      return End(absl::CancelledError("the upload was cancelled"));
+    }
+    if (const absl::Status status = Contained(step); !status.ok()) Continue(status);
   }
 
   void OnMessage(const absl::Status& read) override {
-    const absl::Status status = read.ok() ? Contained([&] { return Store(); }) : read;
-    if (!status.ok()) Continue(status);
+    AfterRead([&] { return read.ok() ? Store() : read; });
   }
 
   void OnNoMoreMessages() override {
-    const absl::Status status = Contained([&] { return Publish(); });
-    if (!status.ok()) Continue(status);
+    AfterRead([&] { return Publish(); });
   }
 
   absl::Status Store() {
@@ -91,6 +113,7 @@ class Upload : public GatedCall {
   }
 
   std::optional<store::Residents::Draft> draft_;
+  std::atomic<DraftState> draft_state_ = DraftState::kInUse;
   size_t received_ = 0;
 };
 
@@ -102,7 +125,7 @@ class Download : public GatedCall {
   void OnStart() override {
     const absl::Status status = TakeStream();
     if (!status.ok()) return End(status);
-    ReadGated();
+    ReadRequest();
   }
 
   void OnMessage(const absl::Status& read) override {

@@ -1,7 +1,6 @@
 #include "server/rpc/transport/connections.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "normd/kernels/status.h"
@@ -14,6 +13,7 @@ struct Connection {
   std::atomic<bool> trusted = false;
   // Since the last tick, a call has begun or ended or a message has come.
   std::atomic<bool> progressed = false;
+  std::atomic<int64_t> message_bytes = 0;
 
   // The lock of Connections guards these.
   Charge charge;
@@ -27,6 +27,10 @@ struct Connection {
   Time marked_at;
   Time next_check;
   bool was_over = false;
+  // The socket's bytes that no whole message explains, when they were counted, and when they grew.
+  int64_t partial_bytes = 0;
+  Time counted_at;
+  Time moved_at;
 };
 
 namespace {
@@ -42,6 +46,22 @@ constexpr int kFloodBytes = 4096;
 constexpr int64_t kSlackBytes = 64 << 10;
 // This covers the pings of a quiet connection.
 constexpr int64_t kSlackBytesPerSecond = 64;
+// This covers a call's headers, or the frames around a small message.
+constexpr int64_t kFramingBytes = 512;
+constexpr auto kCountInterval = milliseconds(200);
+
+// A large message may take longer than a pause, so its progress is read from the socket.
+void WatchProgress(Connection& connection, Time now) {
+  if (!connection.socket || now - connection.counted_at < kCountInterval) return;
+  LentSocket& socket = *connection.socket;
+  const int64_t partial =
+      socket.BytesRead().value_or(0) + socket.BytesDelivered() - connection.message_bytes;
+  const bool server_is_behind = socket.UnreadBytes() > kSlackBytes;
+  if (partial - std::exchange(connection.partial_bytes, partial) > kFramingBytes ||
+      server_is_behind)
+    connection.moved_at = now;
+  connection.counted_at = now;
+}
 
 }  // namespace
 
@@ -55,28 +75,23 @@ Connections::Connections(const Options& options)
   other_->trusted = true;
 }
 
-// gRPC takes in every call that a connection has sent before we can refuse any, and other callers
-// wait behind them. Its own clients send no call until the server has spoken. So during a flood, a
-// peer that has already sent much is turned away before gRPC sees it.
-bool Connections::JoinsAFlood(const LentSocket& socket) {
-  if (Now() - last_excess_.load() > seconds(1)) return false;
-  std::this_thread::sleep_for(milliseconds(2));
-  if (socket.UnreadBytes() < kFloodBytes) return false;
-  last_excess_ = Now();
-  const MutexLock lock(mutex_);
-  ++closed_for_room_;
-  return true;
-}
-
 bool Connections::Add(int descriptor) {
   const auto connection = std::make_shared<Connection>();
   const LentSocket& socket = connection->socket.emplace(descriptor);
-  if (JoinsAFlood(socket)) return false;
+  // gRPC takes in every call that a connection has sent before we can refuse any, and other callers
+  // wait behind them. Its own clients send no call until the server has spoken. So during a flood,
+  // a peer that has already sent much is turned away before gRPC sees it.
+  if (is_flooded() && socket.UnreadBytes() >= kFloodBytes) {
+    last_excess_ = Now();
+    const MutexLock lock(mutex_);
+    ++closed_for_room_;
+    return false;
+  }
   const Time now = connection->marked_at = Now();
   const auto is_full = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     // A number that comes again shows that gRPC has closed its last socket.
     if (const auto old = by_descriptor_.find(descriptor); old != by_descriptor_.end())
-      Forget(ConnectionPtr(old->second));
+      Remove(ConnectionPtr(old->second));
     return std::ssize(by_descriptor_) >= options_.limits.max_connections;
   };
   mutex_.Lock();
@@ -106,7 +121,7 @@ void Connections::CloseForRoom(uint64_t id) {
   const ConnectionPtr connection = anonymous_.at(id);
   if (connection->socket) connection->socket->Shutdown();
   ++closed_for_room_;
-  Forget(connection);
+  Remove(connection);
 }
 
 void Connections::StopCountingCalls(Connection& connection) {
@@ -114,7 +129,7 @@ void Connections::StopCountingCalls(Connection& connection) {
     anonymous_calls_ -= connection.calls.size();
 }
 
-void Connections::Forget(const ConnectionPtr& connection) {
+void Connections::Remove(const ConnectionPtr& connection) {
   if (!connection->socket) return;
   const auto erase = [&](auto& table, const auto& key) {
     if (const auto found = table.find(key); found != table.end() && found->second == connection)
@@ -182,7 +197,30 @@ void Connections::Close(WatchedCall& call) {
   busy_.erase(connection.id);
 }
 
-void Connections::Received(const WatchedCall& call) { call.connection_->progressed = true; }
+void Connections::CountRead(WatchedCall& call, size_t bytes) {
+  if (bytes > 0) call.paused_ = false;
+  call.connection_->progressed = true;
+  CountWrite(call, bytes);
+}
+
+void Connections::CountWrite(const WatchedCall& call, size_t bytes) {
+  call.connection_->message_bytes += static_cast<int64_t>(bytes) + kFramingBytes;
+}
+
+bool Connections::AbortPaused(Resource resource, const std::string* identity,
+                              const absl::Status& cause) {
+  Calls holders;
+  {
+    const MutexLock lock(mutex_);
+    std::erase_if(paused_, [&](const auto& call) {
+      const bool own = identity == nullptr || *identity == call->caller_.identity;
+      return own && call->paused_ && (call->resources_ & resource) != 0 &&
+             holders.emplace_back(call);
+    });
+  }
+  for (const auto& call : holders) call->Abort(cause);
+  return !holders.empty();
+}
 
 void Connections::Tick() {
   std::vector<std::pair<ConnectionPtr, Calls>> busy;
@@ -192,11 +230,17 @@ void Connections::Tick() {
       busy.emplace_back(connection, Calls(connection->calls.begin(), connection->calls.end()));
   }
   const Time now = Now();
+  Calls paused;
   for (const auto& [connection, calls] : busy) {
-    CheckTimes(calls, now);
+    for (const auto& call : calls) {
+      CheckTimes(*connection, *call, now);
+      if (call->paused_) paused.push_back(call);
+    }
     CheckBytes(*connection, calls, now);
   }
   if (now - swept_ > seconds(1)) Sweep(now);
+  const MutexLock lock(mutex_);
+  paused_.swap(paused);
 }
 
 void Connections::Sweep(Time now) {
@@ -215,7 +259,7 @@ void Connections::Sweep(Time now) {
         connection->socket ? connection->socket->BytesRead() : std::nullopt;
     if (!read) {
       const MutexLock lock(mutex_);
-      Forget(connection);
+      Remove(connection);
     } else if (!reading) {
       connection->mark = read;
       connection->marked_at = now;
@@ -223,23 +267,29 @@ void Connections::Sweep(Time now) {
   }
 }
 
-void Connections::CheckTimes(const Calls& calls, Time now) const {
-  for (const auto& call : calls) {
-    if (call->write_since_.load() < now - options_.limits.reply_timeout)
-      call->Abort(absl::DeadlineExceededError("the reply was not read within --reply-timeout"));
-    // With a token, a stream may stay quiet, and the arrival gate times the other calls.
-    if (!call->authenticated_ && call->read_limit_ > 0 &&
-        call->read_since_.load() < now - options_.arrival_timeout)
-      call->Abort(
-          absl::DeadlineExceededError("the request did not arrive within --arrival-timeout"));
-  }
+void Connections::CheckTimes(Connection& connection, WatchedCall& call, Time now) const {
+  const Time read = call.read_limit_ > 0 && !call.may_idle_ ? call.read_since_.load() : Time::max();
+  const Time write = call.write_since_;
+  if (write < now - options_.limits.reply_timeout)
+    call.Abort(absl::DeadlineExceededError("the reply was not read within --reply-timeout"));
+  if (read < now - options_.arrival_timeout)
+    call.Abort(absl::DeadlineExceededError("the request did not arrive within --arrival-timeout"));
+  const Time waiting_since = std::min(read, write);
+  if (call.authenticated_ && waiting_since < now - kCountInterval) WatchProgress(connection, now);
+  call.paused_ = call.authenticated_ && waiting_since <= now - kPause &&
+                 std::max(connection.moved_at, call.LastChunk()) <= now - kPause;
+  // A reply that is stuck in a full socket keeps its memory even once its call has been aborted.
+  const bool stuck =
+      call.paused_ && write != Time::max() && call.aborted_at_.load() < now - 5 * kTick;
+  if (stuck && connection.socket) connection.socket->Shutdown();
 }
 
 // gRPC buffers all of a message before it tells us its size. So this compares the bytes that gRPC
 // has read from the socket with the most that the connection's open calls could be sending.
 void Connections::CheckBytes(Connection& connection, const Calls& calls, Time now) const {
   const bool trusted = connection.trusted;
-  // Progress explains a trusted connection's bytes. Anyone else could fake it with tiny calls.
+  // The count starts again after each whole message, but not for a caller without a token, who
+  // could send tiny calls beside an endless one.
   if (connection.progressed.exchange(false) && trusted) {
     connection.mark.reset();
     connection.next_check = {};

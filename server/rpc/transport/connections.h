@@ -18,6 +18,9 @@ namespace normd::rpc {
 
 struct Connection;
 
+// What a call may hold while it waits for its caller.
+enum Resource : uint8_t { kMemory = 1, kStream = 2, kResidentMemory = 4 };
+
 // What Connections knows of a call.
 class WatchedCall {
  public:
@@ -31,10 +34,15 @@ class WatchedCall {
   // Whether the token that opened the call has stopped working. Thread-safe.
   virtual bool revoked() const { return false; }
 
+  // Whether it has waited for its caller for kPause, in which time no bytes have moved.
+  bool is_paused() const { return paused_; }
   const Caller& caller() const { return caller_; }
   bool authenticated() const { return authenticated_; }
 
  protected:
+  // When another stream of the same call last carried a chunk. Thread-safe.
+  virtual Time LastChunk() const { return {}; }
+
   Caller caller_;
   bool authenticated_ = false;
   // While a message may be arriving, its limit and the flag that sets that. Otherwise 0.
@@ -42,10 +50,15 @@ class WatchedCall {
   std::atomic<const char*> read_flag_ = "";
   std::atomic<Time> read_since_{};
   std::atomic<Time> write_since_ = Time::max();
+  std::atomic<Time> aborted_at_ = Time::max();
+  // Whether it may wait for a message for as long as it likes.
+  bool may_idle_ = false;
+  std::atomic<uint8_t> resources_ = 0;
 
  private:
   friend class Connections;
 
+  std::atomic<bool> paused_ = false;
   std::shared_ptr<Connection> connection_;
   std::list<std::shared_ptr<WatchedCall>>::iterator place_;
 };
@@ -62,6 +75,7 @@ class Connections {
   // The most calls without a token that one connection may have open.
   static constexpr int kAnonymousCallsPerConnection = 64;
   static constexpr auto kTick = std::chrono::milliseconds(20);
+  static constexpr auto kPause = std::chrono::seconds(1);
 
   struct Options {
     rpc::Options limits;
@@ -77,8 +91,10 @@ class Connections {
 
   explicit Connections(const Options& options);
 
-  // These three are for the thread that accepts.
+  // These four are for the thread that accepts.
   //
+  // Whether an anonymous connection has lately sent too many calls.
+  bool is_flooded() const { return Now() - last_excess_.load() < std::chrono::seconds(1); }
   // Add returns false if the connection must be closed.
   bool Add(int descriptor);
   bool CloseOldestAnonymous();
@@ -88,8 +104,12 @@ class Connections {
   // Every call is opened and then closed, even if Open refuses it.
   absl::Status Open(const std::shared_ptr<WatchedCall>& call, const std::string& peer);
   void Close(WatchedCall& call);
-  // Says that a whole message has come.
-  static void Received(const WatchedCall& call);
+  // These say that a whole message has come, and that one has been given to gRPC.
+  static void CountRead(WatchedCall& call, size_t bytes);
+  static void CountWrite(const WatchedCall& call, size_t bytes);
+  // Aborts the paused calls that hold the resource, of one identity or else of all. Returns whether
+  // there were any.
+  bool AbortPaused(Resource resource, const std::string* identity, const absl::Status& cause);
 
   std::vector<std::shared_ptr<WatchedCall>> calls() const;
   Counts counts() const;
@@ -99,15 +119,14 @@ class Connections {
   using ById = std::map<uint64_t, ConnectionPtr>;
   using Calls = std::vector<std::shared_ptr<WatchedCall>>;
 
-  bool JoinsAFlood(const LentSocket& socket);
   absl::Status Trust(Connection& connection, const std::string& identity)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void StopCountingCalls(Connection& connection) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Forget(const ConnectionPtr& connection) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Remove(const ConnectionPtr& connection) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CloseForRoom(uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Forgets the connections that gRPC has closed.
+  // Removes the connections that gRPC has closed.
   void Sweep(Time now);
-  void CheckTimes(const Calls& calls, Time now) const;
+  void CheckTimes(Connection& connection, WatchedCall& call, Time now) const;
   void CheckBytes(Connection& connection, const Calls& calls, Time now) const;
 
   const Options options_;
@@ -124,6 +143,7 @@ class Connections {
   // The connections that have open calls, and the anonymous ones of those by when they got busy.
   ById busy_ ABSL_GUARDED_BY(mutex_);
   ById busy_anonymous_ ABSL_GUARDED_BY(mutex_);
+  Calls paused_ ABSL_GUARDED_BY(mutex_);
   size_t anonymous_calls_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t closed_for_room_ ABSL_GUARDED_BY(mutex_) = 0;
   bool peers_are_alike_ ABSL_GUARDED_BY(mutex_) = false;

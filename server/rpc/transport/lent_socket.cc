@@ -84,6 +84,13 @@ std::optional<int64_t> LentSocket::BytesRead() {
   return read;
 }
 
+int64_t LentSocket::BytesDelivered() const {
+  tcp_info info{};
+  socklen_t length = sizeof(info);
+  getsockopt(descriptor_, IPPROTO_TCP, TCP_INFO, &info, &length);
+  return static_cast<int64_t>(info.tcpi_bytes_acked);
+}
+
 int LentSocket::UnreadBytes() const {
   int unread = 0;
   return ioctl(descriptor_, FIONREAD, &unread) == 0 ? unread : 0;

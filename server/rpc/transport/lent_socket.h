@@ -23,6 +23,8 @@ class LentSocket {
   // The bytes that gRPC has read so far, or nothing if it has closed the socket. One thread at a
   // time may ask. This stays 0 on a kernel that does not count them.
   std::optional<int64_t> BytesRead();
+  // The bytes that a TCP peer has acknowledged.
+  int64_t BytesDelivered() const;
   int UnreadBytes() const;
   // Ends the connection, so that gRPC closes it.
   void Shutdown() const;

@@ -62,6 +62,7 @@ absl::Status Listener::Start(const std::string& address, grpc::ServerBuilder& bu
 void Listener::Shutdown(Duration patience) {
   if (listening_.sockets.empty()) return;
   thread_ = {};
+  accepted_.clear();
   listening_.sockets.clear();
   if (!listening_.path.empty()) unlink(listening_.path.c_str());
   // The open calls still have their limits.
@@ -83,8 +84,10 @@ void Listener::Run(const std::stop_token& stop) {
       connections_.Tick();
       next_tick = Now() + Connections::kTick;
     }
-    const auto wait =
-        std::chrono::ceil<milliseconds>(std::max(next_tick - Now(), Duration::zero()));
+    for (; !accepted_.empty() && accepted_.front().due <= Now(); accepted_.pop_front())
+      HandToGrpc(std::move(accepted_.front().socket), accepted_.front().listener);
+    const Time next = accepted_.empty() ? next_tick : std::min(next_tick, accepted_.front().due);
+    const auto wait = std::chrono::ceil<milliseconds>(std::max(next - Now(), Duration::zero()));
     bool well = poll(sockets.data(), sockets.size(), static_cast<int>(wait.count())) >= 0;
     for (const pollfd& socket : sockets) well &= socket.revents == 0 || AcceptFrom(socket.fd);
     if (well) {
@@ -100,11 +103,18 @@ bool Listener::AcceptFrom(int socket) {
   FileHandle connection(accept4(socket, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (connection.get() < 0)
     return errno != EMFILE && errno != ENFILE && errno != ENOBUFS && errno != ENOMEM;
-  if (!connections_.Add(connection.get())) return true;
+  // During a flood, a peer gets time to show whether it sends calls before the server has spoken.
+  const Time due = Now() + milliseconds(connections_.is_flooded() ? 2 : 0);
+  accepted_.push_back({std::move(connection), socket, due});
+  return true;
+}
+
+void Listener::HandToGrpc(FileHandle connection, int listener) {
+  if (!connections_.Add(connection.get())) return;
   // Only in this way, which has no TLS, does gRPC 1.51 name the peers of a Unix socket apart.
   if (!listening_.path.empty() && !encrypted_) {
     grpc::AddInsecureChannelFromFd(server_.get(), connection.Release());
-    return true;
+    return;
   }
   const int yes = 1;
   setsockopt(connection.get(), IPPROTO_TCP, TCP_NODELAY, &yes, sizeof(yes));
@@ -112,10 +122,9 @@ bool Listener::AcceptFrom(int socket) {
   setsockopt(connection.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &keepalive_ms_,
              sizeof(keepalive_ms_));
   grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
-  parameters.listener_fd = socket;
+  parameters.listener_fd = listener;
   parameters.fd = connection.Release();
   acceptor_->HandleNewConnection(&parameters);
-  return true;
 }
 
 }  // namespace normd::rpc

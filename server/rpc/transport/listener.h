@@ -4,6 +4,7 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <deque>
 #include <memory>
 #include <string>
 #include <thread>
@@ -38,12 +39,19 @@ class Listener {
 
   // With the port that was really taken.
   const std::string& address() const { return listening_.address; }
-  const Connections& connections() const { return connections_; }
+  Connections& connections() { return connections_; }
 
  private:
+  struct Accepted {
+    FileHandle socket;
+    int listener;
+    Time due;
+  };
+
   void Run(const std::stop_token& stop);
   // Returns false if accepting fails for want of descriptors or memory.
   bool AcceptFrom(int socket);
+  void HandToGrpc(FileHandle connection, int listener);
 
   const Connections::Options options_;
   Connections connections_;
@@ -54,6 +62,7 @@ class Listener {
   std::unique_ptr<Poller> poller_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   std::unique_ptr<grpc::Server> server_;
+  std::deque<Accepted> accepted_;
   Heartbeat heartbeat_;
   std::jthread thread_;
 };

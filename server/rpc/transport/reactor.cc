@@ -85,10 +85,16 @@ class GrpcCall {
     if (ok) poller_.Moves(reading_->Length());
     // A read ends in the same way for a caller that has sent all and for one that has gone.
     if (!ok && grpc_call_failed_before_recv_message(context_.c_call()) != 0) cancelled_ = true;
-    Connections::Received(*reactor_);
+    Connections::CountRead(*reactor_, ok ? reading_->Length() : 0);
     if (!ok || reactor_->authenticated_) reactor_->read_limit_ = 0;
     reactor_->OnReadDone(ok);
     Release(ok);
+  }
+
+  void BeginWrite(size_t bytes) {
+    reactor_->write_since_ = Now();
+    poller_.Moves(bytes);
+    Connections::CountWrite(*reactor_, bytes);
   }
 
   void Wrote(bool ok) {
@@ -138,7 +144,7 @@ void Reactor::StartRead(grpc::ByteBuffer* message, size_t limit, const char* fla
   const auto self = shared_from_this();
   read_flag_ = flag;
   read_since_ = Now();
-  read_limit_ = last_read_limit_ = limit;
+  read_limit_ = limit;
   ++call_->holds_;
   call_->reading_ = message;
   call_->stream_.Read(message, &call_->read_);
@@ -147,16 +153,14 @@ void Reactor::StartRead(grpc::ByteBuffer* message, size_t limit, const char* fla
 void Reactor::StartWrite(const grpc::ByteBuffer& message) {
   const auto self = shared_from_this();
   ++call_->holds_;
-  write_since_ = Now();
-  call_->poller_.Moves(message.Length());
+  call_->BeginWrite(message.Length());
   call_->stream_.Write(message, &call_->wrote_);
 }
 
 void Reactor::StartWriteAndFinish(const grpc::ByteBuffer& message) {
   const auto self = shared_from_this();
   call_->Uncount();
-  write_since_ = Now();
-  call_->poller_.Moves(message.Length());
+  call_->BeginWrite(message.Length());
   call_->stream_.WriteAndFinish(message, {}, grpc::Status::OK, &call_->finished_);
 }
 
@@ -169,22 +173,23 @@ void Reactor::Finish(const absl::Status& status) {
                                   std::to_string(wait ? *wait / std::chrono::milliseconds(1) : -1));
   }
   call_->Uncount();
-  write_since_ = Now();
+  call_->BeginWrite(0);
   call_->stream_.Finish({static_cast<grpc::StatusCode>(status.code()), ShortMessage(status)},
                         &call_->finished_);
 }
 
 void Reactor::Abort(const absl::Status& cause) {
   if (over_.exchange(true)) return;
+  aborted_at_ = Now();
   OnAbort(cause);
   grpc_call_cancel_with_status(context().c_call(), static_cast<grpc_status_code>(cause.code()),
                                ShortMessage(cause).c_str(), nullptr);
 }
 
-absl::Status Reactor::CheckSize(const grpc::ByteBuffer& message) const {
-  if (message.Length() <= last_read_limit_) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrCat("the message has ", message.Length(), " bytes; ",
-                                                   read_flag_.load(), " is ", last_read_limit_));
+absl::Status Reactor::CheckSize(const grpc::ByteBuffer& message, size_t limit, const char* flag) {
+  if (message.Length() <= limit) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the message has ", message.Length(), " bytes; ", flag, " is ", limit));
 }
 
 void Reactor::Linger() { call_->Uncount(); }

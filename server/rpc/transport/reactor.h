@@ -51,7 +51,9 @@ class Reactor : public WatchedCall, public std::enable_shared_from_this<Reactor>
   // that has arrived may still be too long, which CheckSize then says.
   void StartRead(grpc::ByteBuffer* message, size_t limit = Connections::kAnonymousMessageBytes,
                  const char* flag = kAnonymousLimit);
-  absl::Status CheckSize(const grpc::ByteBuffer& message) const;
+  static absl::Status CheckSize(const grpc::ByteBuffer& message,
+                                size_t limit = Connections::kAnonymousMessageBytes,
+                                const char* flag = kAnonymousLimit);
   void StartWrite(const grpc::ByteBuffer& message);
   void StartWriteAndFinish(const grpc::ByteBuffer& message);
   void Finish(const absl::Status& status);
@@ -74,7 +76,6 @@ class Reactor : public WatchedCall, public std::enable_shared_from_this<Reactor>
 
   std::unique_ptr<GrpcCall> call_;
   std::string peer_;
-  size_t last_read_limit_ = 0;
   std::atomic<bool> over_ = false;  // The call is done, or has been aborted.
 };
 

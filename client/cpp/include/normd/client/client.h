@@ -52,6 +52,8 @@ struct Options {
   std::function<void(const Progress&)> on_progress;
   // The client calls this, on the call's thread, before each further try at a call.
   std::function<void()> on_retry;
+  // If this is set, every call sends it as x-request-id, by which the server's log names the call.
+  std::string request_id;
 };
 
 struct StreamCall {
