@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -89,7 +88,8 @@ def measure(names: list[str], folder: Path, args: argparse.Namespace) -> list[Ti
     for pipe in turns:
         pipe.recv()
     for name, group, pipe in workers:
-        clocks = map(statistics.median, zip(*turns[pipe], strict=True))
+        # Other work on the host only ever adds time, so the first quartile stands for a variant.
+        clocks = [sorted(times)[len(times) // 4] for times in zip(*turns[pipe], strict=True)]
         for found in zip(group, clocks, ask(pipe, "facts"), strict=True):
             timings.append(Timing(name, *found))
             print(name, *found, file=sys.stderr)

@@ -113,8 +113,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1)
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    flags = [f"--{name}={value}" for name, value in LIMITS.items()]
-    flags += [*FREE_PORTS, "--health-listen=127.0.0.1:0"]
+    limits = [f"--{name}={value}" for name, value in LIMITS.items()]
+    flags = [*FREE_PORTS, "--health-listen=127.0.0.1:0"]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "tokens").write_text("a the-token-of-team-a\nb the-token-of-team-b\n")
@@ -130,7 +130,7 @@ def main() -> None:
         for setup in setups.values():
             with serve(args.bin / "normd", *flags, *setup) as server:
                 columns.append(beside_pauses(args.bin, server, folder, args.seconds))
-        with serve(args.bin / "normd", *flags, *setup) as server:
+        with serve(args.bin / "normd", *flags, *limits, *setup) as server:
             rows = beside_others(args.bin, server, folder, args.seconds)
             peak, device = server.peak_bytes(), server.device()
     paused = zip(["nobody", *pausing.STEPS], *columns, strict=True)
@@ -144,7 +144,7 @@ def main() -> None:
         *rows,
         "",
         "Each cell has the p99 of 4 KiB calls divided by their p99 alone, and then the longest",
-        "time of a 64 MiB call.\n",
+        "time of a 64 MiB call. The server has its default limits.\n",
         f"| Beside paused | {' | '.join(setups)} |",
         "|---|--:|--:|--:|",
         *(f"| {' | '.join(cells)} |" for cells in paused),

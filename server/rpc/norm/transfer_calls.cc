@@ -125,7 +125,8 @@ class Download : public GatedCall {
   void OnStart() override {
     const absl::Status status = TakeStream();
     if (!status.ok()) return End(status);
-    ReadRequest();
+    // Its request has no tensor, and so needs no slot.
+    ReadChunk(0);
   }
 
   void OnMessage(const absl::Status& read) override {
