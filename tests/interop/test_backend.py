@@ -302,6 +302,22 @@ def test_no_copy_is_made_between_channels_last_convolutions(device):
     assert ["normd.launch" in code and contiguous not in code for code in codes] == [True, True]
 
 
+def test_only_a_norm_that_is_read_by_its_strides_takes_the_slow_way():
+    """Pooling a channels-last image to one pixel is an as_strided too."""
+
+    def pooled(x):
+        return F.adaptive_avg_pool2d(F.group_norm(x, 2), 1)
+
+    def strided(x):
+        return F.group_norm(x, 2).as_strided((5, 5), (7, 1))
+
+    x = torch.randn(2, 4, 6, 6).to(memory_format=torch.channels_last)
+    for function in (pooled, strided):
+        with mock.patch.object(native, "run", wraps=native.run) as slow_way:
+            assert_close(torch.compile(function, backend="normd")(x), function(x))
+        assert slow_way.called == (function is strided)
+
+
 def test_the_caches_options_and_a_users_own_pass(tmp_path, monkeypatch):
     from torch._dynamo.utils import counters
 

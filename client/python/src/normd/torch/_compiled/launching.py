@@ -74,13 +74,25 @@ torch.library.register_fake("normd::launch", _launch_shapes, lib=_LIBRARY)
 _dispatch, torch.ops.normd.launch.default._op = torch.ops.normd.launch.default._op, _launch
 
 
+def _has_fixed_strides(node: fx.Node) -> bool:
+    """as_strided reads memory by the strides that it was traced with, also through a view."""
+    return any(
+        "as_strided" in str(user.target)
+        or (
+            (user.target is operator.getitem or getattr(user.target, "is_view", False))
+            and _has_fixed_strides(user)
+        )
+        for user in node.users
+    )
+
+
 def _trade(node: fx.Node, method: str) -> None:
     count = len(_INPUTS[method])
     settings = Settings(*node.args[count + (method == "Backward") :])  # type: ignore[arg-type]
     tracks = method == "Forward" and node.args[6] is not None and not settings.frozen
     if tracks or settings.client != "local" or any(isinstance(one, fx.Node) for one in settings):
         return
-    if not all(user.target is operator.getitem for user in node.users):
+    if _has_fixed_strides(node) or any(user.target is not operator.getitem for user in node.users):
         return
     wanted: list[Any] = sorted({user.args[1] for user in node.users})  # type: ignore[type-var]
     fields = settings._replace(dtype=str(settings.dtype).removeprefix("torch."))  # type: ignore[arg-type]
@@ -100,9 +112,6 @@ class _DirectLaunches(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         if self._earlier:
             self._earlier(graph)
-        # This reads memory by strides that were fixed when it was traced.
-        if any("as_strided" in str(node.target) for node in graph.nodes):
-            return
         for method, target in (
             ("Forward", torch.ops.normd.forward),
             ("Backward", torch.ops.normd.backward),
