@@ -43,8 +43,8 @@ add_library(normd_translate rpc/inference/infer.cc rpc/inference/models.cc rpc/t
 target_link_libraries(normd_translate PUBLIC normd_engine normd_server_proto normd_wire)
 
 add_library(normd_server
-  base/socket.cc lifecycle.cc server.cc
-  rpc/call.cc rpc/gated_call.cc rpc/gauges.cc rpc/submit.cc rpc/unary_call.cc
+  base/socket.cc gauges.cc lifecycle.cc server.cc
+  rpc/call.cc rpc/gated_call.cc rpc/submit.cc rpc/unary_call.cc
   rpc/health/health.cc rpc/inference/service.cc rpc/reflection/reflection.cc
   rpc/norm/call_stream.cc rpc/norm/chunked_call.cc rpc/norm/chunked_stream.cc rpc/norm/service.cc
   rpc/norm/transfer_calls.cc

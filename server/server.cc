@@ -5,8 +5,8 @@
 #include <limits>
 
 #include "normd/kernels/status.h"
+#include "server/gauges.h"
 #include "server/rpc/call.h"
-#include "server/rpc/gauges.h"
 #include "server/rpc/inference/service.h"
 #include "server/rpc/norm/service.h"
 #include "server/rpc/reflection/reflection.h"

@@ -1,5 +1,5 @@
-#ifndef SERVER_RPC_GAUGES_H_
-#define SERVER_RPC_GAUGES_H_
+#ifndef SERVER_GAUGES_H_
+#define SERVER_GAUGES_H_
 
 #include <vector>
 
@@ -18,4 +18,4 @@ std::vector<Metrics::Gauge> SampleGauges(const rpc::Backend& backend,
 
 }  // namespace normd
 
-#endif  // SERVER_RPC_GAUGES_H_
+#endif  // SERVER_GAUGES_H_

@@ -1,4 +1,4 @@
-#include "server/rpc/gauges.h"
+#include "server/gauges.h"
 
 #include <unistd.h>
 
