@@ -34,7 +34,8 @@ const void* PickAmongTypes(Types types, const Pick& pick) {
 // Every family is built for these. Only forward tiles have kernels of their own for int8.
 template <typename Pick>
 const void* PickTypes(Types types, const Pick& pick) {
-  return PickAmongTypes<Types::kFloat32, Types::kFloat16, Types::kBFloat16, Types::kMixed>(types, pick);
+  return PickAmongTypes<Types::kFloat32, Types::kFloat16, Types::kBFloat16, Types::kMixed>(types,
+                                                                                           pick);
 }
 
 // The form in which cudaLaunchKernel takes a kernel.

@@ -148,8 +148,9 @@ inline constexpr OperandSet kElementwiseSet = OperandsOf(OperandShape::kLikeX) |
 inline constexpr OperandSet kOutputSet =
     OperandsWhere([](const OperandInfo& info) { return info.role == Role::kOutput; });
 
-// The first release had the operands up to kShardOut. A server that predates one of the later inputs
-// would ignore it and answer with other numbers, so a response must confirm each that it used.
+// The first release had the operands up to kShardOut. A server that predates one of the later
+// inputs would ignore it and answer with other numbers, so a response must confirm each that it
+// used.
 inline constexpr OperandSet kConfirmedSet =
     OperandsWhere([](const OperandInfo& info) { return info.operand > kShardOut; }) - kOutputSet;
 

@@ -1,6 +1,5 @@
 // The planner is a pure function, so this needs no GPU.
 
-
 #include "bench/kernels/random_cases.h"
 #include "bench/kernels/sweep.h"
 #include "kernels/cuda/plan/cost.h"

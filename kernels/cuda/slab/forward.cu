@@ -116,9 +116,10 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 }  // namespace
 
 const void* SlabForwardKernel(Types types, bool plain) {
-  return PickAmongTypes<Types::kFloat32, Types::kFloat16, Types::kBFloat16>(types, [&]<typename T>(T) {
-    return EntryPoint(plain ? SlabForward<T::value, true> : SlabForward<T::value, false>);
-  });
+  return PickAmongTypes<Types::kFloat32, Types::kFloat16, Types::kBFloat16>(
+      types, [&]<typename T>(T) {
+        return EntryPoint(plain ? SlabForward<T::value, true> : SlabForward<T::value, false>);
+      });
 }
 
 }  // namespace normd::internal

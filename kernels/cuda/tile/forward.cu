@@ -175,7 +175,8 @@ const void* Pick(TileWalk walk, TileCode code, Hold hold) {
 const void* TileForwardKernel(TileWalk walk, Types types, TileCode code, Hold hold) {
   const auto pick = [&]<typename T>(T) { return Pick<T::value>(walk, code, hold); };
   const void* kernel = PickTypes(types, pick);
-  return kernel != nullptr ? kernel : PickAmongTypes<Types::kInt8, Types::kFloat16ToInt8>(types, pick);
+  return kernel != nullptr ? kernel
+                           : PickAmongTypes<Types::kInt8, Types::kFloat16ToInt8>(types, pick);
 }
 
 }  // namespace normd::internal
