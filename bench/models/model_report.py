@@ -51,10 +51,8 @@ def _speed_ups(timings: list[Timing], rows: list[str]) -> list[str]:
     cells: dict[str, dict[str, str]] = {}
     for head, way, other, value in columns:
         ours, theirs = _fastest(timings, way), _fastest(timings, other)
-        if ours:
-            cells[head] = {
-                row: f"{value(theirs[row]) / value(one):.2f}×" for row, one in ours.items()
-            }
+        if both := ours.keys() & theirs.keys():
+            cells[head] = {row: f"{value(theirs[row]) / value(ours[row]):.2f}×" for row in both}
     table = [[row, *(column.get(row, "") for column in cells.values())] for row in rows]
     return [
         "Each figure is the other's divided by normd's, with both in their faster layouts.",

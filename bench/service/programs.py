@@ -18,7 +18,7 @@ MIB = 1 << 20
 
 
 def memory_budget(limits: dict[str, int]) -> int:
-    """The sum in docs/limits.md, for these values of the flags."""
+    """The sum in docs/memory.md, for these values of the flags."""
     slots = limits["arrival-slots"]
     return (
         limits["host-memory"]

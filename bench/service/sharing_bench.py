@@ -50,6 +50,10 @@ def overload(programs: Path, server: Server, token: Path, *work: object) -> Iter
         process.communicate()
 
 
+def nobody(_target: misbehaving.Target) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
 def time_small_calls(
     programs: Path, server: Server, folder: Path, seconds: float
 ) -> tuple[float, float]:
@@ -74,7 +78,7 @@ def beside_pauses(programs: Path, server: Server, folder: Path, seconds: float) 
     """For nobody and for each step: the p99 of 4 KiB calls, and the longest of 64 MiB calls."""
     large = [*LARGE, "--token-file", folder / "b", "--retries", 0, "--warmup", 0, "--allow-errors"]
     cells, alone = [], 0.0
-    for pause in (lambda _: contextlib.nullcontext(), *pausing.STEPS.values()):
+    for pause in (nobody, *pausing.STEPS.values()):
         with pause(target_of(programs, server)):
             p99 = time_small_calls(programs, server, folder, seconds)[1]
             report = load(programs, server, *large, "--seconds", 0.2)
@@ -89,7 +93,7 @@ def beside_pauses(programs: Path, server: Server, folder: Path, seconds: float) 
 def beside_others(programs: Path, server: Server, folder: Path, seconds: float) -> list[str]:
     flood = functools.partial(overload, programs, server, folder / "a")
     others: dict[str, misbehaving.Misbehaviour] = {
-        "nobody": lambda _: contextlib.nullcontext(),
+        "nobody": nobody,
         **{f"{name}, with no token": one for name, one in misbehaving.WITHOUT_A_TOKEN.items()},
         **misbehaving.WITH_A_TOKEN,
         "10× overload of 4 KiB calls": lambda _: flood("--workload", HERE / "small.json"),

@@ -74,7 +74,7 @@ def _replace_norms(modules: _Named, options: Options) -> Report:
         if not options.accelerated and type(module) in TWINS and "forward" not in vars(module):
             module.__class__ = TWINS[type(module)]
         if isinstance(module, tuple(ORIGINALS)):
-            module.client = options.client
+            vars(module)["client"] = options.client
         elif isinstance(reason := _obstacle(module) or find_recipe(module), str):
             report.left.append(name)
             report.reasons[name] = reason

@@ -42,7 +42,7 @@ class _Twin:
         y = run(
             self, self._layer_recipe, "" if self.client is None else self.client._key, x, lengths
         )
-        return super().forward(x) if y is None else y  # type: ignore[misc, no-any-return]
+        return super().forward(x) if y is None else y  # type: ignore[misc]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self._forward(input)

@@ -145,10 +145,11 @@ def _written_out(node: Node) -> Norm | None:
     divides = is_call(node, operator.truediv, torch.div, "div")
     if not (divides or is_call(node, *PRODUCTS)) or len(node.args) != 2 or node.kwargs:
         return None
-    for top, root in (node.args, node.args[::-1])[: 2 - divides]:
+    terms: Any = node.args
+    for top, root in (terms, terms[::-1])[: 2 - divides]:
         if not is_call(root, *((torch.sqrt, "sqrt") if divides else (torch.rsqrt, "rsqrt"))):
             continue
-        total: Any = root.args[0]  # type: ignore[union-attr]
+        total = root.args[0]
         if (
             not is_call(total, operator.add, torch.add, "add")
             or len(total.args) != 2
@@ -161,8 +162,8 @@ def _written_out(node: Node) -> Norm | None:
             source, more = (_uncentered(top, axes) or (None, [])) if kind == "layer" else (top, [])
             # T5 widens x for its mean square alone.
             if kind == "rms" and is_cast(x) and x.args[0] is source:
-                x, nodes = source, [x, *nodes]
-            if source is x:
+                x, nodes = top, [x, *nodes]
+            if source is not None and source is x:
                 return _over(
                     axes,
                     Norm([*dict.fromkeys([*nodes, *more, total, root, node])], kind, x, epsilon),

@@ -94,7 +94,7 @@ def _trade(node: fx.Node, method: str) -> None:
         return
     if _has_fixed_strides(node) or any(user.target is not operator.getitem for user in node.users):
         return
-    wanted: list[Any] = sorted({user.args[1] for user in node.users})  # type: ignore[type-var]
+    wanted: list[Any] = sorted({user.args[1] for user in node.users})
     fields = settings._replace(dtype=str(settings.dtype).removeprefix("torch."))  # type: ignore[arg-type]
     node.target = torch.ops.normd.launch.default
     node.args = (list(node.args[:count]), json.dumps([method, wanted, fields]))

@@ -34,7 +34,8 @@ _CONVOLUTIONS = (
 # Autocast rounds the input of each of these to the type of its output.
 _ROUNDING = (*_CONVOLUTIONS, torch.nn.functional.linear)
 
-# docs/pytorch.md has the measurements behind these two.
+# A smaller norm takes the GPU less time than its call takes the host, and Inductor normalizes a
+# shorter row in one pass.
 LEAST_GPU_BYTES = 4 << 20
 _LEAST_ROW = 1 << 15
 
@@ -129,14 +130,14 @@ def _with_ending(call: _Call) -> _Call | None:
     y = call.nodes[-1]
     nodes, activation, _, residual = ending_of(y)
     for gate in y.users:
-        product = sole_user(gate)
+        product: Any = sole_user(gate)
         if (
             is_call(gate, torch.sigmoid, "sigmoid")
             and is_call(product, *PRODUCTS)
             and set(product.args) == {y, gate}
             and not product.kwargs
-        ):  # type: ignore[union-attr]
-            nodes, activation = [y, gate, product], Activation("silu")  # type: ignore[list-item]
+        ):
+            nodes, activation = [y, gate, product], Activation("silu")
     if residual is not None and not (
         is_plain_float(residual) and _same_shape(example(residual).shape, example(y).shape)
     ):

@@ -90,6 +90,7 @@ def places_of_forward(module: Any) -> Iterator[tuple[dict[str, Any], str]]:
     if "forward" not in fields:
         yield fields, "forward"
     references = getattr(fields.get("_diffusers_hook"), "_fn_refs", ())
+    holder: Any
     for holder in (fields, *map(vars, references)):
         for name in ("forward", "_old_forward", "original_forward"):
             if type(holder.get(name)) is MethodType and holder[name] == own:
@@ -147,9 +148,10 @@ class Entry:
         from .._saved import rebuild
 
         module = self._module()
-        _, _, state, *rest = type(module).__reduce_ex__(module, protocol)
+        kind: Any = type(module)
+        _, _, state, *rest = kind.__reduce_ex__(module, protocol)
         state = {name: value for name, value in state.items() if name not in ATTRIBUTES}
-        return rebuild, (type(module), self.role, *self.options), state, *rest
+        return rebuild, (kind, self.role, *self.options), state, *rest
 
     def _replicate_module(self) -> Any:
         module = self._module()

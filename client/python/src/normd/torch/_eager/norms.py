@@ -7,6 +7,7 @@ for each key, and after that a call gathers its key and its tensors, and goes to
 import functools
 import operator
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ PLAIN = (Tensor, nn.Parameter)
 LEAST_RECORDED_BYTES = 16 << 20
 
 # These are for a timm layer's own tail. A block's activations are found in its graph.
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[type, Callable[[Any], Activation]] = {
     nn.Identity: lambda _: Activation(),
     nn.ReLU: lambda _: Activation("relu"),
     nn.LeakyReLU: lambda module: Activation("leaky_relu", float(module.negative_slope)),

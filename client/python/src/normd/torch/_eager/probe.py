@@ -47,7 +47,7 @@ def probe(
     """Runs finish(norm(x + addend), residual) for those three tensors. None is a failure."""
     kept = []
 
-    def keep(tensor: torch.Tensor) -> None:
+    def keep(tensor: torch.Tensor) -> Any:
         kept.append(tensor.untyped_storage())
 
     x, addend, residual = (None if one is None else _shrunk(one, whole_axes) for one in tensors)
@@ -56,7 +56,7 @@ def probe(
     try:
         with (
             torch.set_grad_enabled(records),
-            torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None),
+            torch.autograd.graph.saved_tensors_hooks(keep, lambda packed: packed),
         ):
             y = finish(norm(total), residual)
     except Exception:

@@ -156,7 +156,7 @@ class Recorded(torch.autograd.Function):
 
 
 #: Function.apply spends as long on preparing for transforms, whose calls never come this way.
-record: Any = super(torch.autograd.Function, Recorded).apply  # type: ignore[misc]
+record: Any = super(torch.autograd.Function, Recorded).apply
 
 
 def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
@@ -187,6 +187,7 @@ def normalize(
     group: dist.ProcessGroup | None = None,
 ) -> Outputs:
     """`inputs` are the INPUTS of settings.py. An operator cannot take a `group`."""
+    total: OptionalTensor
     if way == "pytorch":
         y, total = composite.fallback(settings, inputs, running_mean, running_var, group)
     elif way == "operator":

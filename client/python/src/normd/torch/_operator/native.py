@@ -73,7 +73,7 @@ def plan(
 
     def source(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
         if device.type == "cuda" and (device_is_current or torch.cuda.device_count() == 1):
-            allocate = torch._C._dynamo.guards._empty_strided_cuda
+            allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
             return functools.partial(allocate, tuple(shape), tuple(strides), dtype)
         # Keyword arguments would take PyTorch as long to parse as the allocation takes.
         with torch._C._DisableTorchDispatch():

@@ -42,7 +42,7 @@ def as_lengths(lengths: Lengths, x: torch.Tensor) -> torch.Tensor | None:
         readable = lengths.is_cpu and x.is_cuda and not torch.compiler.is_compiling()
         listed = lengths.flatten().tolist() if readable else []
     else:
-        listed = lengths
+        listed = list(lengths)
     if any(not 0 <= one <= x.shape[2] for one in listed):
         raise ValueError(f"lengths is {lengths}; expected each to be 0 to {x.shape[2]}")
     tensor = torch.as_tensor(lengths, device=x.device)
