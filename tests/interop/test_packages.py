@@ -107,6 +107,17 @@ def test_the_python_packages(installed, repository, tmp_path, source):
     assert outside <= {"libc", "libm", "libdl", "libpthread", "librt", "libgcc_s", "libstdc++"}
 
 
+def test_the_back_end_of_the_installed_package_needs_no_import(tmp_path):
+    program = """
+import sys, torch
+norm = torch.compile(lambda x: torch.nn.functional.group_norm(x, 1, eps=12), backend="normd")
+print(norm(torch.tensor([[1.0, 5.0]])).tolist(), sys.modules["normd.torch._compiled"].__file__)
+"""
+    environment = without_the_build(PYTHONPATH=str(BUILD / "python"))
+    printed = output_of(sys.executable, "-c", program, env=environment, cwd=tmp_path)
+    assert printed.startswith(f"[[-0.5, 0.5]] {sys.prefix}")
+
+
 def test_a_c_program_builds_through_pkg_config(installed, tmp_path):
     (description,) = installed[0].glob("lib*/**/pkgconfig/normd.pc")
     library = description.parents[1] / "libnormd.so"
