@@ -138,11 +138,12 @@ void Scheduler::PickLarge(Queue& queue, std::vector<TaskPtr>& batch) const {
   const size_t most_lanes = ShareOf(options_.large_streams, options_.identity_share);
   std::map<std::string_view, size_t> lanes;
   for (const std::vector<TaskPtr>* other : queue.running) ++lanes[other->front()->caller.identity];
+  const bool may_pass = options_.clock() >= queue.passing_from;
   std::optional<TaskPtr> picked = queue.tasks.Pop([&](const TaskPtr& task) {
     if (lanes[task->caller.identity] >= most_lanes) return Choice::kSkipIdentity;
     task->room = runner_.Reserve(*task);
     if (task->room == Room::kReserved) return Choice::kTake;
-    if (options_.clock() >= queue.passing_from) return Choice::kSkip;
+    if (may_pass) return Choice::kSkip;
     return task->room == Room::kShareIsFull ? Choice::kSkipIdentity : Choice::kStop;
   });
   if (picked) batch.push_back(*std::move(picked));

@@ -4,7 +4,7 @@ set -euo pipefail
 bin=$(realpath "$1")
 # shellcheck source=scripts/server.sh
 source "$(dirname "$0")/../../scripts/server.sh"
-mix=$(realpath "$(dirname "$0")/../bench/small.json")
+mix=$(realpath "$(dirname "$0")/../../bench/service/small.json")
 start_server "$bin/normd" --allow-shared-memory "$scratch" --allow-cuda-ipc
 cd "$scratch"
 
