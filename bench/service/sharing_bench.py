@@ -15,7 +15,7 @@ from pathlib import Path
 
 import misbehaving
 import pausing
-from programs import FREE_PORTS, MIB, Server, load, memory_budget, serve, start_load
+from programs import FREE_PORTS, MIB, Report, Server, load, memory_budget, serve, start_load
 
 HERE = Path(__file__).parent
 LIMITS = {
@@ -54,14 +54,12 @@ def nobody(_target: misbehaving.Target) -> contextlib.AbstractContextManager[Non
     return contextlib.nullcontext()
 
 
-def time_small_calls(
-    programs: Path, server: Server, folder: Path, seconds: float
-) -> tuple[float, float]:
+def time_small_calls(programs: Path, server: Server, folder: Path, seconds: float) -> Report:
     own = [*SMALL, "--token-file", folder / "b", "--verify", "--retries", 0, "--timeout", 5]
     report = load(programs, server, *own, "--seconds", seconds, "--warmup", 0.1)
     for transport in ("stream", "handle"):
         load(programs, server, *own, "--transport", transport, "--seconds", 0.05, "--warmup", 0)
-    return report["p50_seconds"] * 1e6, report["p99_seconds"] * 1e6
+    return report
 
 
 def target_of(programs: Path, server: Server) -> misbehaving.Target:
@@ -75,17 +73,18 @@ def target_of(programs: Path, server: Server) -> misbehaving.Target:
 
 
 def beside_pauses(programs: Path, server: Server, folder: Path, seconds: float) -> list[str]:
-    """For nobody and for each step: the p99 of 4 KiB calls, and the longest of 64 MiB calls."""
+    """For nobody and for each step: the p99 of 4 KiB calls, and the longest call of all."""
     large = [*LARGE, "--token-file", folder / "b", "--retries", 0, "--warmup", 0, "--allow-errors"]
     cells, alone = [], 0.0
     for pause in (nobody, *pausing.STEPS.values()):
         with pause(target_of(programs, server)):
-            p99 = time_small_calls(programs, server, folder, seconds)[1]
+            small = time_small_calls(programs, server, folder, 3 * seconds)
             report = load(programs, server, *large, "--seconds", 0.2)
         if report["errors"]:
             raise RuntimeError(f"a call of 64 MiB failed: {report['errors']}")
-        alone = alone or p99
-        cells.append(f"{p99 / alone:.1f}×, {report['max_seconds']:.2f} s")
+        alone = alone or small["p99_seconds"]
+        longest = max(small["max_seconds"], report["max_seconds"])
+        cells.append(f"{small['p99_seconds'] / alone:.1f}×, {longest:.2f} s")
         print(cells[-1], file=sys.stderr)
     return cells
 
@@ -102,7 +101,8 @@ def beside_others(programs: Path, server: Server, folder: Path, seconds: float) 
     rows, alone = [], 0.0
     for name, other in others.items():
         with other(target_of(programs, server)):
-            p50, p99 = time_small_calls(programs, server, folder, seconds)
+            report = time_small_calls(programs, server, folder, seconds)
+        p50, p99 = report["p50_seconds"] * 1e6, report["p99_seconds"] * 1e6
         alone = alone or p99
         cells = f"{p50:,.0f} | {p99:,.0f} | {p99 / alone:.1f}× | {server.peak_bytes() / MIB:,.0f}"
         rows.append(f"| {name} | {cells} |")
@@ -148,7 +148,7 @@ def main() -> None:
         *rows,
         "",
         "Each cell has the p99 of 4 KiB calls divided by their p99 alone, and then the longest",
-        "time of a 64 MiB call. The server has its default limits.\n",
+        "call of 4 KiB or 64 MiB. The server has its default limits.\n",
         f"| Beside paused | {' | '.join(setups)} |",
         "|---|--:|--:|--:|",
         *(f"| {' | '.join(cells)} |" for cells in paused),
