@@ -75,7 +75,7 @@ need_perf_analyzer() {
 }
 
 need_interop_tools() {
-  need_packages curl git prometheus nghttp2-client dpkg-dev file systemd golang-go golang-google-grpc-dev \
+  need_packages curl git haproxy nginx prometheus nghttp2-client dpkg-dev file systemd golang-go golang-google-grpc-dev \
     golang-google-protobuf-dev golang-github-golang-protobuf-1-5-dev \
     protoc-gen-go protoc-gen-go-grpc ruby ruby-grpc ruby-grpc-tools
   need_conda cluster grpcurl k6 etcd kubernetes-server kubernetes-client kubernetes-helm docker-compose || true

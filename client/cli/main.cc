@@ -54,6 +54,11 @@ void AddConnection(CLI::App& command, client::Options& options, std::vector<std:
       ->check(CLI::Range(0, 16).description(""))
       ->capture_default_str()
       ->group(kGroup);
+  command
+      .add_option("--affinity", options.affinity,
+                  "Behind a proxy, the key that picks the replica for handles and sync groups")
+      ->capture_default_str()
+      ->group(kGroup);
   command.add_flag("--tls", options.tls.enabled, "Use TLS; the next four imply it")->group(kGroup);
   const auto add_file = [&](const char* flag, std::string& text, const char* help) {
     const auto read = [&options, &files, &text, flag](const std::string& path) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <list>
+#include <random>
 #include <thread>
 
 #include "normd/kernels/status.h"
@@ -125,6 +126,8 @@ class Transfer {
   Transfer(const Client::Connection& connection, const Client::Connection::Attempt& attempt,
            const ChunkedRequest& request, Assembly& assembly)
       : connection_(connection), attempt_(attempt), request_(request), assembly_(assembly) {
+    // A proxy must not part the call's streams.
+    if (attempt_.affinity.empty()) attempt_.affinity = std::to_string(std::random_device()());
     for (const ChunkedRequest::Input& input : request.inputs)
       sent_.total_bytes += std::ssize(input.data);
     if (std::cmp_greater_equal(sent_.total_bytes, kLeastSpreadBytes))
@@ -259,7 +262,7 @@ class Transfer {
   }
 
   const Client::Connection& connection_;
-  const Client::Connection::Attempt& attempt_;
+  Client::Connection::Attempt attempt_;
   const ChunkedRequest& request_;
   Assembly& assembly_;
   int connections_ = 1;

@@ -21,23 +21,32 @@ namespace {
 using grpc::internal::RpcMethod;
 using std::chrono::milliseconds;
 
-std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address, const Tls& tls,
-                                           bool spread) {
-  grpc::ChannelArguments arguments;
-  for (const auto& [name, value] : wire::TransportArguments()) arguments.SetInt(name, value);
-  arguments.SetMaxReceiveMessageSize(-1);
-  // Otherwise all clients of one address would share a socket.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // By default a server that was away could stay unused for two minutes.
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address, const Tls& tls, bool spread,
+                                           std::map<std::string, int> integers) {
+  for (const auto& argument : wire::TransportArguments()) integers.insert(argument);
+  integers.insert({
+      {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, -1},
+      // Otherwise all clients of one address would share a socket.
+      {GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1},
+      // By default a server that was away could stay unused for two minutes.
+      {GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100},
+      {GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000},
+      {GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000},
+      // Only pings and a limit on connecting show that a server has frozen.
+      {GRPC_ARG_KEEPALIVE_TIME_MS, 5000},
+      {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 8000},
+      {"grpc.http2.ping_timeout_ms", 8000},
+      {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+      {GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5000},
+  });
   // A proxy would take a loopback address to mean its own machine.
   static const std::regex loopback(
       R"((dns:(///)?|ipv[46]:)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?)");
   // std::regex recurses for each character.
   if (address.size() < 64 && std::regex_match(address, loopback))
-    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    integers.emplace(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : integers) arguments.SetInt(name, value);
   if (spread) arguments.SetLoadBalancingPolicyName("round_robin");
   if (!tls.server_name.empty()) arguments.SetSslTargetNameOverride(tls.server_name);
   return grpc::CreateCustomChannel(address,
@@ -72,9 +81,11 @@ Client::Connection::Connection(const std::string& address, const Options& option
   // gRPC would abort the process at most of these.
   if (!std::all_of(options.token.begin(), options.token.end(), absl::ascii_isgraph))
     unusable_ = Invalid("the token has a space or a byte that is not ASCII");
-  if (options.request_id.size() > 128 ||
-      !std::ranges::all_of(options.request_id, absl::ascii_isgraph))
-    unusable_ = Invalid("the request id has a space, a byte that is not ASCII or over 128 bytes");
+  for (const std::string& name : {options.request_id, options.affinity}) {
+    if (name.size() > 128 || !std::ranges::all_of(name, absl::ascii_isgraph))
+      unusable_ = Invalid(
+          "a request id or an affinity must be at most 128 ASCII characters, with no space");
+  }
   if (options.tls.certificate.empty() != options.tls.key.empty())
     unusable_ = Invalid("TLS has a certificate or a key alone; expected both or neither");
   if (options.connections < 0 || options.connections > 16)
@@ -87,10 +98,13 @@ Client::Connection::Connection(const std::string& address, const Options& option
     Server& server = servers_.emplace_back();
     server.address = one;
     server.spread = one.starts_with("dns:");
-    server.channel = MakeChannel(unusable_.ok() ? one : "unix:", tls, server.spread);
+    server.channel =
+        MakeChannel(unusable_.ok() ? one : "unix:", tls, server.spread, options.channel_options);
   }
   home_.address = addresses[0];
-  home_.channel = servers_[0].spread ? MakeChannel(home_.address, tls, false) : servers_[0].channel;
+  home_.channel = servers_[0].spread
+                      ? MakeChannel(home_.address, tls, false, options.channel_options)
+                      : servers_[0].channel;
   turn_ = std::random_device()();
 }
 
@@ -99,18 +113,19 @@ Client::Connection::Deadline Client::Connection::NewDeadline() const {
                                       : Deadline::max();
 }
 
-void Client::Connection::Prepare(grpc::ClientContext& context, Deadline deadline) const {
-  context.set_deadline(deadline);
+void Client::Connection::Prepare(grpc::ClientContext& context, const Attempt& attempt) const {
+  context.set_deadline(attempt.deadline);
   if (!unusable_.ok()) return context.TryCancel();
   if (!options_.token.empty()) context.AddMetadata("authorization", "Bearer " + options_.token);
   if (!options_.request_id.empty()) context.AddMetadata("x-request-id", options_.request_id);
+  if (!attempt.affinity.empty()) context.AddMetadata("normd-affinity", attempt.affinity);
 }
 
 absl::StatusOr<grpc::ByteBuffer> Client::Connection::Unary(const Attempt& attempt, const char* path,
                                                            const grpc::ByteBuffer& request) const {
   NORMD_RETURN_IF_ERROR(CheckFitsMessage(request.Length()));
   grpc::ClientContext context;
-  Prepare(context, attempt.deadline);
+  Prepare(context, attempt);
   grpc::ByteBuffer response;
   NORMD_RETURN_IF_ERROR(FromGrpc(grpc::internal::BlockingUnaryCall(
       attempt.server.channel.get(), RpcMethod(path, RpcMethod::NORMAL_RPC), &context, request,
@@ -129,18 +144,32 @@ absl::StatusOr<grpc::ByteBuffer> Client::Connection::Call(const char* path,
   return response;
 }
 
+std::vector<const Client::Connection::Server*> Client::Connection::OrderServers() const {
+  std::vector<const Server*> up;
+  std::vector<const Server*> down;
+  for (const Server& server : servers_) {
+    if (server.down && server.channel->GetState(true) == GRPC_CHANNEL_READY) server.down = false;
+    (server.down ? down : up).push_back(&server);
+  }
+  if (!up.empty()) std::ranges::rotate(up, up.begin() + static_cast<int>(turn_++ % up.size()));
+  up.insert(up.end(), down.begin(), down.end());
+  return up;
+}
+
 absl::Status Client::Connection::Retry(bool stateful,
                                        absl::FunctionRef<absl::Status(const Attempt&)> call) const {
   NORMD_RETURN_IF_ERROR(unusable_);
   const Deadline deadline = NewDeadline();
-  const size_t first = turn_++;
+  const std::vector<const Server*> servers = OrderServers();
   for (size_t attempt = 1;; ++attempt) {
     if (attempt > 1 && options_.on_retry) options_.on_retry();
-    const Server& server = stateful ? home_ : servers_[(first + attempt) % servers_.size()];
-    absl::Status status = Blame(server.address, call({server, deadline}));
+    const Server& server = stateful ? home_ : *servers[(attempt - 1) % servers.size()];
+    absl::Status status =
+        Blame(server.address, call({server, deadline, stateful ? options_.affinity : ""}));
     // gRPC says CANCELLED of a call that meets a server as it stops, and the server says so of a
     // chunked call that has lost a connection.
     if (stateful || !(absl::IsUnavailable(status) || absl::IsCancelled(status))) return status;
+    server.down = true;
     if (attempt % servers_.size() != 0) continue;
     const auto round = static_cast<int>(attempt / servers_.size());
     // Up to half as long again, so that callers do not all come back at once.
@@ -158,10 +187,11 @@ std::unique_ptr<Client::Connection::RawStream> Client::Connection::Open(
   if (connection > 0) {
     std::call_once(server.made_more, [&] {
       for (int i = 1; i < options_.connections; ++i)
-        server.more.push_back(MakeChannel(server.address, options_.tls, server.spread));
+        server.more.push_back(
+            MakeChannel(server.address, options_.tls, server.spread, options_.channel_options));
     });
   }
-  Prepare(context, attempt.deadline);
+  Prepare(context, attempt);
   return std::unique_ptr<RawStream>(
       grpc::internal::ClientReaderWriterFactory<grpc::ByteBuffer, grpc::ByteBuffer>::Create(
           (connection > 0 ? server.more[connection - 1] : server.channel).get(),
@@ -170,7 +200,8 @@ std::unique_ptr<Client::Connection::RawStream> Client::Connection::Open(
 
 std::unique_ptr<Client::Connection::RawStream> Client::Connection::Open(
     const char* path, grpc::ClientContext& context, bool timed) const {
-  return Open({home_, timed ? NewDeadline() : Deadline::max()}, 0, path, context);
+  return Open({home_, timed ? NewDeadline() : Deadline::max(), options_.affinity}, 0, path,
+              context);
 }
 
 absl::Status Client::Connection::Finish(RawStream& stream) const {

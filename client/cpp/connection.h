@@ -52,6 +52,8 @@ class Client::Connection {
     std::string address;
     bool spread = false;
     std::shared_ptr<grpc::Channel> channel;
+    // It has failed, and has not been seen to be ready since.
+    mutable std::atomic<bool> down = false;
     // These are for the other streams of chunked calls.
     mutable std::once_flag made_more;
     mutable std::vector<std::shared_ptr<grpc::Channel>> more;
@@ -61,6 +63,8 @@ class Client::Connection {
   struct Attempt {
     const Server& server;
     Deadline deadline;
+    // Calls with the same one must reach the same replica. Empty lets a proxy choose.
+    std::string affinity;
   };
 
   Connection(const std::string& address, const Options& options);
@@ -84,7 +88,9 @@ class Client::Connection {
 
  private:
   Deadline NewDeadline() const;
-  void Prepare(grpc::ClientContext& context, Deadline deadline) const;
+  // Those that are up come first, in turn.
+  std::vector<const Server*> OrderServers() const;
+  void Prepare(grpc::ClientContext& context, const Attempt& attempt) const;
 
   const Options options_;
   absl::Status unusable_;

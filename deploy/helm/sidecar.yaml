@@ -22,7 +22,7 @@ spec:
       args:
         - --listen=unix:/run/normd/normd.sock
         - --health-listen=[::]:50052
-        - --metrics-listen=0.0.0.0:9464
+        - --metrics-listen=[::]:9464
         - --device=cuda:0
         - --allow-shared-memory=/dev/shm/normd-
         # These keep the server's memory under the limit below. docs/limits.md has the sum.

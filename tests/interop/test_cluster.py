@@ -14,7 +14,7 @@ CHART = ROOT / "deploy/helm/normd"
 CPU = ["-f", CHART / "values-cpu.yaml"]
 EVERYTHING = [
     "--set",
-    "tls.secretName=tls,tls.mutual=true,tokens.secretName=tokens,autoscaling.enabled=true,networkPolicy.enabled=true",
+    "tls.secretName=tls,tls.mutual=true,tokens.secretName=tokens,autoscaling.enabled=true",
     "--set",
     "serviceMonitor.enabled=true,serviceMonitor.labels.release=watch,flags.max-handles=1000000,flags.allow-cuda-ipc=true",
 ]
@@ -120,7 +120,7 @@ with_cluster = needs("helm", "kubectl", "kube-apiserver", "etcd")
 
 
 @with_cluster
-@pytest.mark.parametrize(("values", "objects"), [([], 4), (CPU, 4), (EVERYTHING, 7)])
+@pytest.mark.parametrize(("values", "objects"), [([], 5), (CPU, 5), (EVERYTHING, 7)])
 def test_a_restricted_namespace_accepts_the_chart(kubectl, values, objects):
     rendered = render(*values)
     assert output_of(*kubectl, "apply", "-f-", input=rendered).count("\n") == objects
@@ -172,7 +172,7 @@ def test_the_charts_arguments_start_a_server_that_its_probes_pass(certificate, v
     with start_server(*arguments) as server, normd.Client(server.address, **secure) as client:
         assert client.layer_norm([1.0, 5.0], 2, eps=12).tolist() == [-0.5, 0.5]
         messages = [json.loads(line)["message"] for line in server.log().splitlines()]
-        health = messages[0].removeprefix("health at ")
+        (health,) = (one.removeprefix("health at ") for one in messages if "health at " in one)
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             request = json.dumps({"service": container[probe]["grpc"]["service"]})
             reply = output_of(

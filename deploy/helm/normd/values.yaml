@@ -11,7 +11,7 @@ replicas: 2
 device: cuda:0
 
 # More flags of normd, by name. These values keep the server's memory under
-# resources.limits.memory. If you raise one, work out the sum in docs/limits.md again.
+# resources.limits.memory. If you raise one, work out the sum in docs/memory.md again.
 flags:
   max-message-bytes: 130MiB
   max-queued-bytes: 2GiB
@@ -67,10 +67,10 @@ serviceMonitor:
   labels: {}
 
 networkPolicy:
-  enabled: false
-  # NetworkPolicyPeers. Default: the pods of this namespace.
+  enabled: true
+  # NetworkPolicyPeers. By default the pods of this namespace may call, and any pod may scrape.
   callers: [{podSelector: {}}]
-  scrapers: [{podSelector: {}}]
+  scrapers: [{namespaceSelector: {}}]
 
 # The container's environment, as a list of Kubernetes EnvVars. Set LD_LIBRARY_PATH here if your
 # cluster mounts the NVIDIA driver outside the system's folders and /usr/local/nvidia.

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from ._calls import Call, Result
@@ -61,9 +61,18 @@ class AsyncClient(AsyncOperations):
         timeout: float | None = 120,
         retries: int = 5,
         connections: int = 4,
+        affinity: str = "default",
+        channel_options: Mapping[str, object] | None = None,
     ) -> None:
         self._client = Client(
-            address, tls=tls, token=token, timeout=timeout, retries=retries, connections=connections
+            address,
+            tls=tls,
+            token=token,
+            timeout=timeout,
+            retries=retries,
+            connections=connections,
+            affinity=affinity,
+            channel_options=channel_options,
         )
         self._places = self._client._places
 

@@ -36,7 +36,7 @@ class Transfer:
 
     def __init__(self, call: Call, attempt: Attempt, connections: int) -> None:
         self._call = call
-        self._attempt = attempt
+        self._attempt = attempt.on_one_replica()
         self._connections = connections if call.input_bytes >= _LEAST_SPREAD_BYTES else 1
         self._lock = threading.Lock()
         self._over = False

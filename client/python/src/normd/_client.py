@@ -2,7 +2,7 @@ import functools
 import os
 import secrets
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -44,6 +44,9 @@ class Client(RemoteOperations[Array, Result]):
 
     A call whose request or reply could pass 4 MiB travels in chunks. From 8 MiB of inputs, those
     take `connections` connections to one server. With 0, every call is one message.
+
+    Behind a proxy, clients with the same `affinity` have their handles and sync groups on the same
+    replica. `channel_options` are gRPC's channel arguments, and replace normd's own.
     """
 
     def __init__(
@@ -55,6 +58,8 @@ class Client(RemoteOperations[Array, Result]):
         timeout: float | None = 120,
         retries: int = 5,
         connections: int = 4,
+        affinity: str = "default",
+        channel_options: Mapping[str, object] | None = None,
     ) -> None:
         if address is None:
             address = os.environ.get("NORMD_SERVER", "127.0.0.1:50051")
@@ -65,13 +70,17 @@ class Client(RemoteOperations[Array, Result]):
                 )
         addresses = address.split(",") if isinstance(address, str) else address
         token = os.environ.get("NORMD_TOKEN") if token is None else token
-        self._connection = Connection(addresses, tls, token, timeout, retries, connections)
+        self._connection = Connection(
+            addresses, tls, token, timeout, retries, connections, affinity, channel_options or {}
+        )
         self._settings: dict[str, Any] = {
             "address": addresses,
             "tls": tls,
             "timeout": timeout,
             "retries": retries,
             "connections": connections,
+            "affinity": affinity,
+            "channel_options": channel_options,
         }
         self._key = f"{','.join(addresses)}#{secrets.token_hex(4)}"
         BY_KEY[self._key] = self

@@ -5,9 +5,10 @@ import math
 import os
 import random
 import re
+import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +27,14 @@ _OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # Only pings and a limit on connecting show that a server has frozen.
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 8000),
+    ("grpc.http2.ping_timeout_ms", 8000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.min_reconnect_backoff_ms", 5000),
 ]
+_AFFINITY = "normd-affinity"
 _LOOPBACK = re.compile(r"(dns:(///)?|ipv[46]:)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
 
 
@@ -59,7 +67,9 @@ def check_timeout(timeout: float | None) -> None:
 class Server:
     """The connections to one address. Each is made when it is first used."""
 
-    def __init__(self, address: str, tls: Tls | None, spread: bool) -> None:
+    def __init__(
+        self, address: str, tls: Tls | None, spread: bool, options: Mapping[str, object]
+    ) -> None:
         self._address = address
         self._credentials = None if tls is None else _credentials(tls)
         self._options: list[tuple[str, object]] = [
@@ -70,6 +80,8 @@ class Server:
         ]
         if tls is not None and tls.server_name:
             self._options.append(("grpc.ssl_target_name_override", tls.server_name))
+        self._options = list({**dict(self._options), **options}.items())
+        self._probe: Any = None
         self._lock = threading.Lock()
         self._closed = False
         self._channels: dict[int, grpc.Channel] = {}
@@ -80,6 +92,15 @@ class Server:
             self._closed = True
             for channel in self._channels.values():
                 channel.close()
+
+    def is_down(self) -> bool:
+        return self._probe is not None and not self._probe.done()
+
+    def mark_down(self, metadata: Sequence[tuple[str, str]]) -> None:
+        """It counts as down until it answers a call, which waits for it in the background."""
+        if not self.is_down():
+            ask = self.stub("unary_unary", "GetServerInfo", 0).future
+            self._probe = ask(b"", metadata=metadata or None, wait_for_ready=True)
 
     def stub(self, shape: str, method: str, connection: int) -> Any:
         """It takes and gives messages as bytes. `shape` is such as "unary_unary"."""
@@ -110,6 +131,12 @@ class Attempt(NamedTuple):
     deadline: float
     metadata: tuple[tuple[str, str], ...]
 
+    def on_one_replica(self) -> "Attempt":
+        """For a call of several streams, which a proxy must not part."""
+        if _AFFINITY in dict(self.metadata):
+            return self
+        return self._replace(metadata=(*self.metadata, (_AFFINITY, secrets.token_hex(4))))
+
     def start(
         self, shape: str, method: str, request: Any, connection: int = 0, future: bool = False
     ) -> Any:
@@ -127,6 +154,8 @@ class Connection:
         timeout: float | None,
         retries: int,
         connections: int,
+        affinity: str,
+        options: Mapping[str, object],
     ) -> None:
         if not addresses:
             raise ValueError("the list of addresses is empty")
@@ -135,13 +164,16 @@ class Connection:
             raise ValueError("the token has a space or a character that is not ASCII")
         if not 0 <= connections <= 16:
             raise ValueError(f"connections is {connections}; expected 0 to 16")
+        if not (0 < len(affinity) <= 128 and _is_plain(affinity)):
+            raise ValueError("affinity must be 1 to 128 ASCII characters, with no space")
+        self._affinity = affinity
         self.timeout = math.inf if timeout is None else timeout
         self.connections = connections
         self._retries = retries
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
-        self._servers = [Server(one, tls, one.startswith("dns:")) for one in addresses]
+        self._servers = [Server(one, tls, one.startswith("dns:"), options) for one in addresses]
         spread = addresses[0].startswith("dns:")
-        self._home = Server(addresses[0], tls, False) if spread else self._servers[0]
+        self._home = Server(addresses[0], tls, False, options) if spread else self._servers[0]
         self._turns = itertools.count(random.randrange(len(addresses)))
 
     def close(self) -> None:
@@ -164,6 +196,12 @@ class Connection:
         deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
         first = next(self._turns)
         servers = [self._home] if stateful else self._servers
+        if stateful:
+            metadata += ((_AFFINITY, self._affinity),)
+        elif len(servers) > 1:
+            up = [one for one in servers if not one.is_down()]
+            first %= len(up) or 1
+            servers = up[first:] + up[:first] + [one for one in servers if one not in up]
         for attempt in range(1 if stateful else len(servers) * (self._retries + 1)):
             rounds, place = divmod(attempt, len(servers))
             pause = (
@@ -171,4 +209,6 @@ class Connection:
             )
             if attempt > 0 and time.monotonic() + pause >= deadline:
                 return
-            yield Attempt(servers[(first + attempt) % len(servers)], pause, deadline, metadata)
+            yield Attempt(servers[place], pause, deadline, metadata)
+            if len(servers) > 1:
+                servers[place].mark_down(self._metadata)

@@ -43,7 +43,7 @@ spec:
           args:
             - --listen=[::]:50051
             - --health-listen=[::]:50052
-            - --metrics-listen=0.0.0.0:9464
+            - --metrics-listen=[::]:9464
             - --device={{ .Values.device }}
             - --log-format=json
             - --identity-share={{ .Values.identityShare }}

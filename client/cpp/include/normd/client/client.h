@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -54,6 +55,11 @@ struct Options {
   std::function<void()> on_retry;
   // If this is set, every call sends it as x-request-id, by which the server's log names the call.
   std::string request_id;
+  // Behind a proxy, clients with the same affinity have their handles and sync groups on the same
+  // replica.
+  std::string affinity = "default";
+  // gRPC's channel arguments that are integers. They replace normd's own.
+  std::map<std::string, int> channel_options;
 };
 
 struct StreamCall {

@@ -1,0 +1,148 @@
+"""Three replicas, behind the proxies' shipped configurations and in a client's own list."""
+
+import contextlib
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import normd
+import numpy as np
+import pytest
+from conftest import BUILD, ROOT, eventually, free_port, needs, output_of, running, start_server
+from test_sharing import metric
+
+X = np.array([1, 5], np.float32)
+SAMPLE = ["--sample", "1x16x64", "--kind", "instance"]
+
+
+@pytest.fixture(scope="module")
+def replicas():
+    with contextlib.ExitStack() as stack:
+        flags = ["--device", "cpu", "--host-memory", "256MiB", "--sync-timeout", 10]
+        yield [stack.enter_context(start_server(*flags)) for _ in range(3)]
+
+
+def served(replicas):
+    return np.array([metric(one, "normd_request_duration_seconds_count") for one in replicas])
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=needs(name)) for name in ("nginx", "haproxy")]
+)
+def proxy(request, replicas, tmp_path_factory):
+    folder, address = tmp_path_factory.mktemp("proxy"), f"127.0.0.1:{free_port()}"
+    (shipped,) = ROOT.glob(f"deploy/proxies/{request.param}.*")
+    text = shipped.read_text().replace("127.0.0.1:50050", address)
+    for number, replica in enumerate(replicas, 1):
+        text = text.replace(f"10.0.0.{number}:50051", replica.address)
+        text = text.replace("port 9464", f"port {replica.metrics.partition(':')[2]}", 1)
+    command = ["haproxy", "-f", folder / "config"]
+    if request.param == "nginx":
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        paths = "".join(f"{kind}_temp_path {folder};" for kind in kinds)
+        text = f"daemon off; pid {folder}/pid; events {{}} http {{access_log off; {paths} {text}}}"
+        command = ["nginx", "-e", "stderr", "-c", folder / "config"]
+    (folder / "config").write_text(text)
+    with running(*command) as (process, log):
+        health = [BUILD / "bin/normctl", "health", "--server", address]
+        eventually(
+            lambda: process.poll() or not subprocess.run(health, capture_output=True).returncode
+        )
+        assert process.poll() is None, log()
+        yield address
+
+
+def test_calls_without_state_reach_every_replica(proxy, replicas):
+    before = served(replicas)
+    with normd.Client(proxy) as client:
+        for _ in range(60):
+            assert client.layer_norm(X, 2, eps=12).tolist() == [-0.5, 0.5]
+    assert all(served(replicas) > before)
+
+
+@pytest.mark.parametrize("connections", [0, 4])
+def test_large_calls(proxy, connections):
+    with normd.Client(proxy, connections=connections) as client:
+        y = client.layer_norm(np.tile(X, (2 << 20, 1)), 2, eps=12)
+    assert np.array_equal(y, np.tile([-0.5, 0.5], (2 << 20, 1)))
+
+
+def test_a_handle_serves_every_client_with_its_affinity(proxy, replicas):
+    before = served(replicas)
+    for job in range(20):
+        with (
+            normd.Client(proxy, affinity=f"job-{job}") as owner,
+            normd.Client(proxy, affinity=f"job-{job}") as other,
+            owner.upload(X) as held,
+        ):
+            assert other.layer_norm(held, 2, eps=12).tolist() == [-0.5, 0.5]
+            assert other.download(held).tolist() == [1, 5]
+    assert np.count_nonzero(served(replicas) - before) > 1
+    assert [metric(one, "normd_handles") for one in replicas] == [0, 0, 0]
+    for transport in ("handle", "stream", "chunked"):
+        flags = ["--transport", transport, "--callers", 4, "--verify", "--seconds", 0.2]
+        printed = output_of(BUILD / "bin/normctl", "bench", "--server", proxy, *SAMPLE, *flags)
+        assert " 0 wrong" in printed
+
+
+def test_ranks_in_two_languages_meet(proxy):
+    def run_rank(rank):
+        if rank < 2:
+            with normd.Client(proxy) as client:
+                sync = normd.Sync("net", rank, 4)
+                return client.forward(normd.Norm("batch"), np.ones((2, 3), "f"), sync=sync).y.shape
+        flags = ["--sync-group", "net", "--sync-size", 4, "--sync-rank", rank, "--server", proxy]
+        return output_of(
+            BUILD / "bin/normctl", "forward", "--sample", "2x3", "--kind", "batch", *flags
+        )
+
+    with ThreadPoolExecutor(4) as ranks:
+        results = list(ranks.map(run_rank, range(4)))
+    assert results[:2] == [(2, 3)] * 2
+
+
+def test_a_frozen_replica_is_dropped_and_later_taken_back(replicas):
+    """Each call that meets it waits for the pings, and then is tried elsewhere."""
+    addresses, frozen = ",".join(one.address for one in replicas), replicas[0].process
+    load = [
+        "bench",
+        "--server",
+        addresses,
+        *SAMPLE,
+        "--rate",
+        100,
+        "--seconds",
+        90,
+        "--timeout",
+        30,
+    ]
+    with (
+        normd.Client(addresses, timeout=30) as client,
+        running(BUILD / "bin/normctl", *load) as (other, _),
+    ):
+        before = served(replicas)
+        eventually(lambda: all(served(replicas) > before + 5))
+        for _ in range(3):
+            client.layer_norm(X, 2)
+        frozen.send_signal(signal.SIGSTOP)
+        try:
+            for _ in range(3):
+                client.layer_norm(X, 2)
+            for _ in range(9):
+                assert client.layer_norm(X, 2, eps=12, timeout=3).tolist() == [-0.5, 0.5]
+            before = served(replicas[1:])
+            eventually(lambda: all(served(replicas[1:]) > before + 100), 15)
+        finally:
+            frozen.send_signal(signal.SIGCONT)
+        before = served(replicas)[0]
+        eventually(lambda: served(replicas)[0] > before + 10, 20)
+        assert other.poll() is None
+
+
+def test_channel_options_replace_our_own(replicas):
+    options = {"grpc.max_receive_message_length": 8}
+    with (
+        normd.Client(replicas[0].address, channel_options=options) as client,
+        pytest.raises(normd.Error, match="larger than max"),
+    ):
+        client.layer_norm(X, 2)
