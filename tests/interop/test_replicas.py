@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import normd
@@ -48,7 +49,10 @@ def proxy(request, replicas, tmp_path_factory):
         eventually(
             lambda: process.poll() or not subprocess.run(health, capture_output=True).returncode
         )
+        # By then HAProxy has checked each replica once.
+        time.sleep(2.5 * (request.param == "haproxy"))
         assert process.poll() is None, log()
+        assert "DOWN" not in log()
         yield address
 
 
