@@ -59,6 +59,11 @@ def _is_plain(text: str) -> bool:
     return all("!" <= character <= "~" for character in text)
 
 
+def _check_header(name: str, value: str) -> None:
+    if not (0 < len(value) <= 128 and _is_plain(value)):
+        raise ValueError(f"{name} must be 1 to 128 ASCII characters, with no space")
+
+
 def check_timeout(timeout: float | None) -> None:
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout is {timeout}; expected more than 0 seconds")
@@ -164,8 +169,7 @@ class Connection:
             raise ValueError("the token has a space or a character that is not ASCII")
         if not 0 <= connections <= 16:
             raise ValueError(f"connections is {connections}; expected 0 to 16")
-        if not (0 < len(affinity) <= 128 and _is_plain(affinity)):
-            raise ValueError("affinity must be 1 to 128 ASCII characters, with no space")
+        _check_header("affinity", affinity)
         self._affinity = affinity
         self.timeout = math.inf if timeout is None else timeout
         self.connections = connections
@@ -190,8 +194,7 @@ class Connection:
         check_timeout(timeout)
         metadata: tuple[tuple[str, str], ...] = self._metadata
         if request_id is not None:
-            if not (0 < len(request_id) <= 128 and _is_plain(request_id)):
-                raise ValueError("request_id must be 1 to 128 ASCII characters, with no space")
+            _check_header("request_id", request_id)
             metadata += (("x-request-id", request_id),)
         deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
         first = next(self._turns)
