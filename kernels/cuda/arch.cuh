@@ -44,7 +44,7 @@ NORMD_DEVICE void AdmitSuccessor() {
 
 // Keeps the compiler from holding on to what it has worked out from `word`, which takes registers.
 template <typename Word>
-NORMD_DEVICE void Forget(Word& word) {
+NORMD_DEVICE void OptimizationBarrier(Word& word) {
   asm volatile("" : "+r"(word));
 }
 
@@ -55,7 +55,7 @@ using SharedAddress = uint32_t;
 NORMD_DEVICE SharedAddress AddressOf(const void* shared) {
   auto address = static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
   // Otherwise the address is worked out again at every use.
-  Forget(address);
+  OptimizationBarrier(address);
   return address;
 }
 

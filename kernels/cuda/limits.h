@@ -66,21 +66,22 @@ inline constexpr int kAddendColumn = kTableColumns;
 
 // A block that has a multiprocessor to itself can hold packets in its spare registers too. The
 // fewer threads it may have, the more registers are spare.
-enum class Hold : uint8_t { kNone, kWideBlock, kNarrowBlock };
-inline constexpr Hold kHolds[] = {Hold::kNone, Hold::kWideBlock, Hold::kNarrowBlock};
+enum class RegisterCache : uint8_t { kNone, kWideBlock, kNarrowBlock };
+inline constexpr RegisterCache kRegisterCaches[] = {RegisterCache::kNone, RegisterCache::kWideBlock,
+                                                    RegisterCache::kNarrowBlock};
 
-NORMD_HOST_DEVICE constexpr int MostThreads(Hold hold) {
-  return hold == Hold::kNarrowBlock ? kMaxThreads / 2 : kMaxThreads;
+NORMD_HOST_DEVICE constexpr int MostThreads(RegisterCache cache) {
+  return cache == RegisterCache::kNarrowBlock ? kMaxThreads / 2 : kMaxThreads;
 }
 
-NORMD_HOST_DEVICE constexpr bool CanHold(Types types) {
+NORMD_HOST_DEVICE constexpr bool CanCacheInRegisters(Types types) {
   return types == Types::kFloat32 || types == Types::kFloat16 || types == Types::kBFloat16;
 }
 
 // With any more, the compiler would spill.
-NORMD_HOST_DEVICE constexpr int MostHeldSteps(Hold hold, bool backward) {
-  if (hold == Hold::kNarrowBlock) return backward ? 18 : 42;
-  if (hold == Hold::kWideBlock) return backward ? 4 : 15;
+NORMD_HOST_DEVICE constexpr int MostHeldSteps(RegisterCache cache, bool backward) {
+  if (cache == RegisterCache::kNarrowBlock) return backward ? 18 : 42;
+  if (cache == RegisterCache::kWideBlock) return backward ? 4 : 15;
   return 0;
 }
 

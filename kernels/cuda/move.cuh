@@ -312,7 +312,7 @@ NORMD_DEVICE bool IsEarly(const Operation& op) {
 }
 
 // An early block calls this before Enter for its first packets, to make use of the wait.
-NORMD_DEVICE void Anticipate(const FullOperand& tensor, int64_t offset) {
+NORMD_DEVICE void PrefetchToL2(const FullOperand& tensor, int64_t offset) {
   Prefetch(static_cast<const char*>(tensor.data) + offset * tensor.element_bytes);
 }
 

@@ -14,7 +14,7 @@ namespace normd::cuda {
 namespace {
 
 using internal::CheckWorkspace;
-using internal::Hold;
+using internal::RegisterCache;
 using internal::Types;
 
 std::vector<const void*> Distinct(std::vector<const void*> kernels) {
@@ -105,7 +105,7 @@ absl::StatusOr<DeviceInfo> Initialize() {
     NORMD_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     // Its shared memory fills a multiprocessor, however many threads a block has.
     const cudaLaunchConfig_t largest{dim3(info.max_cluster_blocks),
-                                     dim3(MostThreads(Hold::kNarrowBlock)),
+                                     dim3(MostThreads(RegisterCache::kNarrowBlock)),
                                      static_cast<size_t>(info.shared_bytes_per_block)};
     int blocks = 0;
     NORMD_CUDA(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &largest));

@@ -139,7 +139,7 @@ TEST_F(GpuTest, PacketsHeldInRegistersChangeNoBit) {
   constexpr DType kTypes[] = {DType::kFloat16, DType::kFloat32, DType::kBFloat16};
   cuda::DeviceInfo device = *Gpu();
   device.multiprocessors = 4;
-  std::set<std::tuple<internal::TileWalk, internal::Hold, bool, DType>> seen;
+  std::set<std::tuple<internal::TileWalk, internal::RegisterCache, bool, DType>> seen;
   std::mt19937 random(2);
   for (int seed = 0; seed < std::max(Thinned(24), 4); ++seed) {
     Example example =
@@ -162,12 +162,12 @@ TEST_F(GpuTest, PacketsHeldInRegistersChangeNoBit) {
     const reference::Result expected = example.Expected();
     const DeviceExample aligned(example, problem);
     const DeviceExample shifted(example, problem, 1);
-    std::set<std::tuple<Tier, internal::Hold, bool>> tried;
+    std::set<std::tuple<Tier, internal::RegisterCache, bool>> tried;
     for (const internal::Tiling& t : ShuffledTilings(*task, device, random)) {
       const auto* tile = t.As<internal::TileTiling>();
       if (tile == nullptr || tile->held == 0) continue;
-      const internal::Hold hold = HoldOf(*tile, t.grid.threads);
-      if (!tried.emplace(t.tier, hold, tile->slots + tile->held < tile->steps).second) continue;
+      const internal::RegisterCache cache = RegisterCacheOf(*tile, t.grid.threads);
+      if (!tried.emplace(t.tier, cache, tile->slots + tile->held < tile->steps).second) continue;
       const auto schedule = internal::MakeSchedule(*task, t, device);
       ASSERT_TRUE(schedule);
       SCOPED_TRACE(absl::StrCat(internal::Describe(*schedule), ": ", example.Describe()));
@@ -175,7 +175,7 @@ TEST_F(GpuTest, PacketsHeldInRegistersChangeNoBit) {
       ASSERT_OK(outputs.status());
       ASSERT_OK(Check(expected, *outputs));
       ASSERT_OK(CheckSameBits(*outputs, *RunSchedule(*schedule, shifted)));
-      seen.emplace(tile->walk, hold, task->backward, problem.spec(kX).dtype);
+      seen.emplace(tile->walk, cache, task->backward, problem.spec(kX).dtype);
     }
   }
   // Every kernel that holds packets, on a device with the shared memory for them all.

@@ -47,8 +47,8 @@ TEST(PlannerTest, LayersOfEveryFormGetTunedPlansThatFitTheDevice) {
           ASSERT_LE(t.tier == cuda::Tier::kGrid ? t.grid.blocks : 0,
                     device.multiprocessors * t.grid.resident);
           if (const auto* tile = t.As<internal::TileTiling>()) {
-            ASSERT_LE(tile->held,
-                      MostHeldSteps(HoldOf(*tile, t.grid.threads), spec.pass == Pass::kBackward));
+            ASSERT_LE(tile->held, MostHeldSteps(RegisterCacheOf(*tile, t.grid.threads),
+                                                spec.pass == Pass::kBackward));
           }
         }
       });

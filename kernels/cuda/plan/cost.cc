@@ -41,7 +41,7 @@ struct Workload {
   double lane_use = 1;          // The share of a step's packets that exist.
   double parameter_bytes;       // What is read of scale and bias for each element.
   int statistics_per_block = 1;
-  Hold hold;
+  RegisterCache cache;
   bool ragged;
   bool splits_sectors;
   bool rereads;
@@ -67,7 +67,7 @@ Workload WorkloadOf(const Task& task, const TileTiling& t, const Tiling& tiling)
   w.merge_length =
       If(task.reduces, t.slices * t.width / (1.0 * std::min(threads, kWarp * t.groups())));
   w.statistics_per_block = t.groups();
-  w.hold = HoldOf(t, threads);
+  w.cache = RegisterCacheOf(t, threads);
   w.ragged = t.ragged();
   return w;
 }
@@ -168,7 +168,7 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
   const bool cooperative = tiling.tier == Tier::kGrid;
   const bool combines =
       tiling.tier == Tier::kSplit && task.reduces && !tiling.collects() && !tiling.frozen();
-  const bool narrow = w.hold == Hold::kNarrowBlock;
+  const bool narrow = w.cache == RegisterCache::kNarrowBlock;
   const double launches = (combines && task.applies) || tiling.collects() ? 2 : 1;
   const double chips = device.multiprocessors;
   const double bandwidth = Bandwidth(device);

@@ -97,9 +97,9 @@ inline Grid MakeGrid(const Task& task, const cuda::DeviceInfo& device, int64_t b
   // fills the chip nor has a multiprocessor for each block.
   const bool admits_early = blocks <= device.multiprocessors || blocks * 16 >= int64_t{wave} * 15;
   // For a small tensor, asking early takes longer than it saves.
-  const bool anticipates =
+  const bool prefetches =
       device.dependent_launch && task.form.elements() * task.x_bytes() > 4 << 20;
-  return {blocks, threads, shared_bytes, resident, admits_early, anticipates ? wave : 0};
+  return {blocks, threads, shared_bytes, resident, admits_early, prefetches ? wave : 0};
 }
 
 }  // namespace normd::internal

@@ -215,21 +215,21 @@ class TileEnumerator {
     Grid grid = MakeGrid(task_, device_, t.blocks(), t.threads, shared_bytes, resident);
     grid.admits_early |= t.tier == Tier::kGrid;
     visit_({t.tier, types_, grid, TileTiling(t)});
-    if (wanted == 1 && HoldMore(t)) visit_({t.tier, types_, grid, TileTiling(t)});
+    if (wanted == 1 && CacheInRegisters(t)) visit_({t.tier, types_, grid, TileTiling(t)});
     return resident;
   }
 
   // Puts in registers what shared memory has no room for, and returns whether that can pay.
-  bool HoldMore(Draft& t) const {
-    if (t.ragged() || !CanHold(types_) || t.threads <= kThreadCounts[0]) {
+  bool CacheInRegisters(Draft& t) const {
+    if (t.ragged() || !CanCacheInRegisters(types_) || t.threads <= kThreadCounts[0]) {
       return false;
     }
     // The packets move at once, when the ring first wraps, and must have landed by then.
     t.held = std::min(t.steps - t.slots, t.slots - in_flight_ + 1);
-    const int most = MostHeldSteps(HoldOf(t, t.threads), task_.backward);
+    const int most = MostHeldSteps(RegisterCacheOf(t, t.threads), task_.backward);
     t.held = std::min(t.held, most);
     // A narrow block's few warps pay only in one wave, and with every register in use.
-    const bool pays = HoldOf(t, t.threads) != Hold::kNarrowBlock ||
+    const bool pays = RegisterCacheOf(t, t.threads) != RegisterCache::kNarrowBlock ||
                       (t.blocks() <= device_.multiprocessors && t.steps - t.slots >= most);
     return t.held > 0 && pays;
   }

@@ -164,9 +164,10 @@ struct Tiling {
   }
 };
 
-inline Hold HoldOf(const TileTiling& tile, int threads) {
-  if (tile.held == 0) return Hold::kNone;
-  return threads <= MostThreads(Hold::kNarrowBlock) ? Hold::kNarrowBlock : Hold::kWideBlock;
+inline RegisterCache RegisterCacheOf(const TileTiling& tile, int threads) {
+  if (tile.held == 0) return RegisterCache::kNone;
+  return threads <= MostThreads(RegisterCache::kNarrowBlock) ? RegisterCache::kNarrowBlock
+                                                             : RegisterCache::kWideBlock;
 }
 
 using TilingVisitor = absl::FunctionRef<void(const Tiling&)>;

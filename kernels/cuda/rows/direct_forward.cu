@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(DirectMostThreads(kPackets),
     moments.Add(converted[k]);
     count += kElements;
 #pragma unroll
-    for (int i = 0; i < 4 && !kConvertsOnce; ++i) Forget(x[k].word[i]);
+    for (int i = 0; i < 4 && !kConvertsOnce; ++i) OptimizationBarrier(x[k].word[i]);
   });
   const Moments total =
       MergeRowInBlock(args, row, lane, SharedAt<Moments>(0), moments.Result(count));

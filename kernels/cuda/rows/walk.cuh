@@ -137,7 +137,7 @@ class RowsWalk {
     }
     if (IsEarly(op_) && Exists(first_statistic_)) {
       const int64_t start = RowStart(args_, args_.x_strides, first_statistic_);
-      ForEachPacket([&](int k) { Anticipate(op_.x, start + Column(k)); });
+      ForEachPacket([&](int k) { PrefetchToL2(op_.x, start + Column(k)); });
     }
     Enter(op_);
 #pragma unroll 1
@@ -160,8 +160,8 @@ class RowsWalk {
       if (stages <= 1) AwaitCopies<0>();
       // The longer loops have no registers for what follows from the column and the masks.
       if constexpr (!IsUsual(kCode)) {
-        Forget(column_);
-        Forget(masks_);
+        OptimizationBarrier(column_);
+        OptimizationBarrier(masks_);
       }
       here.exists = Exists(here.statistic);
       use(here);

@@ -63,8 +63,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const bool reports = thread == Threads() - 1 && writer == 0;
   const Position own(op, statistic, 0);
   int mean_offset = own.In(op.mean_out), inv_variance_offset = own.In(op.inv_variance_out);
-  Forget(mean_offset);
-  Forget(inv_variance_offset);
+  OptimizationBarrier(mean_offset);
+  OptimizationBarrier(inv_variance_offset);
   AwaitCopies<0>();
   if (op.adds()) {
     uint32_t words[4];

@@ -90,8 +90,8 @@ struct TileArgs {
 };
 
 // These give null for a kernel that is not built. Only plain kernels hold packets in registers.
-const void* TileForwardKernel(TileWalk walk, Types types, TileCode code, Hold hold);
-const void* TileBackwardKernel(TileWalk walk, Types types, TileCode code, Hold hold);
+const void* TileForwardKernel(TileWalk walk, Types types, TileCode code, RegisterCache cache);
+const void* TileBackwardKernel(TileWalk walk, Types types, TileCode code, RegisterCache cache);
 const void* TileFrozenKernel(TileWalk walk, Types types, TileCode code);
 
 }  // namespace normd::internal

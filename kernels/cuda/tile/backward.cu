@@ -100,8 +100,8 @@ struct StepReader {
   }
 };
 
-template <TileWalk kWalk, Types kTypes, TileCode kCode, Hold kHold>
-__global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes, kHold, true))
+template <TileWalk kWalk, Types kTypes, TileCode kCode, RegisterCache kCache>
+__global__ void __launch_bounds__(MostThreads(kCache), LeastBlocks(kWalk, kTypes, kCache, true))
     TileBackward(const __grid_constant__ TileArgs args) {
   using WalkT = WalkOf<kWalk, kTypes, kCode>;
   using Move = Mover<kTypes, WalkT::kPlain>;
@@ -111,8 +111,8 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   const Operation& op = args.op;
   const Tile tile(args);
   const WalkT walk(tile);
-  Ring<Move, true, WalkT, kHold> ring(args, walk);
-  ring.Anticipate();
+  Ring<Move, true, WalkT, kCache> ring(args, walk);
+  ring.PrefetchToL2();
   tile.Enter();
   TileSteps<Move, true, WalkT> steps(tile, walk);
   tile.LoadChannels(
@@ -206,18 +206,18 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
 }
 
 template <Types kTypes>
-const void* Pick(TileWalk walk, TileCode code, Hold hold) {
+const void* Pick(TileWalk walk, TileCode code, RegisterCache cache) {
   using enum TileCode;
-  return PickTile<CanHold(kTypes), kPlain, kEdges, kPlainWithAddend, kEdgesWithAddend, kExtended>(
-      walk, code, hold, []<typename W, typename C, typename H>(W, C, H) {
-        return EntryPoint(TileBackward<W::value, kTypes, C::value, H::value>);
-      });
+  return PickTile<CanCacheInRegisters(kTypes), kPlain, kEdges, kPlainWithAddend, kEdgesWithAddend,
+                  kExtended>(walk, code, cache, []<typename W, typename C, typename H>(W, C, H) {
+    return EntryPoint(TileBackward<W::value, kTypes, C::value, H::value>);
+  });
 }
 
 }  // namespace
 
-const void* TileBackwardKernel(TileWalk walk, Types types, TileCode code, Hold hold) {
-  return PickTypes(types, [&]<typename T>(T) { return Pick<T::value>(walk, code, hold); });
+const void* TileBackwardKernel(TileWalk walk, Types types, TileCode code, RegisterCache cache) {
+  return PickTypes(types, [&]<typename T>(T) { return Pick<T::value>(walk, code, cache); });
 }
 
 }  // namespace normd::internal

@@ -96,7 +96,7 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
   }
   if (t.frozen) return bound.enqueue(TileFrozenKernel(t.walk, types, code), &args);
   const auto kernel = bound.launch.backward ? TileBackwardKernel : TileForwardKernel;
-  return bound.enqueue(kernel(t.walk, types, code, HoldOf(t, threads)), &args);
+  return bound.enqueue(kernel(t.walk, types, code, RegisterCacheOf(t, threads)), &args);
 }
 
 void ListTileKernels(Types types, bool plain, std::vector<const void*>& kernels) {
@@ -105,9 +105,9 @@ void ListTileKernels(Types types, bool plain, std::vector<const void*>& kernels)
          {plain ? TileCode::kPlain : TileCode::kEdges,
           plain ? TileCode::kPlainWithAddend : TileCode::kEdgesWithAddend, TileCode::kExtended}) {
       kernels.push_back(TileFrozenKernel(walk, types, code));
-      for (const Hold hold : kHolds) {
-        kernels.push_back(TileForwardKernel(walk, types, code, hold));
-        kernels.push_back(TileBackwardKernel(walk, types, code, hold));
+      for (const RegisterCache cache : kRegisterCaches) {
+        kernels.push_back(TileForwardKernel(walk, types, code, cache));
+        kernels.push_back(TileBackwardKernel(walk, types, code, cache));
       }
     }
   }

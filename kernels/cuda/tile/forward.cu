@@ -73,8 +73,8 @@ NORMD_DEVICE void Report(const Tile& tile, const WalkT& walk, const Tile::Channe
   }
 }
 
-template <TileWalk kWalk, Types kTypes, TileCode kCode, Hold kHold>
-__global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes, kHold, false))
+template <TileWalk kWalk, Types kTypes, TileCode kCode, RegisterCache kCache>
+__global__ void __launch_bounds__(MostThreads(kCache), LeastBlocks(kWalk, kTypes, kCache, false))
     TileForward(const __grid_constant__ TileArgs args) {
   using WalkT = WalkOf<kWalk, kTypes, kCode>;
   using Move = Mover<kTypes, WalkT::kPlain>;
@@ -84,8 +84,8 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
   const Operation& op = args.op;
   const Tile tile(args);
   const WalkT walk(tile);
-  Ring<Move, false, WalkT, kHold> ring(args, walk);
-  ring.Anticipate();
+  Ring<Move, false, WalkT, kCache> ring(args, walk);
+  ring.PrefetchToL2();
   tile.Enter();
   TileSteps<Move, false, WalkT> steps(tile, walk);
   tile.LoadChannels(
@@ -157,23 +157,24 @@ __global__ void __launch_bounds__(MostThreads(kHold), LeastBlocks(kWalk, kTypes,
 }
 
 template <Types kTypes>
-const void* Pick(TileWalk walk, TileCode code, Hold hold) {
+const void* Pick(TileWalk walk, TileCode code, RegisterCache cache) {
   using enum TileCode;
   const auto pick = []<typename W, typename C, typename H>(W, C, H) {
     return EntryPoint(TileForward<W::value, kTypes, C::value, H::value>);
   };
   // The extended code leaves int8 to the kernel for mixed types.
   if constexpr (kTypes == Types::kInt8 || kTypes == Types::kFloat16ToInt8) {
-    return PickTile<false, kPlain, kEdges>(walk, code, hold, pick);
+    return PickTile<false, kPlain, kEdges>(walk, code, cache, pick);
   } else {
-    return PickTile<CanHold(kTypes), kPlain, kEdges, kExtended>(walk, code, hold, pick);
+    return PickTile<CanCacheInRegisters(kTypes), kPlain, kEdges, kExtended>(walk, code, cache,
+                                                                            pick);
   }
 }
 
 }  // namespace
 
-const void* TileForwardKernel(TileWalk walk, Types types, TileCode code, Hold hold) {
-  const auto pick = [&]<typename T>(T) { return Pick<T::value>(walk, code, hold); };
+const void* TileForwardKernel(TileWalk walk, Types types, TileCode code, RegisterCache cache) {
+  const auto pick = [&]<typename T>(T) { return Pick<T::value>(walk, code, cache); };
   const void* kernel = PickTypes(types, pick);
   return kernel != nullptr ? kernel
                            : PickAmongTypes<Types::kInt8, Types::kFloat16ToInt8>(types, pick);

@@ -104,8 +104,8 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
   const Operation& op = args.op;
   const Tile tile(args);
   const WalkT walk(tile);
-  Ring<Move, true, WalkT, Hold::kNone> ring(args, walk);
-  ring.Anticipate();
+  Ring<Move, true, WalkT, RegisterCache::kNone> ring(args, walk);
+  ring.PrefetchToL2();
   tile.Enter();
   TileSteps<Move, true, WalkT> steps(tile, walk);
   tile.LoadChannels(
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
 const void* TileFrozenKernel(TileWalk walk, Types types, TileCode code) {
   return PickTypes(types, [&]<typename T>(T) {
     return PickTile<false, TileCode::kPlain, TileCode::kEdges, TileCode::kExtended>(
-        walk, code, Hold::kNone, []<typename W, typename C, typename H>(W, C, H) {
+        walk, code, RegisterCache::kNone, []<typename W, typename C, typename H>(W, C, H) {
           return EntryPoint(TileFrozen<W::value, T::value, C::value>);
         });
   });

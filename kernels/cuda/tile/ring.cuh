@@ -16,10 +16,10 @@ namespace normd::internal {
 //
 // Both ways call use(loop, cursor, slot, residual slot) once a step's packets have landed. They get
 // `loop` from pick(body), which is one of those in loop.cuh.
-template <typename Move, bool kBackward, typename WalkT, Hold kHold>
+template <typename Move, bool kBackward, typename WalkT, RegisterCache kCache>
 class Ring {
   static constexpr int kInFlight = StepsInFlight(kBackward);
-  using StashT = Stash<MostHeldSteps(kHold, kBackward), kBackward ? 2 : 1>;
+  using StashT = Stash<MostHeldSteps(kCache, kBackward), kBackward ? 2 : 1>;
   static_assert(StepsInFlight(true) == kResidualSlots);
 
  public:
@@ -35,12 +35,12 @@ class Ring {
         ahead_(walk.At(op_.reduces ? 0 : max(walk.steps - 1, 0))) {}
 
   // This comes before Enter. Asking for more steps gains nothing.
-  NORMD_DEVICE void Anticipate() const {
+  NORMD_DEVICE void PrefetchToL2() const {
     if (!IsEarly(op_) || !op_.reduces) return;
     auto at = ahead_;
 #pragma unroll
     for (int i = 0; i < 2; ++i, walk_.Advance(at)) {
-      if (i < walk_.steps) internal::Anticipate(op_.x, walk_.Offset(at));
+      if (i < walk_.steps) internal::PrefetchToL2(op_.x, walk_.Offset(at));
     }
   }
 

@@ -47,12 +47,12 @@ class TileStep {
     } else {
       Move::Read(op_.x, slot_, x);
     }
-    Spoil(x);
+    FillWithNanIfBadLength(x);
   }
 
   NORMD_DEVICE void ReadDy(Values& dy) const {
     Move::Read(op_.dy, slot_, dy);
-    Spoil(dy);
+    FillWithNanIfBadLength(dy);
   }
 
   // Zeroes what must stay out of a sum. With a channel for each element, an edge needs none of
@@ -79,7 +79,7 @@ class TileStep {
   }
 
  private:
-  NORMD_DEVICE void Spoil(Values& values) const {
+  NORMD_DEVICE void FillWithNanIfBadLength(Values& values) const {
     if (WalkT::kExtended && bad_length_) [[unlikely]]
       Blank(0, NAN, values);
   }

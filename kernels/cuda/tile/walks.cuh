@@ -310,21 +310,22 @@ using WalkOf = std::conditional_t<kWalk == TileWalk::kRuns, RunsWalk<PacketEleme
                                   InterleavedWalk<PacketElements(kTypes), kCode>>;
 
 // A tile kernel's launch bounds ask for this many blocks on a multiprocessor.
-constexpr int LeastBlocks(TileWalk walk, Types types, Hold hold, bool backward) {
-  if (hold != Hold::kNone) return 1;
+constexpr int LeastBlocks(TileWalk walk, Types types, RegisterCache cache, bool backward) {
+  if (cache != RegisterCache::kNone) return 1;
   return TileResidentThreads(walk, backward, PacketElements(types)) / kMaxThreads;
 }
 
-// Returns pick(walk, code, hold), with each as a constant, if `code` is one of kCodes.
+// Returns pick(walk, code, cache), with each as a constant, if `code` is one of kCodes.
 template <bool kCanHold, TileCode... kCodes, typename Pick>
-const void* PickTile(TileWalk walk, TileCode code, Hold hold, const Pick& pick) {
+const void* PickTile(TileWalk walk, TileCode code, RegisterCache cache, const Pick& pick) {
   return PickAmong<TileWalk::kRuns, TileWalk::kInterleaved>(walk, [&](auto a_walk) {
     return PickAmong<kCodes...>(code, [&]<typename Code>(Code a_code) {
-      const auto with = [&](auto a_hold) { return pick(a_walk, a_code, a_hold); };
+      const auto with = [&](auto a_cache) { return pick(a_walk, a_code, a_cache); };
       if constexpr (kCanHold && TileFeatures<Code::value>::kPlain) {
-        return PickAmong<Hold::kNone, Hold::kWideBlock, Hold::kNarrowBlock>(hold, with);
+        return PickAmong<RegisterCache::kNone, RegisterCache::kWideBlock,
+                         RegisterCache::kNarrowBlock>(cache, with);
       } else {
-        return with(std::integral_constant<Hold, Hold::kNone>());
+        return with(std::integral_constant<RegisterCache, RegisterCache::kNone>());
       }
     });
   });
