@@ -6,7 +6,7 @@ find_package(spdlog REQUIRED)
 add_library(normd_engine
   base/budget.cc base/cores.cc base/workers.cc
   device/cpu_device.cc device/open.cc device/pool.cc device/self_test.cc
-  engine/attachments.cc engine/device_memory.cc engine/engine.cc engine/executor.cc engine/intake.cc
+  engine/attachments.cc engine/device_memory.cc engine/engine.cc engine/executor.cc engine/chunk_receiver.cc
   engine/job.cc engine/plan_cache.cc engine/scheduler.cc engine/storage.cc engine/sync_groups.cc
   engine/update_locks.cc
   rpc/arrival_gate.cc rpc/load_shedder.cc

@@ -38,7 +38,7 @@ endif()
 if(NORMD_SERVICE)
   normd_test(engine_test LIBRARIES normd_engine SOURCES
     server/admission_test.cc server/arrival_gate_test.cc server/base_test.cc server/engine_test.cc
-    server/intake_test.cc server/load_shedder_test.cc server/pool_test.cc server/share_test.cc
+    server/chunk_receiver_test.cc server/load_shedder_test.cc server/pool_test.cc server/share_test.cc
     server/store_test.cc server/sync_test.cc)
   normd_test(service_test LIBRARIES normd_server normd_load SOURCES
     client/load_test.cc client/npy_test.cc server/chunked_test.cc server/guard_test.cc

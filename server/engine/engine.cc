@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "normd/kernels/status.h"
-#include "server/engine/intake.h"
+#include "server/engine/chunk_receiver.h"
 
 namespace normd::engine {
 namespace {
@@ -275,12 +275,13 @@ bool Engine::AwaitChunks(const JobPtr& job) {
   if (!on_room) return false;
   const Time began = options_.clock();
   job->timing.queue += began - job->waiting_since;
-  on_room(std::make_shared<Intake>(job, *storage_, [this, job, began](const absl::Status& status) {
-    job->waiting_since = options_.clock();
-    if (!status.ok()) return Finish(job, status);
-    job->timing.intake = job->waiting_since - began;
-    job->executor->scheduler().Resume(job);
-  }));
+  on_room(std::make_shared<ChunkReceiver>(job, *storage_,
+                                          [this, job, began](const absl::Status& status) {
+                                            job->waiting_since = options_.clock();
+                                            if (!status.ok()) return Finish(job, status);
+                                            job->timing.receiver = job->waiting_since - began;
+                                            job->executor->scheduler().Resume(job);
+                                          }));
   return true;
 }
 

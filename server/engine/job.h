@@ -79,7 +79,7 @@ class Job : public Task {
   // Such an input's bytes, once the job has its memory.
   device::Mirror ChunkedInput(Operand operand) const;
   // Gives the request's `on_room` the first time, and an empty function after that.
-  std::function<void(std::shared_ptr<Intake>)> TakeOnRoom() {
+  std::function<void(std::shared_ptr<ChunkReceiver>)> TakeOnRoom() {
     return std::exchange(request_.on_room, {});
   }
 

@@ -74,7 +74,7 @@ struct Binding {
   std::variant<HandleRef, RegionRef, Keep> place;
 };
 
-class Intake;
+class ChunkReceiver;
 
 struct Request {
   ProblemSpec spec;
@@ -91,7 +91,7 @@ struct Request {
   Caller caller;
   // This makes the request a chunked one, whose inputs without a payload arrive later. It is called
   // at most once, when there is memory for them.
-  std::function<void(std::shared_ptr<Intake>)> on_room;
+  std::function<void(std::shared_ptr<ChunkReceiver>)> on_room;
 };
 
 struct Output {
@@ -107,7 +107,7 @@ struct Timing {
   std::string_view device;  // Valid as long as the engine.
   int batch_size = 0;
   Time admitted;
-  Duration intake{};  // The time that a chunked request's inputs took to arrive.
+  Duration receiver{};  // The time that a chunked request's inputs took to arrive.
   Duration queue{};
   Duration gather{};
   Duration run{};

@@ -27,7 +27,7 @@ engine::Engine::Ticket Submit(const std::shared_ptr<const Call>& call, Metrics::
     Metrics& metrics = call->backend().metrics;
     if (encoded.ok()) {
       const engine::Timing& timing = reply->timing;
-      const Metrics::Stages stages = {arrived - started + timing.intake,
+      const Metrics::Stages stages = {arrived - started + timing.receiver,
                                       timing.admitted - arrived,
                                       timing.queue,
                                       timing.gather,

@@ -6,8 +6,8 @@
 #include <future>
 
 #include "kernels/cuda/plan/schedule.h"
+#include "server/engine/chunk_receiver.h"
 #include "server/engine/engine.h"
-#include "server/engine/intake.h"
 #include "server/rpc/inference/infer.h"
 
 namespace normd {
@@ -56,9 +56,9 @@ void ServeChunked(const grpc::ByteBuffer& message) {
   const auto payloads = wire::ParseChunk(message, request);
   if (!payloads.ok()) return;
   rpc::Decoded decoded;
-  decoded.request.on_room = [&](const std::shared_ptr<engine::Intake>& intake) {
+  decoded.request.on_room = [&](const std::shared_ptr<engine::ChunkReceiver>& receiver) {
     for (const Operand input : InputOperands())
-      intake->Write(input, request.offset(), payloads->data).IgnoreError();
+      receiver->Write(input, request.offset(), payloads->data).IgnoreError();
   };
   if (rpc::Decode(request, decoded).ok()) Run(decoded);
 }

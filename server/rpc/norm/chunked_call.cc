@@ -4,7 +4,7 @@
 
 #include "normd/kernels/status.h"
 #include "server/base/quote.h"
-#include "server/engine/intake.h"
+#include "server/engine/chunk_receiver.h"
 
 namespace normd::rpc {
 
@@ -14,7 +14,7 @@ void ChunkedCall::Start(const std::shared_ptr<const Call>& first,
   response_field_ = request.start_case();
   const auto self = shared_from_this();
   const auto decode = [&](Decoded& decoded) {
-    decoded.request.on_room = [self](auto intake) { self->OnRoom(std::move(intake)); };
+    decoded.request.on_room = [self](auto receiver) { self->OnRoom(std::move(receiver)); };
     absl::Status status = Decode(request, decoded);
     // gRPC holds this much for the stream while the call waits.
     decoded.request.leased_bytes += backend_.options.window_bytes;
@@ -36,13 +36,13 @@ void ChunkedCall::Start(const std::shared_ptr<const Call>& first,
   backend_.engine.Cancel(ticket);
 }
 
-void ChunkedCall::OnRoom(std::shared_ptr<engine::Intake> intake) {
+void ChunkedCall::OnRoom(std::shared_ptr<engine::ChunkReceiver> receiver) {
   {
     const MutexLock lock(mutex_);
-    if (!failure_.ok()) return intake->Fail(failure_);
-    StartClock(intake->bytes(), backend_.gate.options().timeout, "--arrival-timeout");
-    if (!intake->has_strides()) input_bytes_ = intake->bytes();
-    intake_ = std::move(intake);
+    if (!failure_.ok()) return receiver->Fail(failure_);
+    StartClock(receiver->bytes(), backend_.gate.options().timeout, "--arrival-timeout");
+    if (!receiver->has_strides()) input_bytes_ = receiver->bytes();
+    receiver_ = std::move(receiver);
     stage_ = Stage::kReceiving;
   }
   Advance();
@@ -66,39 +66,39 @@ absl::Status ChunkedCall::Store(const v1::ChunkedCallRequest& chunk, const engin
     return Invalid("tensor is ", Quote(chunk.tensor()), "; expected the name of an input");
   last_chunk_ = Now();
   FailIfLate();
-  std::shared_ptr<engine::Intake> intake;
+  std::shared_ptr<engine::ChunkReceiver> receiver;
   {
     const MutexLock lock(mutex_);
     NORMD_RETURN_IF_ERROR(failure_);
-    intake = intake_;
+    receiver = receiver_;
   }
-  if (!intake) return Invalid("a chunk came after all of the call's streams had been closed");
-  absl::Status status = intake->Write(*input, chunk.offset(), data);
-  if (!status.ok()) intake->Fail(status);
+  if (!receiver) return Invalid("a chunk came after all of the call's streams had been closed");
+  absl::Status status = receiver->Write(*input, chunk.offset(), data);
+  if (!status.ok()) receiver->Fail(status);
   return status;
 }
 
-// Here and below, the intake is dropped only after the lock, because that may end the call.
+// Here and below, the receiver is dropped only after the lock, because that may end the call.
 void ChunkedCall::CloseInput() {
-  std::shared_ptr<engine::Intake> intake;
+  std::shared_ptr<engine::ChunkReceiver> receiver;
   const MutexLock lock(mutex_);
-  if (--open_inputs_ > 0 || !intake_) return;
-  intake.swap(intake_);
+  if (--open_inputs_ > 0 || !receiver_) return;
+  receiver.swap(receiver_);
   limit_ = Time::max();
 }
 
 void ChunkedCall::Fail(const absl::Status& cause) {
-  std::shared_ptr<engine::Intake> intake;
+  std::shared_ptr<engine::ChunkReceiver> receiver;
   engine::Engine::Ticket ticket;
   {
     const MutexLock lock(mutex_);
     if (!failure_.ok() || stage_ == Stage::kOver) return;
     failure_ = cause;
-    intake.swap(intake_);
+    receiver.swap(receiver_);
     ticket = ticket_;
   }
-  if (intake) {
-    std::exchange(intake, nullptr)->Fail(cause);
+  if (receiver) {
+    std::exchange(receiver, nullptr)->Fail(cause);
   } else {
     backend_.engine.Cancel(ticket);
   }

@@ -55,7 +55,7 @@ class ChunkedCall : public std::enable_shared_from_this<ChunkedCall> {
   const std::string& identity() const { return identity_; }
 
  private:
-  void OnRoom(std::shared_ptr<engine::Intake> intake);
+  void OnRoom(std::shared_ptr<engine::ChunkReceiver> receiver);
   void OnResult(std::optional<Kind> kind, absl::StatusOr<Encoded> result);
   // A transfer may take as long as unary messages of its size could.
   void StartClock(size_t bytes, Duration for_one_message, const char* flag)
@@ -84,7 +84,7 @@ class ChunkedCall : public std::enable_shared_from_this<ChunkedCall> {
 
   int streams_ ABSL_GUARDED_BY(mutex_) = 1;
   int open_inputs_ ABSL_GUARDED_BY(mutex_) = 1;
-  std::shared_ptr<engine::Intake> intake_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<engine::ChunkReceiver> receiver_ ABSL_GUARDED_BY(mutex_);
 
   Encoded reply_ ABSL_GUARDED_BY(mutex_);
   // What is left of each output, and how far into the first of them the chunks have come.

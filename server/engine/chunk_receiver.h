@@ -1,5 +1,5 @@
-#ifndef SERVER_ENGINE_INTAKE_H_
-#define SERVER_ENGINE_INTAKE_H_
+#ifndef SERVER_ENGINE_CHUNK_RECEIVER_H_
+#define SERVER_ENGINE_CHUNK_RECEIVER_H_
 
 #include <map>
 
@@ -12,14 +12,14 @@ namespace normd::engine {
 //
 // The job goes on when the last owner lets go of this. Every copy to the device is an owner, so the
 // job neither runs nor frees its memory while one is under way. Thread-safe.
-class Intake : public std::enable_shared_from_this<Intake> {
+class ChunkReceiver : public std::enable_shared_from_this<ChunkReceiver> {
  public:
   // The least that a chunk may hold unless it ends its tensor. This bounds the bookkeeping.
   static constexpr size_t kLeastChunkBytes = 512;
 
   // `then` is told OK if every byte has arrived, and otherwise why the job must not run.
-  Intake(JobPtr job, Storage& storage, std::function<void(const absl::Status&)> then);
-  ~Intake();
+  ChunkReceiver(JobPtr job, Storage& storage, std::function<void(const absl::Status&)> then);
+  ~ChunkReceiver();
 
   // `chunk` need not outlive the call. An error names the tensor and the range.
   absl::Status Write(Operand input, int64_t offset, const Payload& chunk);
@@ -51,4 +51,4 @@ class Intake : public std::enable_shared_from_this<Intake> {
 
 }  // namespace normd::engine
 
-#endif  // SERVER_ENGINE_INTAKE_H_
+#endif  // SERVER_ENGINE_CHUNK_RECEIVER_H_

@@ -1,67 +1,68 @@
 // Jobs whose inputs arrive in chunks, on a device with memory of its own.
 
-#include "server/engine/intake.h"
+#include "server/engine/chunk_receiver.h"
 
 #include "tests/server/engine_fixture.h"
 
 namespace normd::test {
 namespace {
 
-class IntakeTest : public EngineFixture {
+class ChunkReceiverTest : public EngineFixture {
  protected:
-  using IntakePtr = std::shared_ptr<engine::Intake>;
+  using ChunkReceiverPtr = std::shared_ptr<engine::ChunkReceiver>;
 
   struct Chunked {
     Call call;
-    std::future<IntakePtr> room;
+    std::future<ChunkReceiverPtr> room;
   };
 
   // Only x follows in chunks.
   Chunked Begin(Example example, std::optional<engine::Rank> rank = {}) {
     example.inputs.erase(kX);
-    const auto room = std::make_shared<std::promise<IntakePtr>>();
-    std::future<IntakePtr> future = room->get_future();
+    const auto room = std::make_shared<std::promise<ChunkReceiverPtr>>();
+    std::future<ChunkReceiverPtr> future = room->get_future();
     return {Send(example,
                  {.sync = std::move(rank),
-                  .on_room = [room](IntakePtr intake) { room->set_value(std::move(intake)); }}),
+                  .on_room =
+                      [room](ChunkReceiverPtr receiver) { room->set_value(std::move(receiver)); }}),
             std::move(future)};
   }
 
-  static absl::Status Write(const IntakePtr& intake, const Example& example, size_t offset,
+  static absl::Status Write(const ChunkReceiverPtr& receiver, const Example& example, size_t offset,
                             size_t bytes = std::string::npos) {
-    return intake->Write(kX, static_cast<int64_t>(offset),
-                         {std::string_view(example.inputs.at(kX).bytes).substr(offset, bytes)});
+    return receiver->Write(kX, static_cast<int64_t>(offset),
+                           {std::string_view(example.inputs.at(kX).bytes).substr(offset, bytes)});
   }
 };
 
-TEST_F(IntakeTest, ChunksFromManyThreadsInAnyOrderGiveTheSameBits) {
+TEST_F(ChunkReceiverTest, ChunksFromManyThreadsInAnyOrderGiveTheSameBits) {
   Start();
   const Example example = Sized(1'200'000);
   Chunked chunked = Begin(example);
   {
-    const IntakePtr intake = chunked.room.get();
+    const ChunkReceiverPtr receiver = chunked.room.get();
     std::vector<std::jthread> threads;
     threads.reserve(4);
     for (int thread = 0; thread < 4; ++thread) {
       threads.emplace_back([&, thread] {
         for (int chunk = 119 - thread; chunk >= 0; chunk -= 4)
-          EXPECT_OK(Write(intake, example, chunk * size_t{10'001}, 10'001));
+          EXPECT_OK(Write(receiver, example, chunk * size_t{10'001}, 10'001));
       });
     }
   }
   EXPECT_OK(CheckSameBits(chunked.call.outputs(), Submit(example).outputs()));
 }
 
-TEST_F(IntakeTest, AChunkGoesToTheDeviceAtOnceAndHoldsTheMemoryUntilItIsThere) {
+TEST_F(ChunkReceiverTest, AChunkGoesToTheDeviceAtOnceAndHoldsTheMemoryUntilItIsThere) {
   Start();
   const Example example = Sized(12'000);
   Chunked chunked = Begin(example);
-  IntakePtr intake = chunked.room.get();
+  ChunkReceiverPtr receiver = chunked.room.get();
   turnstile_.Close();
   const int before = turnstile_.arrived();
-  ASSERT_OK(Write(intake, example, 0, 4000));
+  ASSERT_OK(Write(receiver, example, 0, 4000));
   turnstile_.Await(before + 1);
-  intake.reset();
+  receiver.reset();
   EXPECT_FALSE(chunked.call.ended());
   turnstile_.Open();
   EXPECT_THAT(chunked.call.status(),
@@ -71,23 +72,23 @@ TEST_F(IntakeTest, AChunkGoesToTheDeviceAtOnceAndHoldsTheMemoryUntilItIsThere) {
   EXPECT_EQ(engine_->pool_bytes()[""], 0);
 }
 
-TEST_F(IntakeTest, AJobThatWaitsForChunksHoldsNoStreamAndCountsInTheBudgets) {
+TEST_F(ChunkReceiverTest, AJobThatWaitsForChunksHoldsNoStreamAndCountsInTheBudgets) {
   Start();
   const Example example = Sized(1'200'000);
   Chunked chunked = Begin(example);
-  IntakePtr intake = chunked.room.get();
+  ChunkReceiverPtr receiver = chunked.room.get();
   EXPECT_GT(engine_->queued().used(), 1'200'000);
   EXPECT_GT(engine_->inflight().used(), 2'400'000);
   EXPECT_OK(Submit(example).status());
   Advance(std::chrono::seconds(3));
-  ASSERT_OK(Write(intake, example, 0));
-  intake.reset();
+  ASSERT_OK(Write(receiver, example, 0));
+  receiver.reset();
   ASSERT_OK(chunked.call.status());
-  EXPECT_EQ(chunked.call.timing().intake, std::chrono::seconds(3));
+  EXPECT_EQ(chunked.call.timing().receiver, std::chrono::seconds(3));
   EXPECT_EQ(chunked.call.timing().queue, std::chrono::seconds(0));
 }
 
-TEST_F(IntakeTest, TheLimitOnAMessageDoesNotApplyButTheOthersDo) {
+TEST_F(ChunkReceiverTest, TheLimitOnAMessageDoesNotApplyButTheOthersDo) {
   options_.max_message_bytes = 4096;
   options_.max_output_bytes = 20 << 20;
   Start(1, 32 << 20);
@@ -101,7 +102,7 @@ TEST_F(IntakeTest, TheLimitOnAMessageDoesNotApplyButTheOthersDo) {
   EXPECT_OK(chunked.call.status());
 }
 
-TEST_F(IntakeTest, ARankMayComeInChunks) {
+TEST_F(ChunkReceiverTest, ARankMayComeInChunks) {
   Start();
   const Example example = Sized(12'000);
   const auto rank = [](uint64_t sequence, int number) {

@@ -1,4 +1,4 @@
-#include "server/engine/intake.h"
+#include "server/engine/chunk_receiver.h"
 
 #include <algorithm>
 
@@ -7,7 +7,8 @@
 
 namespace normd::engine {
 
-Intake::Intake(JobPtr job, Storage& storage, std::function<void(const absl::Status&)> then)
+ChunkReceiver::ChunkReceiver(JobPtr job, Storage& storage,
+                             std::function<void(const absl::Status&)> then)
     : job_(std::move(job)), storage_(storage), then_(std::move(then)) {
   for (const Operand operand : InputOperands()) {
     if (!job_->ArrivesInChunks(operand)) continue;
@@ -17,7 +18,7 @@ Intake::Intake(JobPtr job, Storage& storage, std::function<void(const absl::Stat
 }
 
 // A job with bytes missing would read whatever the memory held before.
-Intake::~Intake() {
+ChunkReceiver::~ChunkReceiver() {
   for (const auto& [operand, input] : inputs_) {
     if (input.received == input.memory.bytes) continue;
     failure_.Update(Invalid("the chunks of ", Name(operand), " hold ", input.received,
@@ -26,24 +27,24 @@ Intake::~Intake() {
   then_(failure_);
 }
 
-size_t Intake::bytes() const {
+size_t ChunkReceiver::bytes() const {
   size_t total = 0;
   const MutexLock lock(mutex_);
   for (const auto& [operand, input] : inputs_) total += input.memory.bytes;
   return total;
 }
 
-bool Intake::has_strides() const {
+bool ChunkReceiver::has_strides() const {
   const MutexLock lock(mutex_);
   return std::ranges::any_of(inputs_, [](const auto& one) { return one.second.strided; });
 }
 
-void Intake::Fail(const absl::Status& cause) {
+void ChunkReceiver::Fail(const absl::Status& cause) {
   const MutexLock lock(mutex_);
   failure_.Update(cause);
 }
 
-absl::StatusOr<device::Mirror> Intake::Claim(Operand operand, int64_t offset, size_t bytes) {
+absl::StatusOr<device::Mirror> ChunkReceiver::Claim(Operand operand, int64_t offset, size_t bytes) {
   const auto refuse = [&](const auto&... cause) {
     return Invalid("the chunk of ", Name(operand), " with ", bytes, " bytes at offset ", offset,
                    cause...);
@@ -71,7 +72,7 @@ absl::StatusOr<device::Mirror> Intake::Claim(Operand operand, int64_t offset, si
   return input.memory.Part(begin, end - begin);
 }
 
-absl::Status Intake::Write(Operand input, int64_t offset, const Payload& chunk) {
+absl::Status ChunkReceiver::Write(Operand input, int64_t offset, const Payload& chunk) {
   NORMD_ASSIGN_OR_RETURN(const device::Mirror place, Claim(input, offset, Length(chunk)));
   if (place.bytes == 0) return absl::OkStatus();
   CopyPayload(chunk, place.host, place.bytes);
