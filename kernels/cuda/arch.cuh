@@ -11,15 +11,6 @@
 
 namespace normd::internal {
 
-// The blocks to ask for in a launch bound. The compiler refuses more threads than a multiprocessor
-// holds, which on Turing is 1,024.
-constexpr int BlocksFor(int resident_threads, int block_threads) {
-#if __CUDA_ARCH__ == 750
-  if (resident_threads > 1024) return 1024 / block_threads;
-#endif
-  return resident_threads / block_threads;
-}
-
 NORMD_DEVICE int Threads() { return static_cast<int>(blockDim.x); }
 
 template <typename T>

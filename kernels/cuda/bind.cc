@@ -5,14 +5,6 @@
 namespace normd::internal {
 namespace {
 
-static_assert(
-    [] {
-      OperandSet listed;
-      for (const auto& row : kFullOperands) listed.insert(row.first);
-      return listed == kElementwiseSet;
-    }(),
-    "every tensor of the shape of x needs a field");
-
 class OperandBinder {
  public:
   OperandBinder(const Program& program, const WalkLaunch& launch)
@@ -20,19 +12,20 @@ class OperandBinder {
         form_(program.form),
         operands_(launch.operands),
         types_(launch.tiling.types),
-        small_addend_(launch.tiling.small_addend()),
+        small_addend_(launch.features.has(kSmallAddend)),
         axes_(launch.tiling.axes()) {}
 
   void BindFull(Operation& op) const {
     const int packet = PacketElements(types_);
     op.last_whole_packet = op.elements - packet;
-    for (const auto& [operand, field] : kFullOperands) {
-      if (!operands_.has(operand) || (small_addend_ && kBroadcastSet.has(operand))) continue;
+    for (const Operand operand : operands_& kElementwiseSet) {
+      if (small_addend_ && kBroadcastSet.has(operand)) continue;
       const DType dtype = form_.dtype[operand];
-      op.*field = {program_.data[operand], 0, dtype, static_cast<uint8_t>(SizeOf(dtype))};
+      op[operand] = {program_.data[operand], 0, dtype, static_cast<uint8_t>(SizeOf(dtype))};
       if (reinterpret_cast<uintptr_t>(program_.data[operand]) % (packet * SizeOf(dtype)) != 0)
         op.last_whole_packet = -1;
     }
+    if (op.last_whole_packet < 0) op.features.Set(kEdges);
   }
 
   SmallOperand Small(Operand operand) const {
@@ -98,6 +91,7 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
   const OperandBinder bind(program, launch);
   const SmallAxes& axes = launch.tiling.axes();
   Operation op{
+      .features = launch.features,
       .elements = form.elements(),
       .early_blocks = launch.tiling.grid.early_blocks,
       .admits_early = launch.tiling.grid.admits_early,
@@ -105,8 +99,6 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
       .applies = launch.applies,
       .exchange = launch.exchange,
       .activation = settings.activation,
-      .centered = settings.centered,
-      .frozen = settings.frozen,
       .uniform_scale = settings.uniform_scale,
       .alpha = static_cast<float>(settings.alpha),
       .scale_offset = static_cast<float>(settings.scale_offset),
@@ -119,7 +111,7 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
       .kept_inner = Divisor::Of(ExtentOf(form, axes.kept[2])),
       .scale = bind.Small(kScale),
       .bias = bind.Small(kBias),
-      .small_addend = launch.tiling.small_addend() ? bind.Small(kAddend) : SmallOperand{},
+      .small_addend = launch.features.has(kSmallAddend) ? bind.Small(kAddend) : SmallOperand{},
       .dscale = bind.Small(kDscale),
       .dbias = bind.Small(kDbias),
   };

@@ -1,15 +1,14 @@
-// What the launcher needs of each kernel family. A family's folder defines both of its functions.
+// What the launcher needs of each kernel family. A family's folder defines its Enqueue.
 
 #ifndef KERNELS_CUDA_FAMILIES_H_
 #define KERNELS_CUDA_FAMILIES_H_
 
 #include <algorithm>
 #include <bit>
-#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "kernels/cuda/operation.h"
+#include "kernels/cuda/kernel_list.h"
 #include "kernels/cuda/plan/launches.h"
 
 namespace normd::internal {
@@ -25,24 +24,32 @@ struct BoundLaunch {
   absl::FunctionRef<absl::Status(const void* kernel, void* args)> enqueue;
 
   const Tiling& tiling() const { return launch.tiling; }
-  bool addresses_aligned() const { return op.last_whole_packet >= 0; }
+
+  // Enqueues the first of `kernels` that has this shape and can run args.op.
+  template <typename Args>
+  absl::Status Start(const KernelList& kernels, int shape, Args& args) const {
+    const auto found = std::ranges::find_if(kernels, [&](const Kernel& kernel) {
+      return kernel.shape == shape && kernel.variant.Runs(tiling().types, args.op.features);
+    });
+    return enqueue(found == kernels.end() ? nullptr : found->entry, &args);
+  }
 
   // Gives a small addend's packets their place in shared memory. It comes after StageInputs.
   void PlaceSmallAddend(int shared_offset) {
-    if (op.small_addend.data == nullptr) return;
+    if (!op.features.has(kSmallAddend)) return;
     const DType dtype = op.small_addend.dtype;
-    op.addend = {nullptr, shared_offset, dtype, static_cast<uint8_t>(SizeOf(dtype))};
+    op[kAddend] = {nullptr, shared_offset, dtype, static_cast<uint8_t>(SizeOf(dtype))};
   }
 
   // Gives each input room for `packets` in shared memory, one input after another. The residual
   // comes last, so it may have less.
   void StageInputs(int packets) {
     int offset = 0;
-    for (const auto& [operand, field] : kFullOperands) {
-      if (!IsInput(operand)) continue;
-      (op.*field).shared_offset = offset;
-      offset += packets * PacketElements(tiling().types) * (op.*field).element_bytes;
+    for (const Operand input : kElementwiseSet - kOutputSet - OperandSet{kResidual}) {
+      op[input].shared_offset = offset;
+      offset += packets * PacketElements(tiling().types) * op[input].element_bytes;
     }
+    op[kResidual].shared_offset = offset;
   }
 };
 
@@ -52,12 +59,6 @@ absl::Status Enqueue(const RowsTiling& tiling, BoundLaunch& bound);
 absl::Status Enqueue(const DirectTiling& tiling, BoundLaunch& bound);
 absl::Status Enqueue(const ColumnsTiling& tiling, BoundLaunch& bound);
 absl::Status EnqueueColumnSum(const RowsTiling& tiling, BoundLaunch& bound);
-
-// These append every kernel of a family, or null for one that is not built.
-void ListTileKernels(Types types, bool plain, std::vector<const void*>& kernels);
-void ListSlabKernels(Types types, bool plain, std::vector<const void*>& kernels);
-void ListRowsKernels(Types types, bool plain, std::vector<const void*>& kernels);
-void ListColumnsKernels(Types types, bool plain, std::vector<const void*>& kernels);
 
 // The logarithm of the most lanes that each of `outputs` can have and use to merge its `inputs`.
 inline int MergeShift(int threads, int outputs, int inputs) {

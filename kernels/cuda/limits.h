@@ -12,6 +12,9 @@ namespace normd::internal {
 inline constexpr int kWarp = 32;
 inline constexpr int kMaxThreads = 512;
 
+// The registers that each thread may have, if so many are to fit a multiprocessor.
+constexpr int RegistersFor(int resident_threads) { return 65536 / resident_threads / 8 * 8; }
+
 // The types that a kernel is compiled for.
 enum class Types : uint8_t {
   // Every tensor of the shape of x has this type.
@@ -131,22 +134,9 @@ struct RowsShared {
 // along with x.
 inline constexpr int kDirectFewPackets = 2;
 
-// An addend's packets take as many registers again.
-NORMD_HOST_DEVICE constexpr int DirectMostPackets(Types types, bool adds) {
-  return adds ? 4 : 32 / PacketElements(types);
-}
-
 // The packets of the smallest kernel that holds `packets`.
 NORMD_HOST_DEVICE constexpr int DirectKernelPackets(int packets) {
   return packets <= 2 ? 2 : packets <= 4 ? 4 : 8;
-}
-
-NORMD_HOST_DEVICE constexpr int DirectMostThreads(int packets) {
-  return packets <= kDirectFewPackets ? kMaxThreads : kMaxThreads / 2;
-}
-
-NORMD_HOST_DEVICE constexpr int DirectResidentThreads(int packets, bool adds) {
-  return DirectKernelPackets(packets) == 4 && !adds ? 1280 : 1024;
 }
 
 // The columns family.

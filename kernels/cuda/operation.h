@@ -4,16 +4,17 @@
 #ifndef KERNELS_CUDA_OPERATION_H_
 #define KERNELS_CUDA_OPERATION_H_
 
+#include <bit>
 #include <cstdint>
-#include <utility>
 
 #include "kernels/cuda/divisor.h"
+#include "kernels/cuda/features.h"
 #include "kernels/cuda/limits.h"
 #include "kernels/problem/layouts.h"
 
 namespace normd::internal {
 
-// A tensor of the shape of x. It is absent if `data` is null.
+// A tensor of the shape of x.
 struct FullOperand {
   void* data;
   int32_t shared_offset;  // Where an input's packets start in shared memory, in bytes.
@@ -30,11 +31,21 @@ struct SmallOperand {
   DType dtype;
 };
 
+inline constexpr uint32_t kFullOperandBits = kElementwiseSet.bits();
+inline constexpr int kNumFullOperands = std::popcount(kFullOperandBits);
+
+// A tensor's number among those of the shape of x.
+NORMD_HOST_DEVICE int PlaceOf(Operand operand) {
+  const uint32_t earlier = kFullOperandBits & ((1U << operand) - 1);
+#ifdef __CUDA_ARCH__
+  return __popc(earlier);
+#else
+  return std::popcount(earlier);
+#endif
+}
+
 struct Operation {
-  FullOperand x, dy, residual;
-  FullOperand out;  // y or dx.
-  FullOperand dresidual;
-  FullOperand addend, dsum, sum, daddend;
+  Features features;
   int64_t elements;
   // Packets that start past here are moved element by element. That is the tensor's last packet,
   // or all of them if an address is misaligned.
@@ -47,8 +58,6 @@ struct Operation {
   Exchange exchange;
 
   Activation activation;
-  bool centered;
-  bool frozen;
   bool uniform_scale;
   float alpha;
   float scale_offset;
@@ -60,13 +69,13 @@ struct Operation {
 
   // These turn a statistic's number into its position on the kept axes.
   Divisor kept_middle, kept_inner;
+  FullOperand tensors[kNumFullOperands];
   SmallOperand scale, bias;
-  // A kernel makes packets of this in shared memory, which `addend` describes though it has no
-  // data.
+  SmallOperand mean_out, inv_variance_out;
+  // A kernel makes packets of this in shared memory, which the tensor kAddend then describes.
   SmallOperand small_addend;
   // Statistics that the launch is given: a mean, with an inverse variance or a variance.
   SmallOperand mean, inv_variance, variance;
-  SmallOperand mean_out, inv_variance_out;
   SmallOperand dscale, dbias;  // Absent if a later launch adds up `parameter_sums`.
 
   const Partial* given_sums;  // [statistic]
@@ -79,21 +88,10 @@ struct Operation {
   float momentum;
   float unbias;  // Turns a variance into the running one's target.
 
-  NORMD_HOST_DEVICE bool adds() const { return addend.element_bytes != 0; }
-};
-
-// The field of each tensor of the shape of x. Inputs lie in shared memory in this order.
-inline constexpr std::pair<Operand, FullOperand Operation::*> kFullOperands[] = {
-    {kX, &Operation::x},
-    {kDy, &Operation::dy},
-    {kAddend, &Operation::addend},
-    {kDsum, &Operation::dsum},
-    {kResidual, &Operation::residual},
-    {kY, &Operation::out},
-    {kDx, &Operation::out},
-    {kDresidual, &Operation::dresidual},
-    {kSum, &Operation::sum},
-    {kDaddend, &Operation::daddend},
+  NORMD_HOST_DEVICE FullOperand& operator[](Operand operand) { return tensors[PlaceOf(operand)]; }
+  NORMD_HOST_DEVICE const FullOperand& operator[](Operand operand) const {
+    return tensors[PlaceOf(operand)];
+  }
 };
 
 }  // namespace normd::internal

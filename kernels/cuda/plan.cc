@@ -26,16 +26,14 @@ std::vector<const void*> Distinct(std::vector<const void*> kernels) {
 
 // The kernels that take dynamic shared memory.
 std::vector<const void*> WalkKernels() {
+  using namespace internal;  // NOLINT(google-build-using-namespace)
   std::vector<const void*> kernels;
-  for (const Types types : internal::kAllTypes) {
-    for (const bool plain : {false, true}) {
-      internal::ListTileKernels(types, plain, kernels);
-      internal::ListSlabKernels(types, plain, kernels);
-      internal::ListRowsKernels(types, plain, kernels);
-      internal::ListColumnsKernels(types, plain, kernels);
-    }
+  for (const auto list :
+       {TileForwardKernels, TileBackwardKernels, TileFrozenKernels, SlabKernels, DirectKernels,
+        RowsForwardKernels, RowsBackwardKernels, ColumnsForwardKernels, ColumnsBackwardKernels}) {
+    for (const Kernel& kernel : list()) kernels.push_back(kernel.entry);
   }
-  return Distinct(kernels);
+  return kernels;
 }
 
 std::vector<const void*> OtherKernels() {

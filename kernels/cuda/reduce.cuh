@@ -71,7 +71,7 @@ struct alignas(16) Moments {
   NORMD_DEVICE float Spread(const Operation& op) const { return Spread(op, op.share); }
   NORMD_DEVICE float Spread(const Operation& op, float share) const {
     const float variance = FastMath::PositivePart(squares) * (share * (1 / kSquareScale));
-    return op.centered ? variance : fmaf(mean, mean, variance);
+    return op.features.has(kCentered) ? variance : fmaf(mean, mean, variance);
   }
 
   // In two passes, the mean and then the squares about it. As AddLanes.

@@ -32,6 +32,7 @@ struct Instructions {
 };
 
 struct Identity {
+  static constexpr Activation kActivation = Activation::kNone;
   static constexpr const char* kName = "none";
   static constexpr Instructions kInstructions = {};
   static constexpr bool kOnlySelects = true;
@@ -47,6 +48,7 @@ struct Identity {
 };
 
 struct Relu {
+  static constexpr Activation kActivation = Activation::kRelu;
   static constexpr const char* kName = "relu";
   static constexpr Instructions kInstructions = {};
   static constexpr bool kOnlySelects = true;
@@ -62,6 +64,7 @@ struct Relu {
 };
 
 struct LeakyRelu {
+  static constexpr Activation kActivation = Activation::kLeakyRelu;
   static constexpr const char* kName = "leaky_relu";
   static constexpr Instructions kInstructions = {};
   static constexpr bool kOnlySelects = false;
@@ -77,6 +80,7 @@ struct LeakyRelu {
 };
 
 struct Silu {
+  static constexpr Activation kActivation = Activation::kSilu;
   static constexpr const char* kName = "silu";
   static constexpr Instructions kInstructions = {3, 9};
   static constexpr bool kOnlySelects = false;
@@ -99,6 +103,7 @@ struct Silu {
 
 // z times the normal distribution's probability of lying below z.
 struct Gelu {
+  static constexpr Activation kActivation = Activation::kGelu;
   static constexpr const char* kName = "gelu";
   static constexpr Instructions kInstructions = {18, 21};
   static constexpr bool kOnlySelects = false;
@@ -139,6 +144,7 @@ struct Gelu {
 
 // The usual approximation of GELU by tanh, written as a sigmoid.
 struct GeluTanh {
+  static constexpr Activation kActivation = Activation::kGeluTanh;
   static constexpr const char* kName = "gelu_tanh";
   static constexpr Instructions kInstructions = {10, 19};
   static constexpr bool kOnlySelects = false;

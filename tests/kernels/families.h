@@ -22,7 +22,8 @@ inline std::string KindOfTiling(const internal::Tiling& t) {
 // Each starts with its pass.
 inline std::vector<std::string> KindsOfTiling(const cuda::DeviceInfo& device) {
   std::vector<std::string> kinds = {"forward slab block", "forward direct block",
-                                    "backward runs frozen", "backward interleaved frozen"};
+                                    "forward across block", "backward runs frozen",
+                                    "backward interleaved frozen"};
   for (const std::string pass : {"forward ", "backward "}) {
     kinds.push_back(pass + "columns block");
     for (const std::string walk : {"runs", "interleaved", "rows"}) {

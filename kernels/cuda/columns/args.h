@@ -24,10 +24,6 @@ struct ColumnsArgs {
   Operation op;
 };
 
-// These give null for a kernel that is not built.
-const void* ColumnsForwardKernel(Types types, bool plain);
-const void* ColumnsBackwardKernel(Types types, bool plain);
-
 }  // namespace normd::internal
 
 #endif  // KERNELS_CUDA_COLUMNS_ARGS_H_

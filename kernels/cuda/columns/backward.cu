@@ -1,14 +1,10 @@
 // The backward kernel of the columns walk: reduce, combine, apply, a tile at a time.
 
-#include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/columns/walk.cuh"
-#include "kernels/cuda/pick.h"
 
 namespace normd::internal {
 namespace {
 
-// With g the gradient at the activation's input,
-//   dx = (g * scale + offset + x_hat * slope) * inv_variance.
 enum Column { kMeanColumn, kInvVarianceColumn, kOffsetColumn, kSlopeColumn };
 
 // Adds up the threads' sums for each parameter, and leaves them for a later launch.
@@ -28,14 +24,12 @@ NORMD_DEVICE void ReportParameters(const ColumnsArgs& args) {
       });
 }
 
-template <Types kTypes, bool kPlain>
+template <typename V>
 __global__ void __launch_bounds__(kMaxThreads,
-                                  ColumnsResidentThreads(true, PacketElements(kTypes)) /
-                                      kMaxThreads)
+                                  ColumnsResidentThreads(true, V::kElements) / kMaxThreads)
     ColumnsBackward(const __grid_constant__ ColumnsArgs args) {
-  using Move = Mover<kTypes, kPlain>;
-  using WalkT = ColumnsWalk<kTypes, kPlain, true>;
-  constexpr int kElements = Move::kElements;
+  using WalkT = ColumnsWalk<V, true>;
+  constexpr int kElements = V::kElements;
   const Operation& op = args.op;
   const int thread = static_cast<int>(threadIdx.x);
   const WalkT walk(args);
@@ -74,16 +68,10 @@ __global__ void __launch_bounds__(kMaxThreads,
     const auto read = [&](int step, Slot slot, float(&x_hat)[kElements],
                           float(&gradient)[kElements]) {
       const auto [scale, bias] = walk.Parameters(step);
-      Move::ReadSum(op, slot, slot, x_hat);
-      Move::Read(op.dy, slot, gradient);
-#pragma unroll
-      for (int j = 0; j < kElements; ++j) x_hat[j] = (x_hat[j] - mean[j]) * inv_variance[j];
-      if (op.activation == Activation::kNone) return scale;
-      float z[kElements];
-#pragma unroll
-      for (int j = 0; j < kElements; ++j) z[j] = fmaf(x_hat[j], scale, bias);
-      if (op.residual.data != nullptr) Move::Add(op.residual, slot, z);
-      ActivationGradient(op, z, gradient);
+      const StagedStep<V> at = walk.StepAt(tile, step, slot);
+      at.ReadX(x_hat);
+      Standardize(x_hat, mean, inv_variance);
+      ReadGradient<V>(op, at, x_hat, scale, bias, gradient);
       return scale;
     };
 
@@ -93,7 +81,7 @@ __global__ void __launch_bounds__(kMaxThreads,
       if (tile.mask == 0) return;
       float x_hat[kElements], gradient[kElements];
       const float scale = read(step, slot, x_hat, gradient);
-      if (!kPlain && tile.mask != kFullMask<kElements>) {
+      if (V::Can(kEdges) && tile.mask != kFullMask<kElements>) {
         Blank(tile.mask, 0, x_hat);
         Blank(tile.mask, 0, gradient);
       }
@@ -110,7 +98,8 @@ __global__ void __launch_bounds__(kMaxThreads,
     walk.template Merge<Sums>(
         tile, [&](int j) { return sums[j]; },
         [&](int position, const Sums& total) {
-          walk.Table(kOffsetColumn, position) = op.centered ? total.gradient * -op.share : 0;
+          walk.Table(kOffsetColumn, position) =
+              V::Has(op, kCentered) ? total.gradient * -op.share : 0;
           walk.Table(kSlopeColumn, position) = total.moment * -op.share;
         },
         publish);
@@ -120,20 +109,11 @@ __global__ void __launch_bounds__(kMaxThreads,
     walk.ReadTable(tile, kSlopeColumn, slope);
     const auto next = walk.TileAt(index);
     walk.ForEachStep([&](int step, Slot slot) {
-      if (op.applies && tile.mask != 0) {
+      if (walk.applies() && tile.mask != 0) {
         float x_hat[kElements], gradient[kElements];
         const float scale = read(step, slot, x_hat, gradient);
-        if (op.dresidual.data != nullptr)
-          Move::Store(op, op.dresidual, walk.Offset(tile, step), tile.mask, gradient);
-#pragma unroll
-        for (int j = 0; j < kElements; ++j)
-          gradient[j] =
-              fmaf(gradient[j], scale, fmaf(x_hat[j], slope[j], offset[j])) * inv_variance[j];
-        if (op.dsum.data != nullptr) Move::Add(op.dsum, slot, gradient);
-        if (op.out.data != nullptr)
-          Move::Store(op, op.out, walk.Offset(tile, step), tile.mask, gradient);
-        if (op.daddend.data != nullptr)
-          Move::Store(op, op.daddend, walk.Offset(tile, step), tile.mask, gradient);
+        WriteBackward<V>(op, walk.StepAt(tile, step, slot), x_hat, scale, slope, offset,
+                         inv_variance, gradient);
       }
       walk.Fetch(next, step, slot);
     });
@@ -145,10 +125,8 @@ __global__ void __launch_bounds__(kMaxThreads,
 
 }  // namespace
 
-const void* ColumnsBackwardKernel(Types types, bool plain) {
-  return PickTypes(types, [&]<typename T>(T) {
-    return EntryPoint(plain ? ColumnsBackward<T::value, true> : ColumnsBackward<T::value, false>);
-  });
+const KernelList& ColumnsBackwardKernels() {
+  return ListKernels<kColumnsVariants>([]<typename V>(V, auto add) { add(0, ColumnsBackward<V>); });
 }
 
 }  // namespace normd::internal

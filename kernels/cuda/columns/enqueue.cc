@@ -21,13 +21,8 @@ absl::Status Enqueue(const ColumnsTiling& t, BoundLaunch& bound) {
                    .parameter_shift = MergeShift(threads, depth, t.threads_per_row),
                    .shared = t.shared,
                    .op = bound.op};
-  const auto kernel = bound.launch.backward ? ColumnsBackwardKernel : ColumnsForwardKernel;
-  return bound.enqueue(kernel(bound.tiling().types, t.aligned && bound.addresses_aligned()), &args);
-}
-
-void ListColumnsKernels(Types types, bool plain, std::vector<const void*>& kernels) {
-  kernels.push_back(ColumnsForwardKernel(types, plain));
-  kernels.push_back(ColumnsBackwardKernel(types, plain));
+  return bound.Start(bound.launch.backward ? ColumnsBackwardKernels() : ColumnsForwardKernels(), 0,
+                     args);
 }
 
 }  // namespace normd::internal

@@ -2,7 +2,7 @@
 #define KERNELS_CUDA_COLUMNS_WALK_CUH_
 
 #include "kernels/cuda/columns/args.h"
-#include "kernels/cuda/move.cuh"
+#include "kernels/cuda/element.cuh"
 #include "kernels/cuda/reduce.cuh"
 
 namespace normd::internal {
@@ -11,10 +11,11 @@ namespace normd::internal {
 // the C of NCHW. A tile is `width` positions at their whole depth, and it fits shared memory. A
 // thread holds a packet of positions and moves down the depth. A block takes tiles in turn, and
 // fetches the next into each slot that the current one is done with.
-template <Types kTypes, bool kPlain, bool kBackward>
+template <typename V, bool kBackward>
 class ColumnsWalk {
-  using Move = Mover<kTypes, kPlain>;
-  static constexpr int kElements = Move::kElements;
+  using Move = Mover<V>;
+  static constexpr bool kPlain = !V::Can(kEdges);
+  static constexpr int kElements = V::kElements;
   using Floats = Packet<float, kElements>;
 
  public:
@@ -73,21 +74,20 @@ class ColumnsWalk {
       visit(step, slot);
   }
 
-  NORMD_DEVICE int64_t Offset(const Tile& tile, int step) const {
-    return tile.offset + step * args_.step_pitch;
+  NORMD_DEVICE StagedStep<V> StepAt(const Tile& tile, int step, Slot slot) const {
+    return {op_, slot, tile.offset + step * args_.step_pitch, tile.mask};
   }
 
   NORMD_DEVICE void Fetch(const Tile& tile, int step, Slot slot) const {
     if (tile.mask == 0) return;
-    Move::Fetch(op_, op_.x, Offset(tile, step), slot, op_.applies);
-    if (kBackward) Move::Fetch(op_, op_.dy, Offset(tile, step), slot, true);
-    const auto fetch_if_given = [&](const FullOperand& input) {
-      if (input.data != nullptr) Move::Fetch(op_, input, Offset(tile, step), slot, true);
+    const auto fetch = [&](Operand input) {
+      Move::Fetch(op_, op_[input], StepAt(tile, step, slot).offset, slot, applies());
     };
-    fetch_if_given(op_.residual);
-    fetch_if_given(op_.addend);
-    if (kBackward) fetch_if_given(op_.dsum);
+    ForEachInput<V, kBackward>(op_, fetch);
+    if (V::Has(op_, kResidual)) fetch(kResidual);
   }
+
+  NORMD_DEVICE bool applies() const { return !V::Can(kPartOfCall) || op_.applies; }
 
   // The scale and the bias of a step.
   NORMD_DEVICE float2 Parameters(int step) const {

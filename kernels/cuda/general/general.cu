@@ -5,8 +5,8 @@
 
 #include "kernels/cuda/arch.cuh"
 #include "kernels/cuda/general/kernels.h"
+#include "kernels/cuda/kernel_list.h"
 #include "kernels/cuda/limits.h"
-#include "kernels/cuda/pick.h"
 #include "kernels/general/steps.h"
 
 namespace normd::internal {

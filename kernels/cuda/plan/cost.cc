@@ -151,7 +151,7 @@ CostModel ModelOf(const Task& task, const Tiling& tiling) {
     return task.backward ? NORMD_MODEL(ColumnsBackward) : NORMD_MODEL(ColumnsForward);
   const auto* tile = tiling.As<TileTiling>();
   if (tile == nullptr) return task.backward ? NORMD_MODEL(RowsBackward) : NORMD_MODEL(RowsForward);
-  if (tile->frozen) return NORMD_MODEL(Frozen);
+  if (tile->frozen) return NORMD_MODEL(FrozenBackward);
   if (tile->walk == TileWalk::kRuns) {
     if (task.backward) return NORMD_MODEL(RunsBackward);
     return task.reduces ? NORMD_MODEL(RunsForward) : NORMD_MODEL(RunsInference);

@@ -42,7 +42,7 @@ inline constexpr CostTerms kDirect = {
     .idle_lanes = 0.235, .parameter_loads = 0.0782, .round_trips = 0.0223, .launch = 1.32,
 };
 
-inline constexpr CostTerms kFrozen = {
+inline constexpr CostTerms kFrozenBackward = {
     .memory = 0.138, .idle_multiprocessors = 0.256, .uneven_multiprocessors = 0.0351,
     .last_wave = 0.0698, .too_little_in_flight = 0.0369, .too_few_warps = 1.3,
     .too_much_in_flight = 0.0947, .few_blocks_together = 0.0232, .long_tail = 0.0478,

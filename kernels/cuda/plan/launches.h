@@ -26,7 +26,8 @@ struct WalkLaunch {
   bool reads_combined_sums;        // From Step::kCombineGradients.
   bool writes_partials;            // For either of those steps.
   bool writes_parameter_sums;      // For a SumLaunch.
-  bool stores_gradient;            // As in TileArgs.
+  bool stores_gradient;            // As kStoresGradient says.
+  Features features;               // A misaligned address adds kEdges.
 };
 
 // Finds dscale and dbias of the rows walk from a second reading of x and dy. It needs nothing that

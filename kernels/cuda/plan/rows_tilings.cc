@@ -12,11 +12,21 @@ using cuda::Tier;
 // A narrower row is never shared among blocks.
 constexpr int kLeastSharedWidth = 4097;
 
+Rows RowsOf(const Task& task) {
+  if (task.layouts.rows) return *task.layouts.rows;
+  const Columns& columns = *task.layouts.columns;
+  return {.sets = 1,
+          .rows_per_set = task.form.statistics,
+          .width = columns.depth,
+          .alignment = columns.depth,
+          .axes = columns.axes};
+}
+
 class RowsEnumerator {
  public:
   RowsEnumerator(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit)
       : task_(task),
-        rows_(*task.layouts.rows),
+        rows_(RowsOf(task)),
         device_(device),
         visit_(visit),
         types_(task.types()),
@@ -24,12 +34,14 @@ class RowsEnumerator {
         packets_(static_cast<int>(PacketsToCover(rows_.width, rows_.width, packet_))),
         start_{.rows = rows_,
                .aligned = rows_.alignment % packet_ == 0,
-               .parameters_packed = IsPacked(kScale) && IsPacked(kBias)} {}
+               .parameters_packed = IsPacked(kScale) && IsPacked(kBias),
+               .across = !task.layouts.rows} {}
 
   void Run() const {
     // Only packed tensors have their packets at the same places in a row.
     if (rows_.gapped && !start_.aligned) return;
-    if (!task_.backward && task_.applies && start_.aligned && start_.parameters_packed) TryDirect();
+    TryDirect();
+    if (start_.across) return;
     const int most = RowsElementsPerThread(task_.backward) / packet_;
     for (const int per_thread : {most, most / 2}) {
       if (packets_ <= kMaxThreads * per_thread && (per_thread == most || packets_ > per_thread))
@@ -78,20 +90,35 @@ class RowsEnumerator {
   }
 
   void TryDirect() const {
-    if (task_.reads.has(kResidual) || !task_.writes.has(kY)) return;
-    const bool adds = task_.reads.has(kAddend);
-    for (int per_thread = 1; per_thread <= DirectMostPackets(types_, adds); ++per_thread) {
+    const Features features = task_.features() | start_.features();
+    const Variant* variant = FindVariant(kDirectVariants, types_, features);
+    // The variant with edges is only there for misaligned addresses.
+    if (task_.backward || features.has(kEdges) || variant == nullptr ||
+        (start_.across && rows_.width * task_.layouts.columns->inner > kMaxCount)) {
+      return;
+    }
+    const auto offer = [&](const DirectTiling& t, int partials) {
+      const int threads = t.rows_per_step * t.threads_per_row;
+      const int resident = ResidentBlocks(device_, threads, partials * kPartialBytes,
+                                          DirectResidentThreads(*variant, t.packets_per_thread));
+      const int64_t blocks = CeilDiv<int64_t>(task_.form.statistics, t.rows_per_step);
+      visit_({Tier::kBlock, types_,
+              MakeGrid(task_, device_, blocks, threads, partials * kPartialBytes, resident), t});
+    };
+    for (int per_thread = 1; per_thread <= DirectMostPackets(*variant, types_); ++per_thread) {
       DirectTiling t{Share(packets_, per_thread)};
-      if (t.packets_per_thread != per_thread) continue;
-      ForEachBlockSize(t, [&](int threads) {
-        if (threads > DirectMostThreads(per_thread)) return;
-        const int shared_bytes = kMaxThreads / kWarp * kPartialBytes;
-        const int resident =
-            ResidentBlocks(device_, threads, shared_bytes, DirectResidentThreads(per_thread, adds));
-        const int64_t blocks = CeilDiv<int64_t>(task_.form.statistics, t.rows_per_step);
-        visit_({Tier::kBlock, types_,
-                MakeGrid(task_, device_, blocks, threads, shared_bytes, resident), t});
-      });
+      if (!t.across) {
+        if (t.packets_per_thread == per_thread)
+          ForEachBlockSize(t, [&](int /*threads*/) { offer(t, kMaxThreads / kWarp); });
+        continue;
+      }
+      for (const int rows : {8, 16, 32, 64}) {
+        t.rows_per_step = rows;
+        t.threads_per_row = RoundUp(CeilDiv(packets_, per_thread), CeilDiv(kWarp, rows));
+        t.packets_per_thread = CeilDiv(packets_, t.threads_per_row);
+        if (t.packets_per_thread == per_thread && t.threads_per_row <= kMaxThreads / rows)
+          offer(t, rows * (t.threads_per_row + 1));
+      }
     }
   }
 
@@ -166,7 +193,7 @@ class RowsEnumerator {
   }
 
   const Task& task_;
-  const Rows& rows_;
+  const Rows rows_;
   const cuda::DeviceInfo& device_;
   const TilingVisitor visit_;
   const Types types_;

@@ -187,6 +187,10 @@ class Sequencer {
 
   void Add(WalkLaunch walk) {
     walk.operands = walk.operands & OperandSet(form_.present);
+    walk.features = task_.FeaturesOf(walk.operands) | walk.tiling.features();
+    walk.features.Set(kStoresGradient, walk.stores_gradient);
+    walk.features.Set(kPartOfCall, !walk.reduces || !walk.applies);
+    if (walk.reads_combined_statistics) walk.features.Set(kOddStatistics);
     launches_.emplace_back(walk);
   }
 

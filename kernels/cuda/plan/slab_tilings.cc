@@ -14,8 +14,8 @@ void ForEachSlabTiling(const Task& task, const Dense& dense, const cuda::DeviceI
                        TilingVisitor visit) {
   const Form& form = task.form;
   const int packet = PacketElements(task.types());
-  if (task.backward || !task.reduces || !task.applies || task.reads.has(kResidual) ||
-      task.extends_tiles() || form.has(kRunningMean) || task.types() == Types::kMixed ||
+  if (task.backward || !task.reduces || !task.applies || form.has(kRunningMean) ||
+      FindVariant(kSlabVariants, task.types(), task.features()) == nullptr ||
       dense.depth % packet != 0 || dense.depth > kMaxWidth || form.statistics > kMaxCount) {
     return;
   }

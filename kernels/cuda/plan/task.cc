@@ -1,5 +1,7 @@
 #include "kernels/cuda/plan/task.h"
 
+#include <algorithm>
+
 #include "kernels/op/activations.h"
 
 namespace normd::internal {
@@ -25,9 +27,29 @@ int Task::Bytes(OperandSet operands) const {
   return bytes;
 }
 
-bool Task::extends_tiles() const {
-  return form.has(kLengths) || (reads | writes).has_any({kAddend, kDsum, kSum, kDaddend}) ||
-         (small_addend() && needs_frozen_kernel());
+Features Task::FeaturesOf(OperandSet operands) const {
+  const Settings& settings = form.settings;
+  const OperandSet present(form.present);
+  OperandSet optional = (operands & kElementwiseSet) - OperandSet{kX, kDy, kY, kDx};
+  if (small_addend()) optional -= kBroadcastSet;
+  Features features((optional | (present & OperandSet{kScale, kBias, kDbias, kLengths})).bits());
+  features.Set(settings.activation, settings.activation != Activation::kNone);
+  features.Set(kCentered, settings.centered);
+  features.Set(kScaleOffset, settings.scale_offset != 0);
+  const OperandSet parameters = present & OperandSet{kScale, kBias};
+  features.Set(kFloatParameters, AllAre(form, parameters, DType::kFloat32));
+  features.Set(kOwnParameters, x_bytes() == 2 && AllAre(form, parameters, form.dtype[kX]));
+  features.Set(kSmallAddend, small_addend());
+  features.Set(kFrozen, backward && settings.frozen);
+  features.Set(kOmitsOutput, !form.has(form.out()) && (form.applies() || needs_frozen_kernel()));
+  features.Set(kPartOfCall, !reduces || !applies);
+  for (const Operand operand : present& OperandsOf(OperandShape::kStatistic)) {
+    const bool packed = std::all_of(form.axes, form.axes + form.rank, [&](const Axis& axis) {
+      return axis.stride[operand] == axis.stride[kStatisticId];
+    });
+    if (!packed || form.dtype[operand] != DType::kFloat32) features.Set(kOddStatistics);
+  }
+  return features;
 }
 
 Types Task::types() const {
@@ -38,11 +60,17 @@ Types Task::types() const {
 }
 
 Types Task::tile_types() const {
-  if (extends_tiles() || !AllAre(form, writes, DType::kInt8)) return types();
-  if (AllAre(form, reads, DType::kInt8)) return Types::kInt8;
-  return !writes.empty() && AllAre(form, PacketsRead(*this), DType::kFloat16)
-             ? Types::kFloat16ToInt8
-             : types();
+  const bool int8 = AllAre(form, PacketsRead(*this), DType::kInt8);
+  const bool quantizes = !writes.empty() && AllAre(form, PacketsRead(*this), DType::kFloat16);
+  const Types own = int8 ? Types::kInt8 : Types::kFloat16ToInt8;
+  const bool suits = (int8 || quantizes) && AllAre(form, writes, DType::kInt8);
+  return suits && FindVariant(tile_variants(), own, features()) != nullptr ? own : types();
+}
+
+std::span<const Variant> Task::tile_variants() const {
+  if (!backward) return kTileForwardVariants;
+  if (needs_frozen_kernel()) return kTileFrozenVariants;
+  return kTileBackwardVariants;
 }
 
 bool Task::needs_frozen_kernel() const {

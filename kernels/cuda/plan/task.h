@@ -3,8 +3,7 @@
 
 #include <optional>
 
-#include "kernels/cuda/limits.h"
-#include "kernels/op/operands.h"
+#include "kernels/cuda/variants.h"
 #include "kernels/problem/layouts.h"
 
 namespace normd::internal {
@@ -22,8 +21,9 @@ struct Task {
 
   bool small_addend() const { return layouts.dense && layouts.dense->small_addend; }
   bool sums_addend() const { return backward && small_addend() && form.has(kDaddend); }
-  // Whether the tile family needs TileCode::kExtended.
-  bool extends_tiles() const;
+  Features features() const { return FeaturesOf(reads | writes); }
+  // Those of a launch that has only these of the task's tensors.
+  Features FeaturesOf(OperandSet operands) const;
 
   // The bytes of one element of each of `operands`, together.
   int Bytes(OperandSet operands) const;
@@ -31,6 +31,7 @@ struct Task {
   // The kernels to use in the tile family, which has some for int8, and in any other.
   Types tile_types() const;
   Types types() const;
+  std::span<const Variant> tile_variants() const;
   // Whether frozen statistics call for float64, in the sums or in an activation's gradient.
   bool needs_frozen_kernel() const;
 };

@@ -19,7 +19,9 @@ class TileEnumerator {
         visit_(visit),
         types_(task.tile_types()),
         packet_(PacketElements(types_)),
-        in_flight_(StepsInFlight(task.backward)) {}
+        in_flight_(StepsInFlight(task.backward)),
+        extended_(FindVariant(task.tile_variants(), types_, task.features() | Features{kEdges}) ==
+                  &task.tile_variants().back()) {}
 
   void Run() {
     Dense dense = *task_.layouts.dense;
@@ -43,7 +45,7 @@ class TileEnumerator {
   Draft Start(const Dense& dense, TileWalk walk, int64_t width) const {
     Draft t{{.dense = dense, .walk = walk, .width = static_cast<int>(width)}};
     t.frozen = task_.needs_frozen_kernel();
-    t.extended = task_.extends_tiles();
+    t.extended = extended_;
     t.parts = static_cast<int>(CeilDiv(dense.depth, width));
     t.teams_per_outer =
         static_cast<int>(t.parts > 1 ? dense.groups : CeilDiv(dense.channels(), width));
@@ -295,6 +297,7 @@ class TileEnumerator {
   const Types types_;
   const int packet_;
   const int in_flight_;
+  const bool extended_;
 };
 
 }  // namespace

@@ -32,7 +32,7 @@ const char* WalkOf(const TileTiling& t) {
 }
 const char* WalkOf(const SlabTiling& /*t*/) { return "slab"; }
 const char* WalkOf(const RowsTiling& /*t*/) { return "rows"; }
-const char* WalkOf(const DirectTiling& /*t*/) { return "direct"; }
+const char* WalkOf(const DirectTiling& t) { return t.across ? "across" : "direct"; }
 const char* WalkOf(const ColumnsTiling& /*t*/) { return "columns"; }
 
 std::string Details(const TileTiling& t) {
@@ -66,11 +66,20 @@ std::string Details(const ColumnsTiling& t) {
 
 void ForEachTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit) {
   const auto& [dense, rows, columns] = task.layouts;
-  if (rows) ForEachRowsTiling(task, device, visit);
+  if (rows || columns) ForEachRowsTiling(task, device, visit);
   if (columns) ForEachColumnsTiling(task, device, visit);
   // A tile keeps a table entry for each channel, which many rows with the same parameters avoid.
   const bool rows_win = rows && dense && dense->depth > 1 && rows->rows_per_set >= 4;
   if (dense && !rows_win) ForEachTileTiling(task, device, visit);
+}
+
+std::span<const Variant> VariantsOf(const Task& task, const Tiling& tiling) {
+  if (tiling.As<TileTiling>() != nullptr) return task.tile_variants();
+  if (tiling.As<SlabTiling>() != nullptr) return kSlabVariants;
+  if (tiling.As<DirectTiling>() != nullptr) return kDirectVariants;
+  if (tiling.As<ColumnsTiling>() != nullptr) return kColumnsVariants;
+  if (task.backward) return kRowsBackwardVariants;
+  return kRowsForwardVariants;
 }
 
 const char* WalkName(const Tiling& tiling) {

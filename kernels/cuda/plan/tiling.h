@@ -33,7 +33,7 @@ struct TileTiling {
   // On the split tier, the second launch merges the partials itself, so there is no third.
   bool collects;
   bool frozen;    // The one-pass kernel for frozen statistics.
-  bool extended;  // It needs TileCode::kExtended.
+  bool extended;  // Only the last of the kernel's variants can run it.
   struct {
     int threads_per_channel;
     int packets_per_run;
@@ -61,6 +61,7 @@ struct TileTiling {
   }
   const SmallAxes& axes() const { return dense.axes; }
   bool ragged() const { return !aligned || interleaved.fold > 1 || extended; }
+  Features features() const { return ragged() ? Features{kEdges} : Features{}; }
 };
 
 // A block takes one small channels-last statistic whole.
@@ -77,6 +78,7 @@ struct SlabTiling {
 
   const SmallAxes& axes() const { return dense.axes; }
   static int team() { return 1; }
+  static Features features() { return {}; }
 };
 
 // How a block's threads share its rows.
@@ -87,8 +89,16 @@ struct RowShare {
   int threads_per_row;
   int packets_per_thread;
   int rows_per_step;
+  bool across;  // The rows are the columns of the Columns layout.
 
   const SmallAxes& axes() const { return rows.axes; }
+  Features features() const {
+    Features features;
+    features.Set(kEdges, !aligned || !parameters_packed);
+    features.Set(kStrided, rows.gapped || rows.sets > 1 || across);
+    features.Set(kAcross, across);
+    return features;
+  }
 };
 
 // The rows of a set are taken in turn by `splits` teams, and each block of a team takes one of a
@@ -123,6 +133,7 @@ struct ColumnsTiling {
   int64_t tiles_per_outer() const { return (columns.inner + width - 1) / width; }
   int64_t tiles() const { return columns.outer * tiles_per_outer(); }
   const SmallAxes& axes() const { return columns.axes; }
+  Features features() const { return aligned ? Features{} : Features{kEdges}; }
   static int team() { return 1; }
 };
 
@@ -154,9 +165,9 @@ struct Tiling {
   }
   bool collects() const { return As<TileTiling>() != nullptr && As<TileTiling>()->collects; }
   bool frozen() const { return As<TileTiling>() != nullptr && As<TileTiling>()->frozen; }
-  bool small_addend() const {
-    if (const auto* tile = As<TileTiling>()) return tile->dense.small_addend;
-    return As<SlabTiling>() != nullptr && As<SlabTiling>()->dense.small_addend;
+  // What the tiling adds to the features of its task.
+  Features features() const {
+    return std::visit([](const auto& own) { return own.features(); }, family);
   }
   // The workspace that the family lays out for itself.
   size_t family_bytes() const {
@@ -176,12 +187,14 @@ using TilingVisitor = absl::FunctionRef<void(const Tiling&)>;
 // they differ only in speed. A tiling of the split tier serves both of its launches.
 void ForEachTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit);
 
-// The families behind ForEachTiling. Each needs its layout.
+// The families behind ForEachTiling. Each needs its layout, and rows can also take that of columns.
 void ForEachTileTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit);
 void ForEachSlabTiling(const Task& task, const Dense& dense, const cuda::DeviceInfo& device,
                        TilingVisitor visit);
 void ForEachRowsTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit);
 void ForEachColumnsTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit);
+
+std::span<const Variant> VariantsOf(const Task& task, const Tiling& tiling);
 
 const char* WalkName(const Tiling& tiling);
 

@@ -1,7 +1,7 @@
 // Copies a tensor from one layout to another, bit for bit.
 
 #include "kernels/cuda/arch.cuh"
-#include "kernels/cuda/pick.h"
+#include "kernels/cuda/kernel_list.h"
 #include "kernels/cuda/repack/args.h"
 
 namespace normd::internal {
@@ -149,12 +149,10 @@ __global__ void __launch_bounds__(kRepackThreads, kRepackResidentBlocks)
 
 template <typename Bits>
 const void* Pick(bool reads_vectors, bool writes_vectors) {
-  return PickBool(reads_vectors, [&]<typename R>(R) {
-    return PickBool(writes_vectors, []<typename W>(W) {
-      return EntryPoint(
-          Repack<Bits, (R::value ? kRepackVector : 1), (W::value ? kRepackVector : 1)>);
-    });
-  });
+  constexpr int kVector = kRepackVector;
+  if (reads_vectors)
+    return EntryPoint(writes_vectors ? Repack<Bits, kVector, kVector> : Repack<Bits, kVector, 1>);
+  return EntryPoint(writes_vectors ? Repack<Bits, 1, kVector> : Repack<Bits, 1, 1>);
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 // The backward kernel of the rows walk: reduce, combine, apply, a row at a time.
 
-#include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/rows/walk.cuh"
 
 namespace normd::internal {
@@ -58,7 +57,7 @@ NORMD_DEVICE void ReportColumns(const RowsArgs& args, const WalkT& walk,
   for (int k = 0; k < kPackets; ++k) {
 #pragma unroll
     for (int j = 0; j < kElements; ++j) {
-      if (walk.Mask(k) >> j & 1)
+      if (walk.Holds(k) && (walk.Mask(k) >> j & 1))
         area[walk.row * span + place(walk.Column(k) + j - begin)] = sums[k][j];
     }
   }
@@ -72,117 +71,98 @@ NORMD_DEVICE void ReportColumns(const RowsArgs& args, const WalkT& walk,
     Sums::Merger merger;
     merger.Start(*from);
 #pragma unroll 4
-    for (int row = 1; row < args.rows_per_step; ++row) merger.Add(from[row * span]);
+    for (int row = 1; row < args.rows_per_step.value; ++row) merger.Add(from[row * span]);
     out[index] = merger.Result();
   }
 }
 
-template <Types kTypes, RowsCode kCode>
+template <typename V>
 __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThreads)
-    RowsBackward(const __grid_constant__ RowsArgs given) {
-  const RowsArgs& args = Narrowed<kCode, true>(given);
-  constexpr bool kPlain = kCode != RowsCode::kAny;
-  using Move = Mover<kTypes, kPlain>;
-  using WalkT = RowsWalk<kTypes, kCode, true>;
-  constexpr int kElements = Move::kElements;
+    RowsBackward(const __grid_constant__ RowsArgs args) {
+  using WalkT = RowsWalk<V, true>;
+  constexpr int kElements = V::kElements;
   constexpr int kPackets = WalkT::kPackets;
   using Floats = Packet<float, 4>;
   const Operation& op = args.op;
   WalkT walk(args);
   walk.Start();
   // A row's statistics are asked for one row ahead.
-  PendingStatistics<IsUsual(kCode)> next;
+  PendingStatistics<!V::Can(kOddStatistics)> next;
   const auto ask = [&](int statistic) {
     if (walk.Exists(statistic)) next.Ask(op, statistic);
   };
   ask(walk.FirstStatistic());
   // Only an activation needs the bias. No registers are left for it, so it waits in shared memory.
-  const auto bias = [&](int k, int j) -> Floats& {
+  const auto kept_bias = [&](int k, int j) -> Floats& {
     return SharedAt<Floats>(args.shared.bias)[(k * kElements + j) / 4 * Threads() + threadIdx.x];
   };
   typename WalkT::PerColumn scale;
-  if (op.activation != Activation::kNone) {
+  if (Activates<V>(op)) {
     walk.LoadParameters(op.bias, 0, scale);
 #pragma unroll
     for (int i = 0; i < kPackets * kElements; i += 4) {
       const float* four = &scale[i / kElements][i % kElements];
-      bias(0, i) = Floats::Pack({four[0], four[1], four[2], four[3]});
+      kept_bias(0, i) = Floats::Pack({four[0], four[1], four[2], four[3]});
     }
   }
   walk.LoadScale(scale);
   Sums columns[kPackets][kElements] = {};
 
   walk.ForEachRow([&](const typename WalkT::Row& row) {
-    const float mean = next.Mean(op);
+    const float mean = V::Can(kCentered) ? next.Mean(op) : 0;
     const float inv_variance = next.InvVariance(op);
     typename WalkT::PerColumn x_hat, gradient;
-    walk.ReadX(row, x_hat);
-    walk.Read(op.dy, row, gradient);
-    walk.ForEachPacket([&](int k) {
+    walk.ForEachStep(row, [&](int k, const auto& step) {
+      float bias[kElements];
 #pragma unroll
-      for (float& value : x_hat[k]) value = (value - mean) * inv_variance;
+      for (int j = 0; j < kElements && Activates<V>(op); j += 4) {
+        const Floats four = kept_bias(k, j);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) bias[j + i] = __uint_as_float(four.word[i]);
+      }
+      step.ReadX(x_hat[k]);
+      Standardize(x_hat[k], mean, inv_variance);
+      ReadGradient<V>(op, step, x_hat[k], scale[k], bias, gradient[k]);
     });
-    if (op.activation != Activation::kNone) {
-      walk.ForEachPacket([&](int k) {
-        float z[kElements];
-#pragma unroll
-        for (int j = 0; j < kElements; j += 4) {
-          float four[4];
-          bias(k, j).Unpack(four);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) z[j + i] = fmaf(x_hat[k][j + i], scale[k][j + i], four[i]);
-        }
-        if (op.residual.data != nullptr) Move::Add(op.residual, walk.SlotOf(row.stage, k), z);
-        ActivationGradient(op, z, gradient[k]);
-      });
-    }
 
     Sums total{};
-    if (op.reduces && row.exists) {
+    if (walk.reduces() && row.exists) {
       walk.ForEachPacket([&](int k) {
-        if (!kPlain && walk.Mask(k) != kFullMask<kElements>) {
+        if (walk.Mask(k) != kFullMask<kElements>) {
           Blank(walk.Mask(k), 0, x_hat[k]);
           Blank(walk.Mask(k), 0, gradient[k]);
         }
 #pragma unroll
         for (int j = 0; j < kElements; ++j) {
           const float moment = gradient[k][j] * x_hat[k][j];
-          columns[k][j] = {columns[k][j].gradient + gradient[k][j], columns[k][j].moment + moment};
-          total = {fmaf(gradient[k][j], scale[k][j], total.gradient),
-                   fmaf(moment, scale[k][j], total.moment)};
+          columns[k][j].moment += moment;
+          total.moment = fmaf(moment, scale[k][j], total.moment);
+          if (V::Can(kDbias)) columns[k][j].gradient += gradient[k][j];
+          if (V::Can(kCentered)) total.gradient = fmaf(gradient[k][j], scale[k][j], total.gradient);
         }
       });
     }
     ask(row.statistic + walk.StatisticStep());
-    if (op.reduces) total = walk.MergeRow(row, total);
-    if (!op.applies || !row.exists) return;
-    if (op.given_sums != nullptr) {
+    if (walk.reduces()) total = walk.MergeRow(row, total);
+    if (!walk.applies() || !row.exists) return;
+    if (V::Can(kPartOfCall) && op.given_sums != nullptr) {
       const Partial& sums = op.given_sums[row.statistic];
       total = {static_cast<float>(sums.first), static_cast<float>(sums.second)};
     }
-    const float offset = op.centered ? total.gradient * -op.share : 0;
+    const float offset = V::Has(op, kCentered) ? total.gradient * -op.share : 0;
     const float slope = total.moment * -op.share;
-    if (op.dresidual.data != nullptr) walk.Store(op.dresidual, args.out_strides, row, gradient);
-    walk.ForEachPacket([&](int k) {
-#pragma unroll
-      for (int j = 0; j < kElements; ++j) {
-        gradient[k][j] =
-            fmaf(gradient[k][j], scale[k][j], fmaf(x_hat[k][j], slope, offset)) * inv_variance;
-      }
+    walk.ForEachStep(row, [&](int k, const auto& step) {
+      WriteBackward<V>(op, step, x_hat[k], scale[k], slope, offset, inv_variance, gradient[k]);
     });
-    walk.Add(op.dsum, row, gradient);
-    if (op.out.data != nullptr) walk.Store(op.out, args.out_strides, row, gradient);
-    if (op.daddend.data != nullptr) walk.Store(op.daddend, args.daddend_strides, row, gradient);
   });
   if (op.parameter_sums != nullptr) ReportColumns(args, walk, columns);
 }
 
 }  // namespace
 
-const void* RowsBackwardKernel(Types types, RowsCode code) {
-  return PickRows(types, code, []<typename T, typename C>(T, C) {
-    return EntryPoint(RowsBackward<T::value, C::value>);
-  });
+const KernelList& RowsBackwardKernels() {
+  return ListKernels<kRowsBackwardVariants>(
+      []<typename V>(V, auto add) { add(0, RowsBackward<V>); });
 }
 
 }  // namespace normd::internal

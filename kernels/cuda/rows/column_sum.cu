@@ -1,7 +1,7 @@
 // dscale and dbias of the rows walk, from a second reading of x and dy. With
 // few rows that moves less than the blocks' partial sums would.
 
-#include "kernels/cuda/pick.h"
+#include "kernels/cuda/kernel_list.h"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/rows/args.h"
 #include "kernels/cuda/small_operands.cuh"
@@ -35,8 +35,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2) ColumnSum(const __grid_constan
   }
   __syncthreads();
 
-  const T* x = static_cast<const T*>(op.x.data) + min(column, width - 1);
-  const T* dy = static_cast<const T*>(op.dy.data) + min(column, width - 1);
+  const T* x = static_cast<const T*>(op[kX].data) + min(column, width - 1);
+  const T* dy = static_cast<const T*>(op[kDy].data) + min(column, width - 1);
   Sums own{};
 #pragma unroll 8
   for (int row = warp; row < args.rows; row += kWarps) {

@@ -1,27 +1,29 @@
 // Forward for rows of whole packets that fit a block's registers. A block takes its rows once and
 // ends, so there is no pipeline to fill or drain, and the hardware evens out the load.
+//
+// Under kAcross a row runs down a column of the tensor, and neighbouring threads take neighbouring
+// rows. They move one element at a time, which suits a small tensor whose lines are not aligned.
 
-#include "kernels/cuda/activation.cuh"
-#include "kernels/cuda/pick.h"
 #include "kernels/cuda/rows/row.cuh"
 
 namespace normd::internal {
 namespace {
 
 // The parameters of one packet, whose load has been started.
-template <int kElements, bool kPlain>
+template <typename V>
 class PendingParameters {
  public:
-  PendingParameters() = default;
-
-  NORMD_DEVICE PendingParameters(const SmallOperand& operand, int offset) {
-    if (operand.element_bytes == 4) LoadAs<float>(operand, offset);
-    if (operand.element_bytes == 2) LoadAs<uint16_t>(operand, offset);
+  NORMD_DEVICE void Ask(const SmallOperand& operand, int offset) {
+    if (!V::Always(kOwnParameters) && (V::Always(kFloatParameters) || operand.element_bytes == 4)) {
+      LoadAs<uint32_t>(operand, offset);
+    } else {
+      LoadAs<uint16_t>(operand, offset);
+    }
   }
 
-  NORMD_DEVICE void Get(const SmallOperand& operand, float (&values)[kElements]) const {
-    WithParameterType(operand, [&]<typename T>(T) {
-      Packet<T, kElements> packet;
+  NORMD_DEVICE void Get(const SmallOperand& operand, float (&values)[V::kElements]) const {
+    WithParameterType<V>(operand, [&]<typename T>(T) {
+      Packet<T, V::kElements> packet;
 #pragma unroll
       for (int i = 0; i < packet.kWords; ++i) packet.word[i] = word_[i];
       packet.Unpack(values);
@@ -29,42 +31,86 @@ class PendingParameters {
   }
 
  private:
-  template <typename T>
+  template <typename Bits>
   NORMD_DEVICE void LoadAs(const SmallOperand& operand, int offset) {
-    const T* from = static_cast<const T*>(operand.data) + offset;
-    if constexpr (kPlain) {
-      const auto packet = *reinterpret_cast<const Packet<T, kElements>*>(from);
+    using Whole = Packet<Bits, V::kElements>;
+    const Bits* from = static_cast<const Bits*>(operand.data) + offset;
+    if constexpr (V::Can(kEdges)) {
 #pragma unroll
-      for (int i = 0; i < packet.kWords; ++i) word_[i] = packet.word[i];
+      for (int i = 0; i < Whole::kWords; ++i)
+        word_[i] = sizeof(Bits) == 4 ? from[i] : from[2 * i] | uint32_t{from[2 * i + 1]} << 16;
     } else {
+      const Whole packet = *reinterpret_cast<const Whole*>(from);
 #pragma unroll
-      for (int i = 0; i < static_cast<int>(kElements * sizeof(T) / 4); ++i) {
-        if constexpr (sizeof(T) == 4) word_[i] = __float_as_uint(from[i]);
-        if constexpr (sizeof(T) == 2) word_[i] = from[2 * i] | uint32_t{from[2 * i + 1]} << 16;
-      }
+      for (int i = 0; i < Whole::kWords; ++i) word_[i] = packet.word[i];
     }
   }
 
-  uint32_t word_[kElements] = {};
+  uint32_t word_[V::kElements];
 };
 
-template <Types kTypes, int kPackets, bool kPlain, bool kAdds>
-__global__ void __launch_bounds__(DirectMostThreads(kPackets),
-                                  kPlain ? BlocksFor(DirectResidentThreads(kPackets, kAdds),
-                                                     DirectMostThreads(kPackets))
-                                         : 1) DirectForward(const __grid_constant__ RowsArgs args) {
-  using Move = Mover<kTypes, kPlain>;
-  constexpr int kElements = Move::kElements;
+// The inputs are in registers already, so this only stores.
+template <typename V>
+struct DirectStep {
+  const Operation& op;
+  int64_t offset;
+  int pitch;
+
+  NORMD_DEVICE void Read(Operand /*input*/, float (& /*values*/)[V::kElements]) const {
+    static_assert(!V::Can(kResidual));
+  }
+  NORMD_DEVICE void Store(Operand output, const float (&values)[V::kElements]) const {
+    Mover<V>::Store(op, op[output], offset, kFullMask<V::kElements>, values, pitch);
+  }
+};
+
+// This is all that RMS norm needs of a row.
+struct Squares {
+  float scaled;  // Times kSquareScale.
+
+  NORMD_DEVICE Squares MergeLanes(int shift) const {
+    Squares total = *this;
+    AddLanes(shift, total.scaled);
+    return total;
+  }
+};
+
+// As MergeRowInBlock, under kAcross. The spare place in each row keeps it off the others' banks.
+NORMD_DEVICE Moments MergeAcross(const RowsArgs& args, int row, int lane, const Moments& own) {
+  const int lanes = args.threads_per_row.value;
+  const auto place = [&](int of, int index) {
+    return SharedAt<Moments>(0) + of * (lanes + 1) + index;
+  };
+  *place(row, lane) = own;
+  __syncthreads();
+  MergeMany<Moments>(
+      args.lane_shift, args.rows_per_step.value, lanes,
+      [&](int of, int index) { return *place(of, index); },
+      [&](int of, int merger, const Moments& total) {
+        if (merger == 0) *place(of, lanes) = total;
+      });
+  __syncthreads();
+  return *place(row, lanes);
+}
+
+template <typename V, int kPackets>
+__global__ void __maxnreg__(RegistersFor(DirectResidentThreads(V::Row(), kPackets)))
+    DirectForward(const __grid_constant__ RowsArgs args) {
+  using Move = Mover<V>;
+  constexpr int kElements = V::kElements;
   constexpr bool kLoadsAhead = kPackets <= kDirectFewPackets;
   const Operation& op = args.op;
-  int row = static_cast<int>(threadIdx.x);
-  const int lane = args.threads_per_row.Peel(row);
-  const int statistic = static_cast<int>(blockIdx.x) * args.rows_per_step + row;
+  const bool across = V::Has(op, kAcross);
+  const int pitch = across ? args.pitch : 1;
+  int row = static_cast<int>(threadIdx.x), lane = row;
+  if (across) {
+    row = args.rows_per_step.Peel(lane);
+  } else {
+    lane = args.threads_per_row.Peel(row);
+  }
+  const int statistic = static_cast<int>(blockIdx.x) * args.rows_per_step.value + row;
   const int width = statistic < args.rows ? args.width : 0;
   const auto column = [&](int k) { return (lane + k * args.threads_per_row.value) * kElements; };
-  const int64_t x_start = RowStart(args, args.x_strides, statistic);
-  Enter(op);
-
   const auto for_each_packet = [&](const auto& visit) {
 #pragma unroll
     for (int k = 0; k < kPackets; ++k) {
@@ -72,111 +118,102 @@ __global__ void __launch_bounds__(DirectMostThreads(kPackets),
       visit(k);
     }
   };
-  const auto load_row = [&](const FullOperand& input, int64_t start,
-                            RawPacket(&packets)[kPackets]) {
-    Move::LoadEach(input, [&](const auto& load) {
+
+  const auto load_row = [&](Operand input, RawPacket(&packets)[kPackets]) {
+    const int64_t start = RowStart<V>(args, input, statistic);
+    Move::WithBits(op[input], [&]<typename Bits>(Bits) {
+      const Bits* data = static_cast<const Bits*>(op[input].data);
+      const Bits* first = data + start;
 #pragma unroll
       for (int k = 0; k < kPackets; ++k) {
-        if (column(k) < width) packets[k] = load(start + column(k));
+        const Bits* from = first + column(k) * pitch;
+        // A branch would make single elements wait for those before it.
+        if (V::Always(kAcross)) {
+          packets[k] = Move::Load(column(k) < width ? from : data, pitch);
+        } else if (column(k) < width) {
+          packets[k] = Move::Load(from, pitch);
+        }
       }
     });
   };
-  RawPacket x[kPackets] = {}, addend[kPackets] = {};
-  load_row(op.x, x_start, x);
-  if constexpr (kAdds) load_row(op.addend, RowStart(args, args.addend_strides, statistic), addend);
+  if (!across && IsEarly(op)) {
+    const int64_t start = RowStart<V>(args, kX, statistic);
+    for_each_packet([&](int k) { PrefetchToL2(op[kX], start + column(k)); });
+  }
+  Enter(op);
+  RawPacket x[kPackets], addend[kPackets];
+  load_row(kX, x);
+  if (V::Has(op, kAddend)) load_row(kAddend, addend);
+
+  PendingParameters<V> scales[kPackets], biases[kPackets];
   const Position at(op, statistic, 0);
-  using Parameters = PendingParameters<kElements, kPlain>;
-  const auto load = [&](const SmallOperand& operand, int k) {
-    return Parameters(operand, at.In(operand) + column(k));
+  const int first_scale = V::Has(op, kStrided) ? at.In(op.scale) : 0;
+  const int first_bias = V::Has(op, kStrided) ? at.In(op.bias) : 0;
+  const auto ask = [&](int k) {
+    if (V::Has(op, kScale)) scales[k].Ask(op.scale, first_scale + column(k));
+    if (V::Has(op, kBias)) biases[k].Ask(op.bias, first_bias + column(k));
   };
-  Parameters scale[kPackets], bias[kPackets];
-  if constexpr (kLoadsAhead) {
+  if (kLoadsAhead) for_each_packet(ask);
+  if (V::Has(op, kAddend)) for_each_packet([&](int k) { Move::AddRaw(op, addend[k], x[k]); });
+
+  // Converted packets would take twice the registers, so they are converted again later.
+  const auto reduce = [&](const auto& add) {
     for_each_packet([&](int k) {
-      scale[k] = load(op.scale, k);
-      bias[k] = load(op.bias, k);
+      float values[kElements];
+      Move::Unpack(op[kX], x[k], values);
+      add(k, values);
+#pragma unroll
+      for (uint32_t& word : x[k].word) OptimizationBarrier(word);
     });
-  }
-
-  if constexpr (kAdds) for_each_packet([&](int k) { Move::AddRaw(op, addend[k], x[k]); });
-
-  RowMoments<kTypes> moments;
-  float count = 0;
-  // Packets of four are converted once, in place. Those of eight would take twice the registers.
-  constexpr bool kConvertsOnce = kElements == 4;
-  float converted[kPackets][kElements];
-  const auto unpack = [&](int k) {
-    Move::UnpackEach(op.x, [&](const auto& own) { own(x[k], converted[k]); });
   };
-  if constexpr (kConvertsOnce) {
-    Move::UnpackEach(op.x, [&](const auto& own) {
-#pragma unroll
-      for (int k = 0; k < kPackets; ++k) own(x[k], converted[k]);
+  float mean = 0, spread;
+  if (V::Has(op, kCentered) || across) {
+    RowMoments<V::kTypes> moments;
+    reduce([&](int k, const float(&values)[kElements]) {
+      if (k == 0) moments.SetPivot(values);
+      moments.Add(values, kElements);
     });
+    const Moments total =
+        across ? MergeAcross(args, row, lane, moments.Result())
+               : MergeRowInBlock(args, row, lane, SharedAt<Moments>(0), moments.Result());
+    if (V::Has(op, kCentered)) mean = total.mean;
+    spread = total.Spread(op);
+  } else {
+    RowMoments<V::kTypes> about_zero;
+    reduce([&](int /*k*/, const float(&values)[kElements]) { about_zero.Add(values, kElements); });
+    const Squares own{about_zero.scaled_squares()};
+    spread = MergeRowInBlock(args, row, lane, SharedAt<Squares>(0), own).scaled *
+             (op.share * (1 / kSquareScale));
   }
-  for_each_packet([&](int k) {
-    if (!kConvertsOnce) unpack(k);
-    if (kAdds && op.sum.data != nullptr) {
-      Move::Store(op, op.sum, RowStart(args, args.out_strides, statistic) + column(k),
-                  kFullMask<kElements>, converted[k]);
-    }
-    if (k == 0) moments.SetPivot(converted[k]);
-    moments.Add(converted[k]);
-    count += kElements;
-#pragma unroll
-    for (int i = 0; i < 4 && !kConvertsOnce; ++i) OptimizationBarrier(x[k].word[i]);
-  });
-  const Moments total =
-      MergeRowInBlock(args, row, lane, SharedAt<Moments>(0), moments.Result(count));
   const float unit = Move::Unit(op);
-  const float mean = op.centered ? total.mean : 0;
-  const float inv_variance = FastInverseDeviation(total.Spread(op) * unit * unit, op.epsilon);
+  const float inv_variance = FastInverseDeviation(spread * unit * unit, op.epsilon);
 
-  const int64_t out_start = RowStart(args, args.out_strides, statistic);
+  const int64_t out_start = RowStart<V>(args, kY, statistic);
   for_each_packet([&](int k) {
-    if (!kConvertsOnce) unpack(k);
-    float(&y)[kElements] = converted[k];
-    float other[kElements];
+    if (!kLoadsAhead) ask(k);
+    float values[kElements], scale[kElements], bias[kElements];
+    Blank(0, 1, scale);
+    Blank(0, 0, bias);
+    if (V::Has(op, kScale)) scales[k].Get(op.scale, scale);
+    if (V::Has(op, kBias)) biases[k].Get(op.bias, bias);
+    if (V::Has(op, kScaleOffset)) {
 #pragma unroll
-    for (float& value : y) value = (value - mean) * (inv_variance * unit);
-    if (op.scale.data != nullptr) {
-      (kLoadsAhead ? scale[k] : load(op.scale, k)).Get(op.scale, other);
-#pragma unroll
-      for (int j = 0; j < kElements && op.scale_offset != 0; ++j) other[j] += op.scale_offset;
-#pragma unroll
-      for (int j = 0; j < kElements; ++j) y[j] *= other[j];
+      for (float& value : scale) value += op.scale_offset;
     }
-    if (op.bias.data != nullptr) {
-      (kLoadsAhead ? bias[k] : load(op.bias, k)).Get(op.bias, other);
-#pragma unroll
-      for (int j = 0; j < kElements; ++j) y[j] += other[j];
-    }
-    if (op.activation != Activation::kNone) Activate(op, y);
-    if (!kConvertsOnce) Move::Store(op, op.out, out_start + column(k), kFullMask<kElements>, y);
+    Move::Unpack(op[kX], x[k], values);
+    const DirectStep<V> step{op, out_start + column(k) * pitch, pitch};
+    WriteForward<V>(op, step, values, mean, inv_variance * unit, scale, bias);
   });
-  if constexpr (kConvertsOnce) {
-    Move::StoreEach(op, op.out, [&](const auto& store) {
-      for_each_packet(
-          [&](int k) { store(out_start + column(k), kFullMask<kElements>, converted[k]); });
-    });
-  }
-  if (lane != 0 || width == 0) return;
-  Put(op.mean_out, at, mean * unit);
-  Put(op.inv_variance_out, at, inv_variance);
+  if (lane == 0 && width > 0) PutStatistics<V>(op, statistic, mean * unit, inv_variance);
 }
 
 }  // namespace
 
-const void* DirectForwardKernel(Types types, int packets_per_thread, bool plain, bool adds) {
-  return PickTypes(types, [&]<typename T>(T) {
-    return PickBool(plain, [&]<typename P>(P) {
-      return PickBool(adds, [&]<typename A>(A) {
-        constexpr int kMost = DirectMostPackets(T::value, A::value);
-        return PickAmong<kDirectFewPackets, 2 * kDirectFewPackets, kMost>(
-            DirectKernelPackets(packets_per_thread), []<typename N>(N) {
-              return EntryPoint(DirectForward<T::value, N::value, P::value, A::value>);
-            });
-      });
-    });
+const KernelList& DirectKernels() {
+  return ListKernels<kDirectVariants>([]<typename V>(V, auto add) {
+    add(2, DirectForward<V, 2>);
+    add(4, DirectForward<V, 4>);
+    if constexpr (DirectMostPackets(V::Row(), V::kTypes) == 8) add(8, DirectForward<V, 8>);
   });
 }
 

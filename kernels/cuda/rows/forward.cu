@@ -1,17 +1,16 @@
 // The forward kernel of the rows walk: reduce, combine, apply, a row at a time.
 
-#include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/rows/walk.cuh"
 
 namespace normd::internal {
 namespace {
 
 // The moments of a thread's share of a row. Elements that are not its own are overwritten.
-template <Types kTypes, bool kPlain, typename WalkT>
+template <typename V, typename WalkT>
 NORMD_DEVICE Moments OwnMoments(const WalkT& walk, typename WalkT::PerColumn& x) {
-  constexpr int kElements = PacketElements(kTypes);
-  RowMoments<kTypes> moments;
-  if constexpr (kPlain) {
+  constexpr int kElements = V::kElements;
+  RowMoments<V::kTypes> moments;
+  if constexpr (!V::Can(kEdges)) {
     if (walk.Holds(0)) moments.SetPivot(x[0]);
   } else if (walk.Holds(0)) {
     // A row's first packet may have a single value of ours, and then the next serves better.
@@ -27,20 +26,17 @@ NORMD_DEVICE Moments OwnMoments(const WalkT& walk, typename WalkT::PerColumn& x)
     moments.SetPivot(sample);
   }
   walk.ForEachPacket([&](int k) {
-    if (!kPlain && walk.Mask(k) != kFullMask<kElements>) Blank(walk.Mask(k), moments.pivot(), x[k]);
-    moments.Add(x[k]);
+    if (walk.Mask(k) != kFullMask<kElements>) Blank(walk.Mask(k), moments.pivot(), x[k]);
+    moments.Add(x[k], __popc(walk.Mask(k)));
   });
-  return moments.Result(static_cast<float>(walk.Held()));
+  return moments.Result();
 }
 
-template <Types kTypes, RowsCode kCode>
+template <typename V>
 __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThreads)
-    RowsForward(const __grid_constant__ RowsArgs given) {
-  const RowsArgs& args = Narrowed<kCode, false>(given);
-  constexpr bool kPlain = kCode != RowsCode::kAny;
-  using Move = Mover<kTypes, kPlain>;
-  using WalkT = RowsWalk<kTypes, kCode, false>;
-  constexpr int kElements = Move::kElements;
+    RowsForward(const __grid_constant__ RowsArgs args) {
+  using Move = Mover<V>;
+  using WalkT = RowsWalk<V, false>;
   const Operation& op = args.op;
   WalkT walk(args);
   walk.Start();
@@ -49,14 +45,13 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
   walk.LoadParameters(op.bias, 0, bias);
 
   walk.ForEachRow([&](const typename WalkT::Row& row) {
-    typename WalkT::PerColumn values;
-    walk.ReadX(row, values);
-    if (op.sum.data != nullptr && row.exists) walk.Store(op.sum, args.out_strides, row, values);
+    typename WalkT::PerColumn x;
+    walk.ForEachStep(row, [&](int k, const auto& step) { step.ReadX(x[k]); });
     const float unit = Move::Unit(op);
     float mean = 0, inv_variance = 0;
-    if (op.reduces) {
-      const Moments total = walk.MergeRow(row, OwnMoments<kTypes, kPlain>(walk, values));
-      mean = op.centered ? total.mean : 0;
+    if (walk.reduces()) {
+      const Moments total = walk.MergeRow(row, OwnMoments<V>(walk, x));
+      mean = V::Has(op, kCentered) ? total.mean : 0;
       inv_variance = FastInverseDeviation(total.Spread(op) * unit * unit, op.epsilon);
     } else if (row.exists) {
       const Position at(op, row.statistic, 0);
@@ -65,31 +60,20 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
       mean = Move::InSteps(op, given_mean);
     }
     if (!row.exists) return;
-    if (op.applies && (op.sum.data == nullptr || op.out.data != nullptr)) {
-      walk.ForEachPacket([&](int k) {
-#pragma unroll
-        for (int j = 0; j < kElements; ++j)
-          values[k][j] =
-              fmaf((values[k][j] - mean) * (inv_variance * unit), scale[k][j], bias[k][j]);
+    if (walk.applies()) {
+      walk.ForEachStep(row, [&](int k, const auto& step) {
+        WriteForward<V>(op, step, x[k], mean, inv_variance * unit, scale[k], bias[k]);
       });
-      walk.Add(op.residual, row, values);
-      if (op.activation != Activation::kNone)
-        walk.ForEachPacket([&](int k) { Activate(op, values[k]); });
-      walk.Store(op.out, args.out_strides, row, values);
     }
-    if (walk.lane == 0 && walk.part == 0) {
-      Put(op.mean_out, walk.PlaceIn(op.mean_out, row.statistic), mean * unit);
-      Put(op.inv_variance_out, walk.PlaceIn(op.inv_variance_out, row.statistic), inv_variance);
-    }
+    if (walk.lane == 0 && walk.part == 0)
+      PutStatistics<V>(op, row.statistic, mean * unit, inv_variance);
   });
 }
 
 }  // namespace
 
-const void* RowsForwardKernel(Types types, RowsCode code) {
-  return PickRows(types, code, []<typename T, typename C>(T, C) {
-    return EntryPoint(RowsForward<T::value, C::value>);
-  });
+const KernelList& RowsForwardKernels() {
+  return ListKernels<kRowsForwardVariants>([]<typename V>(V, auto add) { add(0, RowsForward<V>); });
 }
 
 }  // namespace normd::internal

@@ -3,15 +3,26 @@
 #ifndef KERNELS_CUDA_ROWS_ROW_CUH_
 #define KERNELS_CUDA_ROWS_ROW_CUH_
 
-#include "kernels/cuda/move.cuh"
+#include "kernels/cuda/element.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/rows/args.h"
 
 namespace normd::internal {
 
-NORMD_DEVICE int64_t RowStart(const RowsArgs& args, const RowStrides& strides, int statistic) {
-  if (!args.gapped) return int64_t{statistic} * args.width;
-  return Position(args.op, statistic, 0).Along(strides.kept);
+template <typename V>
+NORMD_DEVICE int64_t RowStart(const RowsArgs& args, Operand tensor, int statistic) {
+  if (!V::Has(args.op, kStrided)) return int64_t{statistic} * args.width;
+  return Position(args.op, statistic, 0).Along(args.strides[PlaceOf(tensor)].kept);
+}
+
+template <typename V>
+NORMD_DEVICE void PutStatistics(const Operation& op, int statistic, float mean,
+                                float inv_variance) {
+  const auto put = [&](const SmallOperand& out, float value) {
+    Put(out, V::Has(op, kOddStatistics) ? Position(op, statistic, 0).In(out) : statistic, value);
+  };
+  if (V::Can(kCentered)) put(op.mean_out, mean);
+  put(op.inv_variance_out, inv_variance);
 }
 
 // A thread's moments of one row, by sums about a pivot.
@@ -30,8 +41,10 @@ class RowMoments {
     pivot_ = fmaf(sum, 1.0F / kElements, x[0]);
   }
 
+  // Only `count` elements are ours, and any others equal the pivot.
   template <int kElements>
-  NORMD_DEVICE void Add(const float (&x)[kElements]) {
+  NORMD_DEVICE void Add(const float (&x)[kElements], int count) {
+    count_ += static_cast<float>(count);
     float subtotal = 0;
 #pragma unroll
     for (const float value : x) {
@@ -42,13 +55,15 @@ class RowMoments {
     squares_ += subtotal;
   }
 
-  NORMD_DEVICE Moments Result(float count) const {
-    return Moments::About(count, pivot_, sum_,
-                          kIsWide<kTypes> ? squares_ : squares_ * kSquareScale);
+  NORMD_DEVICE float scaled_squares() const {
+    return kIsWide<kTypes> ? squares_ : squares_ * kSquareScale;
+  }
+  NORMD_DEVICE Moments Result() const {
+    return Moments::About(count_, pivot_, sum_, scaled_squares());
   }
 
  private:
-  float pivot_ = 0, sum_ = 0, squares_ = 0;
+  float count_ = 0, pivot_ = 0, sum_ = 0, squares_ = 0;
 };
 
 // Gives every thread of a row in this block the merger of their partials. `area` has room for a
@@ -66,9 +81,11 @@ NORMD_DEVICE P MergeRowInBlock(const RowsArgs& args, int row, int lane, P* area,
 }
 
 // Calls body with a value of a parameter's type, which must not be float64.
-template <typename Body>
+template <typename V, typename Body>
 NORMD_DEVICE void WithParameterType(const SmallOperand& operand, const Body& body) {
-  if (operand.element_bytes == 4) {
+  if constexpr (V::Always(kOwnParameters)) {
+    body(typename Mover<V>::In());
+  } else if (V::Always(kFloatParameters) || operand.element_bytes == 4) {
     body(float());
   } else if (operand.dtype == DType::kFloat16) {
     body(__half());

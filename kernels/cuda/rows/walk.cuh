@@ -2,39 +2,19 @@
 #define KERNELS_CUDA_ROWS_WALK_CUH_
 
 #include "kernels/cuda/cluster.cuh"
-#include "kernels/cuda/pick.h"
 #include "kernels/cuda/rows/row.cuh"
 
 namespace normd::internal {
-
-// The same arguments, with what `kCode` promises of them written as constants. The compiler then
-// drops the branches on those.
-template <RowsCode kCode, bool kBackward>
-NORMD_DEVICE decltype(auto) Narrowed(const RowsArgs& given) {
-  if constexpr (IsUsual(kCode)) {
-    RowsArgs args = given;
-    Operation& op = args.op;
-    op.reduces = op.applies = true;
-    op.residual.data = op.dresidual.data = op.daddend.data = nullptr;
-    if (kCode == RowsCode::kUsual) op.sum.data = op.dsum.data = nullptr;
-    if (kCode == RowsCode::kUsual || kBackward) op.addend = {};
-    op.partials = nullptr;
-    op.given_sums = nullptr;
-    return args;
-  } else {
-    return given;
-  }
-}
 
 // The walk for parameters that differ along the statistic, as in layer norm. Some threads share a
 // row, or a part of a wide one, and each holds up to kPackets of its packets. They keep those
 // columns from row to row, and so keep their parameters and parameter sums in registers, while
 // later rows arrive in shared memory.
-template <Types kTypes, RowsCode kCode, bool kBackward>
+template <typename V, bool kBackward>
 class RowsWalk {
-  static constexpr bool kPlain = kCode != RowsCode::kAny;
-  using Move = Mover<kTypes, kPlain>;
-  static constexpr int kElements = Move::kElements;
+  static constexpr bool kPlain = !V::Can(kEdges);
+  using Move = Mover<V>;
+  static constexpr int kElements = V::kElements;
 
  public:
   static constexpr int kPackets = RowsElementsPerThread(kBackward) / kElements;
@@ -55,7 +35,7 @@ class RowsWalk {
     part = args.parts.Peel(set);
     split = args.splits.Peel(set);
     lane = args.threads_per_row.Peel(row);
-    first_statistic_ = set * args.rows_per_set + split * args.rows_per_step + row;
+    first_statistic_ = set * args.rows_per_set + split * args.rows_per_step.value + row;
     const uint32_t start = static_cast<uint32_t>(first_statistic_) * args.width;
     column_ = (part * args.packets_per_thread * args.threads_per_row.value + lane) * kElements -
               (kPlain ? 0 : static_cast<int>(start & (kElements - 1)));
@@ -70,22 +50,19 @@ class RowsWalk {
     return column_ + k * args_.threads_per_row.value * kElements;
   }
   NORMD_DEVICE uint32_t Mask(int k) const {
-    return masks_ >> (k * kElements) & kFullMask<kElements>;
+    return kPlain ? kFullMask<kElements> : masks_ >> (k * kElements) & kFullMask<kElements>;
   }
   NORMD_DEVICE bool Holds(int k) const {
     return (masks_ & (kFullMask<kElements> << (k * kElements))) != 0;
   }
-  NORMD_DEVICE int Held() const { return __popc(masks_); }
   NORMD_DEVICE int FirstStatistic() const { return first_statistic_; }
-  NORMD_DEVICE int StatisticStep() const { return args_.splits.value * args_.rows_per_step; }
+  NORMD_DEVICE int StatisticStep() const { return args_.splits.value * args_.rows_per_step.value; }
   NORMD_DEVICE bool Exists(int statistic) const {
     return statistic < (set + 1) * args_.rows_per_set;
   }
 
-  // Where a row's value lies in a tensor of statistics.
-  NORMD_DEVICE int PlaceIn(const SmallOperand& operand, int statistic) const {
-    return IsUsual(kCode) ? statistic : Position(op_, statistic, 0).In(operand);
-  }
+  NORMD_DEVICE bool reduces() const { return !V::Can(kPartOfCall) || op_.reduces; }
+  NORMD_DEVICE bool applies() const { return !V::Can(kPartOfCall) || op_.applies; }
 
   // Calls visit(k) for each packet that this thread holds.
   template <typename Visit>
@@ -97,35 +74,24 @@ class RowsWalk {
     }
   }
 
-  NORMD_DEVICE void Read(const FullOperand& input, const Row& of, PerColumn& values) const {
-    Move::ReadEach(input, [&](const auto& read) {
-      ForEachPacket([&](int k) { read(SlotOf(of.stage, k), values[k]); });
+  struct Step : StagedStep<V> {
+    int64_t daddend_offset;
+
+    NORMD_DEVICE void Store(Operand output, const float (&values)[kElements]) const {
+      const int64_t to = output == kDaddend ? daddend_offset : this->offset;
+      Move::Store(this->op, this->op[output], to, this->mask, values);
+    }
+  };
+
+  // Calls visit(k, step) for each packet that this thread holds of a row.
+  template <typename Visit>
+  NORMD_DEVICE void ForEachStep(const Row& of, const Visit& visit) const {
+    const int64_t start = RowStart<V>(args_, kBackward ? kDx : kY, of.statistic);
+    const int64_t daddend_start = RowStart<V>(args_, kDaddend, of.statistic);
+    ForEachPacket([&](int k) {
+      visit(k, Step{{op_, SlotOf(of.stage, k), start + Column(k), Mask(k)},
+                    daddend_start + Column(k)});
     });
-  }
-
-  // Reads x + addend.
-  NORMD_DEVICE void ReadX(const Row& of, PerColumn& values) const {
-    if (!op_.adds()) return Read(op_.x, of, values);
-    ForEachPacket(
-        [&](int k) { Move::ReadSum(op_, SlotOf(of.stage, k), SlotOf(of.stage, k), values[k]); });
-  }
-
-  // Adds an input, if the launch has it.
-  NORMD_DEVICE void Add(const FullOperand& input, const Row& of, PerColumn& values) const {
-    if (input.data == nullptr) return;
-    ForEachPacket([&](int k) { Move::Add(input, SlotOf(of.stage, k), values[k]); });
-  }
-
-  NORMD_DEVICE void Store(const FullOperand& output, const RowStrides& strides, const Row& of,
-                          const PerColumn& values) const {
-    const int64_t start = RowStart(args_, strides, of.statistic);
-    Move::StoreEach(op_, output, [&](const auto& store) {
-      ForEachPacket([&](int k) { store(start + Column(k), Mask(k), values[k]); });
-    });
-  }
-
-  NORMD_DEVICE Slot SlotOf(Slot stage, int k) const {
-    return stage + k * Threads() * Move::kSlotPitch;
   }
 
   // This comes before any other access to global memory.
@@ -136,8 +102,8 @@ class RowsWalk {
       Inbox::AnnounceOpen();
     }
     if (IsEarly(op_) && Exists(first_statistic_)) {
-      const int64_t start = RowStart(args_, args_.x_strides, first_statistic_);
-      ForEachPacket([&](int k) { PrefetchToL2(op_.x, start + Column(k)); });
+      const int64_t start = RowStart<V>(args_, kX, first_statistic_);
+      ForEachPacket([&](int k) { PrefetchToL2(op_[kX], start + Column(k)); });
     }
     Enter(op_);
 #pragma unroll 1
@@ -159,7 +125,7 @@ class RowsWalk {
       if (stages <= 2) AwaitCopies<1>();
       if (stages <= 1) AwaitCopies<0>();
       // The longer loops have no registers for what follows from the column and the masks.
-      if constexpr (!IsUsual(kCode)) {
+      if constexpr (V::Can(kResidual)) {
         OptimizationBarrier(column_);
         OptimizationBarrier(masks_);
       }
@@ -181,7 +147,7 @@ class RowsWalk {
     P* area = SharedAt<P>(args_.shared.warps) + turn * (kMaxThreads / kWarp);
     const P total = MergeRowInBlock(args_, row, lane, area, own);
     const int parts = args_.parts.value;
-    if (op_.partials != nullptr && of.exists && lane == 0)
+    if (V::Can(kPartOfCall) && op_.partials != nullptr && of.exists && lane == 0)
       op_.partials[int64_t{of.statistic} * parts + part] = total.Widen(op_.x_quant_scale);
     if (op_.exchange != Exchange::kCluster) return total;
     if (lane < parts)
@@ -200,12 +166,12 @@ class RowsWalk {
     if constexpr (!kPlain) {
       if (operand.dtype == DType::kFloat64) return LoadAs<double>(operand, values);
     }
-    WithParameterType(operand, [&]<typename T>(T) { LoadAs<T>(operand, values); });
+    WithParameterType<V>(operand, [&]<typename T>(T) { LoadAs<T>(operand, values); });
   }
 
   NORMD_DEVICE void LoadScale(PerColumn& scale) const {
     LoadParameters(op_.scale, 1, scale);
-    if (op_.scale_offset == 0) return;
+    if (!V::Has(op_, kScaleOffset)) return;
 #pragma unroll
     for (int i = 0; i < kPackets * kElements; ++i)
       scale[i / kElements][i % kElements] += op_.scale_offset;
@@ -227,23 +193,20 @@ class RowsWalk {
             args_.shared.arrivals + turn * static_cast<int>(sizeof(uint64_t))};
   }
 
-  NORMD_DEVICE void Fetch(const FullOperand& input, const RowStrides& strides, int statistic,
-                          Slot stage) const {
-    const int64_t start = RowStart(args_, strides, statistic);
-    Move::FetchEach(op_, input, op_.applies, [&](const auto& fetch) {
-      ForEachPacket([&](int k) { fetch(start + Column(k), SlotOf(stage, k)); });
-    });
+  NORMD_DEVICE Slot SlotOf(Slot stage, int k) const {
+    return stage + k * Threads() * Move::kSlotPitch;
   }
 
   NORMD_DEVICE void Prefetch(int statistic, Slot stage) const {
+    const auto fetch = [&](Operand input) {
+      const int64_t start = RowStart<V>(args_, input, statistic);
+      ForEachPacket([&](int k) {
+        Move::Fetch(op_, op_[input], start + Column(k), SlotOf(stage, k), applies());
+      });
+    };
     if (Exists(statistic)) {
-      Fetch(op_.x, args_.x_strides, statistic, stage);
-      if (kBackward) Fetch(op_.dy, args_.dy_strides, statistic, stage);
-      if (op_.adds()) Fetch(op_.addend, args_.addend_strides, statistic, stage);
-      if (kBackward && op_.dsum.data != nullptr)
-        Fetch(op_.dsum, args_.dsum_strides, statistic, stage);
-      if (op_.residual.data != nullptr)
-        Fetch(op_.residual, args_.residual_strides, statistic, stage);
+      ForEachInput<V, kBackward>(op_, fetch);
+      if (V::Has(op_, kResidual)) fetch(kResidual);
     }
     CommitCopies();
   }
@@ -279,15 +242,6 @@ class RowsWalk {
   int round_ = 0;
   uint32_t masks_ = 0;
 };
-
-// Returns pick(types, code), with each as a constant.
-template <typename Pick>
-const void* PickRows(Types types, RowsCode code, const Pick& pick) {
-  return PickTypes(types, [&](auto some_types) {
-    return PickAmong<RowsCode::kAny, RowsCode::kPlain, RowsCode::kUsual, RowsCode::kSkip>(
-        code, [&](auto a_code) { return pick(some_types, a_code); });
-  });
-}
 
 }  // namespace normd::internal
 

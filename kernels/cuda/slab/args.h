@@ -20,8 +20,6 @@ struct SlabArgs {
   Operation op;
 };
 
-const void* SlabForwardKernel(Types types, bool plain);
-
 }  // namespace normd::internal
 
 #endif  // KERNELS_CUDA_SLAB_ARGS_H_

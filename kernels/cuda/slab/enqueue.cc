@@ -16,11 +16,7 @@ absl::Status Enqueue(const SlabTiling& t, BoundLaunch& bound) {
                 .table = t.table,
                 .partials = t.partials,
                 .op = bound.op};
-  return bound.enqueue(SlabForwardKernel(bound.tiling().types, bound.addresses_aligned()), &args);
-}
-
-void ListSlabKernels(Types types, bool plain, std::vector<const void*>& kernels) {
-  kernels.push_back(SlabForwardKernel(types, plain));
+  return bound.Start(SlabKernels(), 0, args);
 }
 
 }  // namespace normd::internal

@@ -3,20 +3,18 @@
 // straddles a group, so a thread has one sum and nothing is transposed. Spare
 // multiprocessors each find the statistic again, and share out the writing.
 
-#include "kernels/cuda/activation.cuh"
-#include "kernels/cuda/move.cuh"
-#include "kernels/cuda/pick.h"
+#include "kernels/cuda/element.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/slab/args.h"
 
 namespace normd::internal {
 namespace {
 
-template <Types kTypes, bool kPlain>
+template <typename V>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     SlabForward(const __grid_constant__ SlabArgs args) {
-  using Move = Mover<kTypes, kPlain>;
-  constexpr int kElements = Move::kElements;
+  using Move = Mover<V>;
+  constexpr int kElements = V::kElements;
   constexpr uint32_t kMask = kFullMask<kElements>;
   const Operation& op = args.op;
   const int thread = static_cast<int>(threadIdx.x);
@@ -39,12 +37,12 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   Enter(op);
 #pragma unroll 1
   for (int i = 0; i < steps; ++i)
-    Move::Fetch(op, op.x, first + i * args.step_pitch, slots + i * slot_pitch, true);
+    Move::Fetch(op, op[kX], first + i * args.step_pitch, slots + i * slot_pitch, true);
   CommitCopies();
   // The addend has the type of x, and each thread loads the packet of its own columns.
   using Bits = std::conditional_t<kElements == 4, uint32_t, uint16_t>;
   Bits addend[kElements];
-  if (op.adds()) {
+  if (V::Has(op, kSmallAddend)) {
     const Bits* from = static_cast<const Bits*>(op.small_addend.data) +
                        Position(op, statistic, column).In(op.small_addend);
 #pragma unroll
@@ -66,17 +64,17 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   OptimizationBarrier(mean_offset);
   OptimizationBarrier(inv_variance_offset);
   AwaitCopies<0>();
-  if (op.adds()) {
+  if (V::Has(op, kSmallAddend)) {
     uint32_t words[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       words[i] = kElements == 4
                      ? addend[i]
                      : addend[2 * i % kElements] | uint32_t{addend[(2 * i + 1) % kElements]} << 16;
-    StoreShared(slots + op.addend.shared_offset, words);
+    StoreShared(slots + op[kAddend].shared_offset, words);
   }
 
-  MomentSum<kTypes, 1> sum;
+  MomentSum<V::kTypes, 1> sum;
 #pragma unroll 1
   for (int i = 0; i < steps; ++i) {
     float x[kElements];
@@ -90,7 +88,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   // Every warp merges for itself, which saves a second barrier.
   const int source = thread % (kMaxThreads / kWarp);
   const Moments total = (source * kWarp < Threads() ? warps[source] : Moments{}).MergeLanes(4);
-  const float mean = op.centered ? total.mean : 0;
+  const float mean = V::Has(op, kCentered) ? total.mean : 0;
   const float inv_variance = FastInverseDeviation(total.Spread(op), op.epsilon);
   if (reports) {
     Put(op.mean_out, mean_offset, total.mean);
@@ -104,22 +102,17 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   for (float& value : gain) value *= inv_variance;
 #pragma unroll 1
   for (int i = writer; i < steps; i += args.writers.value) {
-    float y[kElements];
-    Move::ReadSum(op, slots + i * slot_pitch, slots, y);
-#pragma unroll
-    for (int j = 0; j < kElements; ++j) y[j] = fmaf(y[j] - mean, gain[j], bias[j]);
-    Activate(op, y);
-    Move::Store(op, op.out, first + i * args.step_pitch, kMask, y);
+    float x[kElements];
+    Move::ReadSum(op, slots + i * slot_pitch, slots, x);
+    const StagedStep<V> step{op, slots + i * slot_pitch, first + i * args.step_pitch, kMask};
+    WriteForward<V>(op, step, x, mean, 1.0F, gain, bias);
   }
 }
 
 }  // namespace
 
-const void* SlabForwardKernel(Types types, bool plain) {
-  return PickAmongTypes<Types::kFloat32, Types::kFloat16, Types::kBFloat16>(
-      types, [&]<typename T>(T) {
-        return EntryPoint(plain ? SlabForward<T::value, true> : SlabForward<T::value, false>);
-      });
+const KernelList& SlabKernels() {
+  return ListKernels<kSlabVariants>([]<typename V>(V, auto add) { add(0, SlabForward<V>); });
 }
 
 }  // namespace normd::internal

@@ -1,6 +1,6 @@
 // Adds up the gradients of small operands where several blocks each saw a part of them.
 
-#include "kernels/cuda/pick.h"
+#include "kernels/cuda/kernel_list.h"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/sum/args.h"
 

@@ -9,13 +9,15 @@ namespace normd::internal {
 
 // The addend as packets in shared memory, where it takes no registers. Threads with the same
 // channels share a packet, which leaves nearly all the room to x.
-template <typename Move, typename WalkT>
+template <typename V, typename WalkT>
 class SmallAddend {
+  using Move = Mover<V>;
+
  public:
   // Starts to load the value of this thread's first channel.
   NORMD_DEVICE void Ask(const Tile& tile) {
     const int index = static_cast<int>(threadIdx.x);
-    if (tile.op.small_addend.data != nullptr && index < tile.width)
+    if (V::Has(tile.op, kSmallAddend) && index < tile.width)
       pending_ = {tile.op.small_addend, tile.PositionOf(tile.ChannelAt(index))};
   }
 
@@ -23,7 +25,7 @@ class SmallAddend {
   // must call it.
   NORMD_DEVICE bool Keep(const Tile& tile, const WalkT& walk) {
     const SmallOperand& addend = tile.op.small_addend;
-    if (addend.data == nullptr) return false;
+    if (!V::Has(tile.op, kSmallAddend)) return false;
     tile.ForEachChannel([&](const Tile::Channel& channel) {
       if (channel.index >= Threads()) pending_ = {addend, tile.PositionOf(channel)};
       walk.Table(kAddendColumn, channel.index) = pending_.Get(addend);
@@ -36,8 +38,8 @@ class SmallAddend {
     walk.ReadTable(kAddendColumn, own);
     typename Move::Values values;
 #pragma unroll
-    for (int j = 0; j < Move::kElements; ++j) values[j] = own[j % WalkT::kChannels];
-    Move::Replace(tile.op.addend, slot_, values);
+    for (int j = 0; j < V::kElements; ++j) values[j] = own[j % WalkT::kChannels];
+    Move::Replace(tile.op[kAddend], slot_, values);
     return true;
   }
 
@@ -49,13 +51,15 @@ class SmallAddend {
 };
 
 // Sums dx for each channel.
-template <typename WalkT, int kElements>
+template <typename V, typename WalkT>
 class AddendSums {
+  static constexpr int kElements = V::kElements;
   static constexpr int kChannels = WalkT::kChannels;
 
  public:
-  NORMD_DEVICE void Add(uint32_t mask, float (&dx)[kElements]) {
-    if (kChannels == 1 && mask != kFullMask<kElements>) Blank(mask, 0, dx);
+  NORMD_DEVICE void Add(const auto& step, float (&dx)[kElements]) {
+    if (!V::Can(kSmallAddend)) return;
+    step.KeepReal(dx);
 #pragma unroll
     for (int j = kChannels; j < kElements; ++j) dx[0] += dx[j];
 #pragma unroll
@@ -66,12 +70,12 @@ class AddendSums {
   // whole block must call it.
   NORMD_DEVICE void Report(const Tile& tile, const WalkT& walk) const {
     const TileArgs& args = tile.args;
-    if (!WalkT::kAddsBackward || args.addend_sums == nullptr) return;
+    if (!V::Can(kSmallAddend) || args.addend_sums == nullptr) return;
     const auto place = [&](int channel, int sharer) {
       return SharedAt<float>(0) + sharer * args.shared.scratch_pitch + channel;
     };
     __syncthreads();
-    if constexpr (WalkT::kPlain && kChannels > 1) {
+    if constexpr (!V::Can(kEdges) && kChannels > 1) {
       using Floats = Packet<float, kChannels>;
       if (const auto [channel, sharer] = walk.Share(tile, 0); channel >= 0)
         *reinterpret_cast<Floats*>(place(channel, sharer)) = Floats::Pack(sums_);

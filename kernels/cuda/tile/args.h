@@ -7,24 +7,6 @@
 
 namespace normd::internal {
 
-// How much a tile kernel leaves out. All give the same bits.
-enum class TileCode : uint8_t {
-  kPlain,  // There are no edges and no misaligned addresses.
-  kEdges,
-  // These two add a small addend to backward. Every forward kernel can take one.
-  kPlainWithAddend,
-  kEdgesWithAddend,
-  // This also has padding, and the tensors of the shape of x that come with an addend.
-  kExtended,
-};
-
-template <TileCode kCode>
-struct TileFeatures {
-  static constexpr bool kPlain = kCode == TileCode::kPlain || kCode == TileCode::kPlainWithAddend;
-  static constexpr bool kExtended = kCode == TileCode::kExtended;
-  static constexpr bool kAddsBackward = kCode != TileCode::kPlain && kCode != TileCode::kEdges;
-};
-
 // The names are those of TileTiling and Dense. Pitches count elements.
 struct TileArgs {
   Divisor team, teams_per_outer, splits, depth, width;
@@ -32,13 +14,7 @@ struct TileArgs {
   bool divides_groups;  // A tile is a part of one group.
   // Neighbouring blocks take neighbouring tiles, and not the pieces of one tile.
   bool tiles_first;
-  // Under ReLU the gradient is exact in the type of dy. The way down then writes it to dresidual,
-  // and the way back reads that in place of dy and the residual.
-  bool stores_gradient;
   bool residual_on_way_back;
-  // There is no residual, y or dx is the only large output, dx needs its sums, and any addend has
-  // the type of x. For an extended kernel, there is also padding and no addend.
-  bool usual;
   int32_t slots;
   int32_t held;
   int64_t outer_pitch;
@@ -74,7 +50,7 @@ struct TileArgs {
   int32_t addend_shift;    // As channel_shift, for the terms of a small daddend.
 
   struct Lines {
-    const int64_t* lengths;  // Null if there is no padding.
+    const int64_t* lengths;
     Padding padding;
     ExactDivisor pitch;
     Divisor per_sample, statistics_per_sample;
@@ -89,10 +65,10 @@ struct TileArgs {
   double exact_scale_offset;
 };
 
-// These give null for a kernel that is not built. Only plain kernels hold packets in registers.
-const void* TileForwardKernel(TileWalk walk, Types types, TileCode code, RegisterCache cache);
-const void* TileBackwardKernel(TileWalk walk, Types types, TileCode code, RegisterCache cache);
-const void* TileFrozenKernel(TileWalk walk, Types types, TileCode code);
+// The shape of a tile kernel in its KernelList.
+constexpr int TileShape(TileWalk walk, RegisterCache cache) {
+  return 2 * static_cast<int>(cache) + static_cast<int>(walk);
+}
 
 }  // namespace normd::internal
 

@@ -1,7 +1,6 @@
 // The backward kernel of the runs and interleaved walks, for every kind and
 // every tier: reduce, combine, apply.
 
-#include "kernels/cuda/tile/loop.cuh"
 #include "kernels/cuda/tile/ring.cuh"
 #include "kernels/cuda/tile/step.cuh"
 #include "kernels/cuda/tile/walks.cuh"
@@ -45,7 +44,7 @@ NORMD_DEVICE void KeepChannel(const Operation& op, const WalkT& walk, const Tile
 }
 
 // `total` is this launch's own sums over the channel's statistic.
-template <Types kTypes, typename WalkT>
+template <typename V, typename WalkT>
 NORMD_DEVICE void FinishChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel,
                                 Sums total, float share) {
   const Operation& op = tile.op;
@@ -56,9 +55,10 @@ NORMD_DEVICE void FinishChannel(const Tile& tile, const WalkT& walk, const Tile:
   }
   const float inv_variance = walk.Table(kInvVarianceColumn, channel.index);
   const float weight = op.uniform_scale ? -walk.Table(kGainColumn, channel.index) : -inv_variance;
-  walk.Table(kOffsetColumn, channel.index) = op.centered ? total.gradient * share * weight : 0;
+  walk.Table(kOffsetColumn, channel.index) =
+      V::Has(op, kCentered) ? total.gradient * share * weight : 0;
   walk.Table(kSlopeColumn, channel.index) =
-      total.moment * share * weight * (inv_variance * kSlopeScale<kTypes>);
+      total.moment * share * weight * (inv_variance * kSlopeScale<V::kTypes>);
 }
 
 // Leaves the block's sum for each channel, for ParameterSum to add up.
@@ -76,45 +76,21 @@ NORMD_DEVICE void ReportChannels(const Tile& tile, const SlicePartial* partials)
       });
 }
 
-// Turns a step's packets into the distances from the mean, and the gradient at the activation's
-// input.
-template <typename Move, int kChannels>
-struct StepReader {
-  float mean[kChannels], gain[kChannels], bias[kChannels];
-
-  template <typename Loop, typename Step>
-  NORMD_DEVICE void Read(Loop loop, const Operation& op, const Step& step, Slot residual_slot,
-                         bool activates, typename Move::Values& gap,
-                         typename Move::Values& gradient) const {
-    step.ReadX(gap);
-    step.ReadDy(gradient);
-#pragma unroll
-    for (int j = 0; j < Move::kElements; ++j) gap[j] -= mean[j % kChannels];
-    if (!activates || !loop.Activates(op)) return;
-    typename Move::Values z;
-#pragma unroll
-    for (int j = 0; j < Move::kElements; ++j)
-      z[j] = fmaf(gap[j], gain[j % kChannels], bias[j % kChannels]);
-    if (Loop::kGeneral && op.residual.data != nullptr) Move::Add(op.residual, residual_slot, z);
-    loop.ActivationGradient(op, z, gradient);
-  }
-};
-
-template <TileWalk kWalk, Types kTypes, TileCode kCode, RegisterCache kCache>
-__global__ void __launch_bounds__(MostThreads(kCache), LeastBlocks(kWalk, kTypes, kCache, true))
+template <typename V, TileWalk kWalk, RegisterCache kCache>
+__global__ void __launch_bounds__(MostThreads(kCache),
+                                  LeastBlocks(kWalk, V::kElements, kCache, true))
     TileBackward(const __grid_constant__ TileArgs args) {
-  using WalkT = WalkOf<kWalk, kTypes, kCode>;
-  using Move = Mover<kTypes, WalkT::kPlain>;
+  using WalkT = WalkOf<V, kWalk>;
   using Cursor = typename WalkT::Cursor;
-  constexpr int kElements = Move::kElements;
+  constexpr int kElements = V::kElements;
   constexpr int kChannels = WalkT::kChannels;
   const Operation& op = args.op;
   const Tile tile(args);
   const WalkT walk(tile);
-  Ring<Move, true, WalkT, kCache> ring(args, walk);
+  Ring<V, true, WalkT, kCache> ring(args, walk);
   ring.PrefetchToL2();
   tile.Enter();
-  TileSteps<Move, true, WalkT> steps(tile, walk);
+  TileSteps<V, true, WalkT> steps(tile, walk);
   tile.LoadChannels(
       true, [&] { ring.Start(); },
       [&](const Tile::Channel& channel, const PendingChannel& pending) {
@@ -122,25 +98,27 @@ __global__ void __launch_bounds__(MostThreads(kCache), LeastBlocks(kWalk, kTypes
       });
   steps.Prepare();
 
-  StepReader<Move, kChannels> reader;
-  walk.ReadTable(kMeanColumn, reader.mean);
-  walk.ReadTable(kGainColumn, reader.gain);
-  walk.ReadTable(kBiasColumn, reader.bias);
+  float mean[kChannels], gain[kChannels], bias[kChannels];
+  walk.ReadTable(kMeanColumn, mean);
+  walk.ReadTable(kGainColumn, gain);
+  walk.ReadTable(kBiasColumn, bias);
 
   SlicePartial* partials = SharedAt<SlicePartial>(args.shared.partials);
   const Sums* totals = nullptr;
   if (op.reduces) {
     Sums sums[kChannels] = {};
-    const auto reduce = [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
-                                           Slot residual_slot) {
+    const auto reduce = [&]<typename Loop>(Loop, const Cursor& at, Slot slot, Slot residual_slot) {
+      const auto step = steps.template At<Loop>(at, slot, residual_slot);
       float gap[kElements], gradient[kElements];
-      const auto step = steps.At(loop, at, slot);
-      reader.Read(loop, op, step, residual_slot, true, gap, gradient);
-      if (Loop::kGeneral && args.stores_gradient) {
-        step.Store(op.dresidual, gradient);
-        Move::Replace(op.dy, slot, gradient);
+      step.ReadX(gap);
+      Standardize(gap, mean, 1.0F);
+      ReadGradient<Loop>(op, step, gap, gain, bias, gradient);
+      if (Loop::Has(op, kStoresGradient)) {
+        step.Store(kDresidual, gradient);
+        Mover<V>::Replace(op[kDy], slot, gradient);
       }
-      step.KeepReal(gap, gradient);
+      step.KeepReal(gap);
+      step.KeepReal(gradient);
       Sums subtotal{};
 #pragma unroll
       for (int j = 0; j < kElements; ++j) {
@@ -150,7 +128,7 @@ __global__ void __launch_bounds__(MostThreads(kCache), LeastBlocks(kWalk, kTypes
       if (kChannels == 1)
         sums[0] = {sums[0].gradient + subtotal.gradient, sums[0].moment + subtotal.moment};
     };
-    ring.Down(steps.Loops(), reduce);
+    ring.Down(steps, reduce);
     walk.template Gather<Sums>(
         tile, [&](int c) { return sums[c]; },
         [&](int index, int channel, Sums own) {
@@ -163,38 +141,30 @@ __global__ void __launch_bounds__(MostThreads(kCache), LeastBlocks(kWalk, kTypes
   if (tile.Pools()) totals = tile.Collect<Sums>(false);
 
   if (op.applies) {
-    const Shares<WalkT> shares(args);
+    const Shares<V> shares(args);
     tile.ForEachChannel([&](const Tile::Channel& channel) {
-      FinishChannel<kTypes>(tile, walk, channel, totals != nullptr ? totals[channel.group] : Sums{},
-                            shares.Of(tile.first_statistic + channel.group));
+      FinishChannel<V>(tile, walk, channel, totals != nullptr ? totals[channel.group] : Sums{},
+                       shares.Of(tile.first_statistic + channel.group));
     });
     __syncthreads();
-    AddendSums<WalkT, kElements> addend_sums;
+    AddendSums<V, WalkT> addend_sums;
     float offset[kChannels], slope[kChannels];
     walk.ReadTable(kOffsetColumn, offset);
     walk.ReadTable(kSlopeColumn, slope);
-    const auto apply = [&]<typename Loop>(Loop loop, const Cursor& at, Slot slot,
-                                          Slot residual_slot) {
+    ring.Back(steps, [&]<typename Loop>(Loop, const Cursor& at, Slot slot, Slot residual_slot) {
+      const auto step = steps.template At<Loop>(at, slot, residual_slot);
       float gap[kElements], gradient[kElements];
-      const bool stored = Loop::kGeneral && args.stores_gradient;
-      const auto step = steps.At(loop, at, slot);
-      reader.Read(loop, op, step, residual_slot, !stored, gap, gradient);
-      if (Loop::kGeneral && op.dresidual.data != nullptr && !stored)
-        step.Store(op.dresidual, gradient);
-      if (Loop::kGeneral && op.frozen) {
-#pragma unroll
-        for (int j = 0; j < kElements; ++j) gradient[j] *= reader.gain[j % kChannels];
+      step.ReadX(gap);
+      Standardize(gap, mean, 1.0F);
+      if (Loop::Has(op, kStoresGradient)) {
+        step.Read(kDy, gradient);
       } else {
-#pragma unroll
-        for (int j = 0; j < kElements; ++j) {
-          const float pull =
-              fmaf(gap[j] * (1 / kSlopeScale<kTypes>), slope[j % kChannels], offset[j % kChannels]);
-          gradient[j] = fmaf(gradient[j], reader.gain[j % kChannels], pull);
-        }
+        ReadGradient<Loop>(op, step, gap, gain, bias, gradient);
       }
-      step.StoreDx(gradient, addend_sums);
-    };
-    ring.Back(steps.Loops(), apply);
+      Standardize(gap, 0.0F, 1 / kSlopeScale<V::kTypes>);
+      WriteBackward<Loop>(op, step, gap, gain, slope, offset, 1.0F, gradient);
+      addend_sums.Add(step, gradient);
+    });
     addend_sums.Report(tile, walk);
   }
   ReportChannels(tile, partials);
@@ -205,19 +175,14 @@ __global__ void __launch_bounds__(MostThreads(kCache), LeastBlocks(kWalk, kTypes
   });
 }
 
-template <Types kTypes>
-const void* Pick(TileWalk walk, TileCode code, RegisterCache cache) {
-  using enum TileCode;
-  return PickTile<CanCacheInRegisters(kTypes), kPlain, kEdges, kPlainWithAddend, kEdgesWithAddend,
-                  kExtended>(walk, code, cache, []<typename W, typename C, typename H>(W, C, H) {
-    return EntryPoint(TileBackward<W::value, kTypes, C::value, H::value>);
-  });
-}
-
 }  // namespace
 
-const void* TileBackwardKernel(TileWalk walk, Types types, TileCode code, RegisterCache cache) {
-  return PickTypes(types, [&]<typename T>(T) { return Pick<T::value>(walk, code, cache); });
+const KernelList& TileBackwardKernels() {
+  return ListKernels<kTileBackwardVariants>([]<typename V>(V, auto add) {
+    ForEachTileShape<V>([&]<TileWalk kWalk, RegisterCache kCache>() {
+      add(TileShape(kWalk, kCache), TileBackward<V, kWalk, kCache>);
+    });
+  });
 }
 
 }  // namespace normd::internal

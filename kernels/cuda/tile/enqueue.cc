@@ -2,17 +2,6 @@
 #include "kernels/cuda/tile/args.h"
 
 namespace normd::internal {
-namespace {
-
-TileCode CodeOf(const TileTiling& t, const BoundLaunch& bound) {
-  const bool plain = !t.ragged() && bound.addresses_aligned();
-  if (t.extended) return TileCode::kExtended;
-  if (bound.launch.backward && t.dense.small_addend)
-    return plain ? TileCode::kPlainWithAddend : TileCode::kEdgesWithAddend;
-  return plain ? TileCode::kPlain : TileCode::kEdges;
-}
-
-}  // namespace
 
 absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
   const Dense& dense = t.dense;
@@ -75,42 +64,21 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
   bound.StageInputs(threads * t.slots);
   bound.PlaceSmallAddend(t.shared.addend);
   args.op = bound.op;
-  args.stores_gradient = bound.launch.stores_gradient;
+  const Features features = args.op.features;
   args.residual_on_way_back =
-      args.op.applies && args.op.residual.data != nullptr && !args.stores_gradient && !t.frozen;
-  args.usual = args.op.residual.data == nullptr && args.op.dresidual.data == nullptr &&
-               !(bound.launch.backward && args.op.frozen) &&
-               (!args.op.adds() || args.op.addend.dtype == args.op.x.dtype) &&
-               (args.op.out.data != nullptr || !args.op.applies);
-  args.dy_on_way_back = args.op.dy;
-  if (args.stores_gradient) args.dy_on_way_back.data = args.op.dresidual.data;
+      args.op.applies && features.has(kResidual) && !features.has(kStoresGradient) && !t.frozen;
+  args.dy_on_way_back = args.op[kDy];
+  if (features.has(kStoresGradient)) args.dy_on_way_back.data = args.op[kDresidual].data;
   args.exact_epsilon = bound.form.settings.epsilon;
   args.exact_alpha = bound.form.settings.alpha;
   args.exact_scale_offset = bound.form.settings.scale_offset;
 
-  const Types types = bound.tiling().types;
-  const TileCode code = CodeOf(t, bound);
-  if (code == TileCode::kExtended) {
-    args.usual &= args.lines.lengths != nullptr && !args.op.adds() &&
-                  !bound.launch.operands.has_any({kDsum, kSum, kDaddend});
-  }
-  if (t.frozen) return bound.enqueue(TileFrozenKernel(t.walk, types, code), &args);
-  const auto kernel = bound.launch.backward ? TileBackwardKernel : TileForwardKernel;
-  return bound.enqueue(kernel(t.walk, types, code, RegisterCacheOf(t, threads)), &args);
-}
-
-void ListTileKernels(Types types, bool plain, std::vector<const void*>& kernels) {
-  for (const TileWalk walk : {TileWalk::kRuns, TileWalk::kInterleaved}) {
-    for (const TileCode code :
-         {plain ? TileCode::kPlain : TileCode::kEdges,
-          plain ? TileCode::kPlainWithAddend : TileCode::kEdgesWithAddend, TileCode::kExtended}) {
-      kernels.push_back(TileFrozenKernel(walk, types, code));
-      for (const RegisterCache cache : kRegisterCaches) {
-        kernels.push_back(TileForwardKernel(walk, types, code, cache));
-        kernels.push_back(TileBackwardKernel(walk, types, code, cache));
-      }
-    }
-  }
+  // A misaligned address runs the same plan with nothing in registers.
+  const int shape =
+      TileShape(t.walk, features.has(kEdges) ? RegisterCache::kNone : RegisterCacheOf(t, threads));
+  if (t.frozen) return bound.Start(TileFrozenKernels(), shape, args);
+  return bound.Start(bound.launch.backward ? TileBackwardKernels() : TileForwardKernels(), shape,
+                     args);
 }
 
 }  // namespace normd::internal

@@ -2,7 +2,6 @@
 // distance from a frozen mean, and large terms may then cancel in dscale or in the activation's
 // input. So the sums are float64, and so is the gradient of an element that lies far out.
 
-#include "kernels/cuda/tile/loop.cuh"
 #include "kernels/cuda/tile/ring.cuh"
 #include "kernels/cuda/tile/step.cuh"
 #include "kernels/cuda/tile/walks.cuh"
@@ -94,20 +93,19 @@ NORMD_DEVICE void ReportChannels(const Tile& tile, const WalkT& walk,
       });
 }
 
-template <TileWalk kWalk, Types kTypes, TileCode kCode>
+template <typename V, TileWalk kWalk>
 __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThreads)
     TileFrozen(const __grid_constant__ TileArgs args) {
-  using WalkT = WalkOf<kWalk, kTypes, kCode>;
-  using Move = Mover<kTypes, WalkT::kPlain>;
-  constexpr int kElements = Move::kElements;
+  using WalkT = WalkOf<V, kWalk>;
+  constexpr int kElements = V::kElements;
   constexpr int kChannels = WalkT::kChannels;
   const Operation& op = args.op;
   const Tile tile(args);
   const WalkT walk(tile);
-  Ring<Move, true, WalkT, RegisterCache::kNone> ring(args, walk);
+  Ring<V, true, WalkT, RegisterCache::kNone> ring(args, walk);
   ring.PrefetchToL2();
   tile.Enter();
-  TileSteps<Move, true, WalkT> steps(tile, walk);
+  TileSteps<V, true, WalkT> steps(tile, walk);
   tile.LoadChannels(
       true, [&] { ring.Start(); },
       [&](const Tile::Channel& channel, const PendingChannel& pending) {
@@ -120,40 +118,34 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
   walk.ReadTable(kGainColumn, gain);
   walk.ReadTable(kBiasColumn, bias);
   WideSums sums[kChannels] = {};
-  AddendSums<WalkT, kElements> addend_sums;
-  const auto apply = [&](auto loop, const typename WalkT::Cursor& at, Slot slot,
+  AddendSums<V, WalkT> addend_sums;
+  const auto apply = [&](V /*loop*/, const typename WalkT::Cursor& at, Slot slot,
                          Slot residual_slot) {
-    const auto step = steps.At(loop, at, slot);
+    const auto step = steps.template At<V>(at, slot, residual_slot);
     const uint32_t mask = step.real();
-    float x[kElements], gradient[kElements];
+    float x[kElements], gap[kElements], gradient[kElements];
     step.ReadX(x);
-    step.ReadDy(gradient);
+#pragma unroll
+    for (int j = 0; j < kElements; ++j) gap[j] = x[j] - mean[j % kChannels];
+    ReadGradient<V>(op, step, gap, gain, bias, gradient);
     const auto add = [&](int j, double term) {
       WideSums& sum = sums[j % kChannels];
       sum = {sum.gradient + term, fma(term, double{x[j]}, sum.moment)};
     };
-    if (op.activation != Activation::kNone) {
-      float z[kElements];
-#pragma unroll
-      for (int j = 0; j < kElements; ++j)
-        z[j] = fmaf(x[j] - mean[j % kChannels], gain[j % kChannels], bias[j % kChannels]);
-      if (op.residual.data != nullptr) Move::Add(op.residual, residual_slot, z);
-      ActivationGradient(op, z, gradient);
-    }
     uint32_t far = 0;
     if (!OnlySelects(op.activation)) {
       float limit[kChannels];
       walk.ReadTable(kFarColumn, limit);
 #pragma unroll
       for (int j = 0; j < kElements; ++j)
-        far |= fabsf(x[j] - mean[j % kChannels]) > limit[j % kChannels] ? mask & 1U << j : 0;
+        far |= fabsf(gap[j]) > limit[j % kChannels] ? mask & 1U << j : 0;
     }
 #pragma unroll
     for (int j = 0; j < kElements && far != 0; ++j) {
       if ((far >> j & 1) == 0) continue;
       float residual[kElements] = {}, dy[kElements];
-      if (op.residual.data != nullptr) Move::Read(op.residual, residual_slot, residual);
-      Move::Read(op.dy, slot, dy);
+      AddIfGiven<V>(op, step, kResidual, residual);
+      step.Read(kDy, dy);
       const double exact =
           ExactGradient(op.activation, args.exact_alpha, args.shared.exact_table,
                         walk.Share(tile, j % kChannels).channel, x[j], residual[j], dy[j]);
@@ -161,29 +153,27 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
       add(j, exact - gradient[j]);
     }
 
-    if (op.dresidual.data != nullptr) step.Store(op.dresidual, gradient);
-    float dx[kElements];
+    if (op.parameter_sums != nullptr) {
+      step.KeepReal(x);
+      step.KeepReal(gradient);
 #pragma unroll
-    for (int j = 0; j < kElements; ++j) dx[j] = gradient[j] * gain[j % kChannels];
-    step.StoreDx(dx, addend_sums);
-    if (op.parameter_sums == nullptr) return;
-    step.KeepReal(x, gradient);
-#pragma unroll
-    for (int j = 0; j < kElements; ++j) add(j, gradient[j]);
+      for (int j = 0; j < kElements; ++j) add(j, gradient[j]);
+    }
+    WriteBackward<V>(op, step, gap, gain, 0.0F, 0.0F, 1.0F, gradient);
+    addend_sums.Add(step, gradient);
   };
-  ring.Down(OneLoop(), apply);
+  ring.Down(OneLoop<V>(), apply);
   if (op.parameter_sums != nullptr) ReportChannels(tile, walk, sums);
   addend_sums.Report(tile, walk);
 }
 
 }  // namespace
 
-const void* TileFrozenKernel(TileWalk walk, Types types, TileCode code) {
-  return PickTypes(types, [&]<typename T>(T) {
-    return PickTile<false, TileCode::kPlain, TileCode::kEdges, TileCode::kExtended>(
-        walk, code, RegisterCache::kNone, []<typename W, typename C, typename H>(W, C, H) {
-          return EntryPoint(TileFrozen<W::value, T::value, C::value>);
-        });
+const KernelList& TileFrozenKernels() {
+  return ListKernels<kTileFrozenVariants>([]<typename V>(V, auto add) {
+    add(TileShape(TileWalk::kRuns, RegisterCache::kNone), TileFrozen<V, TileWalk::kRuns>);
+    add(TileShape(TileWalk::kInterleaved, RegisterCache::kNone),
+        TileFrozen<V, TileWalk::kInterleaved>);
   });
 }
 

@@ -15,7 +15,6 @@ class RealPositions {
   // Starts to load the length of this thread's first sample.
   NORMD_DEVICE void Ask(const Tile& tile, const WalkT& walk) {
     const TileArgs::Lines& lines = tile.args.lines;
-    if (lines.lengths == nullptr) return;
     const int first = lines.per_sample.Divide(walk.FirstLine(tile));
     table_ = SharedAt<int>(tile.args.shared.positions) - first;
     sample_ = first + static_cast<int>(threadIdx.x);
@@ -49,7 +48,7 @@ class RealPositions {
 };
 
 // One element's share of each of a tile's statistics, from the lengths if there is padding.
-template <typename WalkT>
+template <typename V>
 class Shares {
  public:
   // Whole warps must construct it.
@@ -75,7 +74,7 @@ class Shares {
   }
 
  private:
-  NORMD_DEVICE bool padded() const { return WalkT::kExtended && args_.lines.lengths != nullptr; }
+  NORMD_DEVICE bool padded() const { return V::Has(args_.op, kLengths); }
 
   const TileArgs& args_;
   int64_t all_steps_ = 0;

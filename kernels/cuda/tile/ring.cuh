@@ -1,7 +1,7 @@
 #ifndef KERNELS_CUDA_TILE_RING_CUH_
 #define KERNELS_CUDA_TILE_RING_CUH_
 
-#include "kernels/cuda/move.cuh"
+#include "kernels/cuda/element.cuh"
 #include "kernels/cuda/tile/args.h"
 #include "kernels/cuda/tile/stash.cuh"
 
@@ -15,9 +15,10 @@ namespace normd::internal {
 // The residual passes through a short ring of its own, so that it takes no room from the cache.
 //
 // Both ways call use(loop, cursor, slot, residual slot) once a step's packets have landed. They get
-// `loop` from pick(body), which is one of those in loop.cuh.
-template <typename Move, bool kBackward, typename WalkT, RegisterCache kCache>
+// `loop` from loops.WithLoop.
+template <typename V, bool kBackward, typename WalkT, RegisterCache kCache>
 class Ring {
+  using Move = Mover<V>;
   static constexpr int kInFlight = StepsInFlight(kBackward);
   using StashT = Stash<MostHeldSteps(kCache, kBackward), kBackward ? 2 : 1>;
   static_assert(StepsInFlight(true) == kResidualSlots);
@@ -40,7 +41,7 @@ class Ring {
     auto at = ahead_;
 #pragma unroll
     for (int i = 0; i < 2; ++i, walk_.Advance(at)) {
-      if (i < walk_.steps) internal::PrefetchToL2(op_.x, walk_.Offset(at));
+      if (i < walk_.steps) internal::PrefetchToL2(op_[kX], walk_.Offset(at));
     }
   }
 
@@ -52,7 +53,7 @@ class Ring {
       // Down closes the last group.
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {
-        FetchDown<true>(i, first_ + i * stride_);
+        FetchDown<V>(i, first_ + i * stride_);
         if (i < kInFlight - 1) CommitCopies();
       }
       groups = min(count + 1, kInFlight);
@@ -61,7 +62,7 @@ class Ring {
       for (; groups < count; ++groups) {
         if (args_.residual_on_way_back && groups < kResidualSlots)
           FetchResidual(walk_.steps - 1 - groups, walk_.Offset(ahead_), true);
-        FetchBack<true>(last_ - groups * stride_);
+        FetchBack<V>(last_ - groups * stride_);
         CommitCopies();
       }
     }
@@ -69,8 +70,8 @@ class Ring {
     for (; groups < kInFlight; ++groups) CommitCopies();
   }
 
-  template <typename Pick, typename Use>
-  NORMD_DEVICE void Down(Pick pick, Use use) {
+  template <typename Loops, typename Use>
+  NORMD_DEVICE void Down(const Loops& loops, Use use) {
     Slot vacant = kInFlight < args_.slots ? first_ + kInFlight * stride_ : first_;
     auto here = walk_.At(0);
     int next = kInFlight - 1;
@@ -78,11 +79,11 @@ class Ring {
     // The first slots go to the registers just before the ring wraps.
 #pragma unroll 1
     for (int end = Stashes() ? args_.slots : last;; end = last) {
-      pick([&]<typename Loop>(Loop loop) {
+      loops.WithLoop([&]<typename Loop>(Loop loop) {
 #pragma unroll 1
         for (; next < end; ++next) {
           if (next >= kInFlight && next < walk_.steps) {
-            FetchDown<Loop::kGeneral>(next, vacant);
+            FetchDown<Loop>(next, vacant);
             vacant = After(vacant);
           }
           CommitCopies();
@@ -99,16 +100,16 @@ class Ring {
     if (!kBackward && args_.residual_on_way_back) FetchLastResiduals(here);
   }
 
-  template <typename Pick, typename Use>
-  NORMD_DEVICE void Back(Pick pick, Use use) {
+  template <typename Loops, typename Use>
+  NORMD_DEVICE void Back(const Loops& loops, Use use) {
     const int kept = args_.slots + held();
     auto here = walk_.At(max(walk_.steps - 1, 0));
     if (walk_.steps > args_.slots) ahead_ = walk_.At(walk_.steps - 1 - args_.slots);
     int left = walk_.steps;
 #pragma unroll 1
     for (int end = Stashes() ? held() : 0;; end = 0) {
-      pick([&]<typename Loop>(Loop loop) {
-        const bool residual = Loop::kGeneral && args_.residual_on_way_back;
+      loops.WithLoop([&]<typename Loop>(Loop loop) {
+        const bool residual = Loop::Can(kResidual) && args_.residual_on_way_back;
 #pragma unroll 1
         for (; left > end; --left) {
           AwaitCopies<kInFlight - 1>();
@@ -121,7 +122,7 @@ class Ring {
             for (int i = 1; i < kResidualSlots; ++i) walk_.Retreat(earlier);
             FetchResidual(left - 1, walk_.Offset(earlier), true);
           }
-          if (left > kept) FetchBack<Loop::kGeneral>(top_);
+          if (left > kept) FetchBack<Loop>(top_);
           CommitCopies();
           top_ = top_ == first_ ? last_ : top_ - stride_;
         }
@@ -132,35 +133,29 @@ class Ring {
   }
 
  private:
-  template <bool kGeneral>
+  template <typename Loop>
   NORMD_DEVICE void FetchDown(int step, Slot slot) {
     const int64_t offset = walk_.Offset(ahead_);
     // A step that stays on the chip is not fetched again, so L2 can drop it.
     const bool stays = step >= first_kept_ || (StashT::kExists && step < held());
-    Move::Fetch(op_, op_.x, offset, slot, stays);
-    if (kGeneral) FetchExtended(offset, slot, stays);
-    if (kBackward)
-      Move::Fetch(op_, op_.dy, offset, slot, stays || (kGeneral && args_.stores_gradient));
-    if (kBackward && kGeneral && op_.residual.data != nullptr) {
+    ForEachInput<Loop, kBackward>(op_, [&](Operand input) {
+      const bool replaced = input == kDy && Loop::Has(op_, kStoresGradient);
+      Move::Fetch(op_, op_[input], offset, slot, stays || replaced);
+    });
+    if (kBackward && Loop::Has(op_, kResidual)) {
       FetchResidual(step, offset,
                     step >= walk_.steps - kResidualSlots || !args_.residual_on_way_back);
     }
     walk_.Advance(ahead_);
   }
 
-  template <bool kGeneral>
+  template <typename Loop>
   NORMD_DEVICE void FetchBack(Slot slot) {
-    Move::Fetch(op_, op_.x, walk_.Offset(ahead_), slot, true);
-    if (kGeneral) FetchExtended(walk_.Offset(ahead_), slot, true);
-    if (kBackward) Move::Fetch(op_, args_.dy_on_way_back, walk_.Offset(ahead_), slot, true);
+    ForEachInput<Loop, kBackward>(op_, [&](Operand input) {
+      Move::Fetch(op_, input == kDy ? args_.dy_on_way_back : op_[input], walk_.Offset(ahead_), slot,
+                  true);
+    });
     walk_.Retreat(ahead_);
-  }
-
-  NORMD_DEVICE void FetchExtended(int64_t offset, Slot slot, bool last_use) const {
-    if constexpr (WalkT::kExtended) {
-      if (op_.addend.data != nullptr) Move::Fetch(op_, op_.addend, offset, slot, last_use);
-      if (kBackward && op_.dsum.data != nullptr) Move::Fetch(op_, op_.dsum, offset, slot, last_use);
-    }
   }
 
   NORMD_DEVICE void FetchLastResiduals(typename WalkT::Cursor past_end) const {
@@ -173,7 +168,7 @@ class Ring {
   }
 
   NORMD_DEVICE void FetchResidual(int step, int64_t offset, bool last_use) const {
-    Move::Fetch(op_, op_.residual, offset, ResidualSlot(step), last_use);
+    Move::Fetch(op_, op_[kResidual], offset, ResidualSlot(step), last_use);
   }
 
   NORMD_DEVICE Slot ResidualSlot(int step) const {
@@ -183,7 +178,7 @@ class Ring {
   NORMD_DEVICE int held() const { return StashT::kExists ? args_.held : 0; }
   NORMD_DEVICE bool Stashes() const { return held() > 0 && walk_.steps > args_.slots; }
   NORMD_DEVICE typename StashT::Slots HeldSlots() const {
-    return {first_, held(), stride_, op_.dy.shared_offset};
+    return {first_, held(), stride_, op_[kDy].shared_offset};
   }
 
   NORMD_DEVICE Slot After(Slot slot) const { return slot == last_ ? first_ : slot + stride_; }

@@ -6,35 +6,31 @@
 
 #include "kernels/cuda/tile/addend.cuh"
 #include "kernels/cuda/tile/lengths.cuh"
-#include "kernels/cuda/tile/loop.cuh"
 
 namespace normd::internal {
 
-template <typename Move, bool kBackward, typename WalkT, typename Loop>
+// A step for element.cuh, in the loop whose variant is V.
+template <typename V, typename WalkT>
 class TileStep {
-  static constexpr bool kAdds =
-      WalkT::kExtended ? Loop::kGeneral : !kBackward || WalkT::kAddsBackward;
-  // Whether the addend and what comes with it may have the shape of x.
-  static constexpr bool kAddsFull = kAdds && WalkT::kExtended;
-  static constexpr int kElements = Move::kElements;
+  using Move = Mover<V>;
   using Values = typename Move::Values;
 
  public:
   NORMD_DEVICE TileStep(const TileArgs& args, const WalkT& walk,
                         const RealPositions<WalkT>& positions, const typename WalkT::Cursor& at,
-                        Slot slot, Slot small_addend)
-      : args_(args),
-        op_(args.op),
+                        Slot slot, Slot residual_slot, Slot small_addend)
+      : op_(args.op),
         offset_(walk.Offset(at)),
         slot_(slot),
-        addend_slot_(kAddsFull && op_.addend.data != nullptr ? slot : small_addend),
+        residual_slot_(residual_slot),
+        addend_slot_(V::Has(op_, kAddend) ? slot : small_addend),
         mask_(walk.Mask(at)),
         real_(mask_) {
-    if (!WalkT::kExtended || (Loop::kGeneral && args.lines.lengths == nullptr)) return;
+    if (!V::Has(op_, kLengths)) return;
     int sample = walk.Line(at);
     const int line = args.lines.per_sample.Peel(sample);
     const int real_positions = positions.Of(sample);
-    bad_length_ = Loop::kGeneral && real_positions < 0;
+    bad_length_ = V::Can(kBadLength) && real_positions < 0;
     real_ = walk.RealMask(at, line, bad_length_ ? -real_positions : real_positions);
   }
 
@@ -42,56 +38,34 @@ class TileStep {
   NORMD_DEVICE uint32_t real() const { return real_; }
 
   NORMD_DEVICE void ReadX(Values& x) const {
-    if constexpr (kAdds) {
-      Move::template ReadSum<Loop::kGeneral>(op_, slot_, addend_slot_, x);
-    } else {
-      Move::Read(op_.x, slot_, x);
-    }
-    FillWithNanIfBadLength(x);
+    Move::ReadSum(op_, slot_, addend_slot_, x);
+    if (bad_length_) [[unlikely]]
+      Blank(0, NAN, x);
   }
 
-  NORMD_DEVICE void ReadDy(Values& dy) const {
-    Move::Read(op_.dy, slot_, dy);
-    FillWithNanIfBadLength(dy);
+  NORMD_DEVICE void Read(Operand input, Values& values) const {
+    Move::Read(op_[input], input == kResidual ? residual_slot_ : slot_, values);
+    if (input == kDy && bad_length_) [[unlikely]]
+      Blank(0, NAN, values);
   }
 
   // Zeroes what must stay out of a sum. With a channel for each element, an edge needs none of
   // that, because its sums are thrown away.
-  NORMD_DEVICE void KeepReal(Values& first, Values& second) const {
-    if ((WalkT::kChannels > 1 && !WalkT::kExtended) || real_ == kFullMask<kElements>) return;
-    Blank(real_, 0, first);
-    Blank(real_, 0, second);
+  NORMD_DEVICE void KeepReal(Values& values) const {
+    if ((WalkT::kChannels == 1 || V::Can(kLengths)) && real_ != kFullMask<V::kElements>)
+      Blank(real_, 0, values);
   }
 
-  NORMD_DEVICE void Store(const FullOperand& output, Values& values) const {
-    ClearPadding(values);
-    Move::Store(op_, output, offset_, mask_, values);
-  }
-
-  NORMD_DEVICE bool WritesSum() const { return kAddsFull && op_.sum.data != nullptr; }
-
-  NORMD_DEVICE void StoreDx(Values& dx, AddendSums<WalkT, kElements>& addend_sums) const {
-    if (kAddsFull && op_.dsum.data != nullptr) Move::Add(op_.dsum, slot_, dx);
-    ClearPadding(dx);
-    if (!Loop::kGeneral || op_.out.data != nullptr) Move::Store(op_, op_.out, offset_, mask_, dx);
-    if (kAddsFull && op_.daddend.data != nullptr) Move::Store(op_, op_.daddend, offset_, mask_, dx);
-    if (kAdds) addend_sums.Add(mask_, dx);
+  NORMD_DEVICE void Store(Operand output, Values& values) const {
+    if (V::Can(kLengths) && real_ != mask_) Blank(real_, 0, values);
+    Move::Store(op_, op_[output], offset_, mask_, values);
   }
 
  private:
-  NORMD_DEVICE void FillWithNanIfBadLength(Values& values) const {
-    if (WalkT::kExtended && bad_length_) [[unlikely]]
-      Blank(0, NAN, values);
-  }
-
-  NORMD_DEVICE void ClearPadding(Values& values) const {
-    if (WalkT::kExtended && real_ != mask_) Blank(real_, 0, values);
-  }
-
-  const TileArgs& args_;
   const Operation& op_;
   const int64_t offset_;
   const Slot slot_;
+  const Slot residual_slot_;
   const Slot addend_slot_;
   const uint32_t mask_;
   uint32_t real_;
@@ -99,42 +73,63 @@ class TileStep {
 };
 
 // Makes a thread's steps, from what the block has to load for them.
-template <typename Move, bool kBackward, typename WalkT>
+template <typename V, bool kBackward, typename WalkT>
 class TileSteps {
-  static constexpr bool kAdds = !kBackward || WalkT::kAddsBackward;
-
  public:
   // This comes before the ring starts, so that its small loads do not queue behind the large ones.
-  NORMD_DEVICE TileSteps(const Tile& tile, const WalkT& walk)
-      : tile_(tile), walk_(walk), usual_(tile.args.usual) {
-    if (kAdds) addend_.Ask(tile);
-    if (WalkT::kExtended) positions_.Ask(tile, walk);
+  NORMD_DEVICE TileSteps(const Tile& tile, const WalkT& walk) : tile_(tile), walk_(walk) {
+    addend_.Ask(tile);
+    if (V::Has(tile.op, kLengths)) positions_.Ask(tile, walk);
   }
 
   // The whole block must call it before the first step. Backward, it ends with a barrier.
   NORMD_DEVICE void Prepare() {
-    const bool adds = kAdds && addend_.Keep(tile_, walk_);
-    if constexpr (WalkT::kExtended) {
-      usual_ &= !positions_.Keep(tile_);
+    const bool adds = addend_.Keep(tile_, walk_);
+    if constexpr (V::Can(kLengths)) {
+      bad_length_ = positions_.Keep(tile_);
     } else if (kBackward || adds) {
       __syncthreads();
     }
   }
 
-  NORMD_DEVICE PickLoop<WalkT> Loops() const { return {tile_.op, usual_}; }
+  // Calls body with the first of kTileLoopVariants that can run the launch, or else with V.
+  template <size_t kRow = 0, typename Body>
+  NORMD_DEVICE void WithLoop(const Body& body) const {
+    if constexpr (kRow == std::extent_v<decltype(kTileLoopVariants)>) {
+      body(V());
+    } else {
+      constexpr Variant kLoop = kTileLoopVariants[kRow];
+      if constexpr (kLoop.Runs(V::kTypes, kLoop.always | Features(V::kAlways))) {
+        using Loop =
+            VariantOf<V::kTypes, kLoop.always.bits | V::kAlways, kLoop.maybe.bits & V::kMaybe>;
+        if ((tile_.op.features.bits & ~Loop::kMaybe) == Loop::kAlways && !bad_length_)
+          return body(Loop());
+      }
+      WithLoop<kRow + 1>(body);
+    }
+  }
 
   template <typename Loop>
-  NORMD_DEVICE TileStep<Move, kBackward, WalkT, Loop> At(Loop, const typename WalkT::Cursor& at,
-                                                         Slot slot) const {
-    return {tile_.args, walk_, positions_, at, slot, addend_.slot()};
+  NORMD_DEVICE TileStep<Loop, WalkT> At(const typename WalkT::Cursor& at, Slot slot,
+                                        Slot residual_slot) const {
+    return {tile_.args, walk_, positions_, at, slot, residual_slot, addend_.slot()};
   }
 
  private:
   const Tile& tile_;
   const WalkT& walk_;
-  SmallAddend<Move, WalkT> addend_;
+  SmallAddend<V, WalkT> addend_;
   RealPositions<WalkT> positions_;
-  bool usual_;  // As in TileArgs, and no length that the block meets is bad.
+  bool bad_length_ = false;
+};
+
+// This stands in for TileSteps where a loop of its own would gain nothing.
+template <typename V>
+struct OneLoop {
+  template <typename Body>
+  NORMD_DEVICE void WithLoop(const Body& body) const {
+    body(V());
+  }
 };
 
 }  // namespace normd::internal

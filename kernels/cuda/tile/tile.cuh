@@ -7,7 +7,7 @@
 #include <cooperative_groups.h>
 
 #include "kernels/cuda/cluster.cuh"
-#include "kernels/cuda/move.cuh"
+#include "kernels/cuda/element.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/small_operands.cuh"
 #include "kernels/cuda/tile/args.h"

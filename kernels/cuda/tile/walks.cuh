@@ -21,7 +21,6 @@
 #ifndef KERNELS_CUDA_TILE_WALKS_CUH_
 #define KERNELS_CUDA_TILE_WALKS_CUH_
 
-#include "kernels/cuda/pick.h"
 #include "kernels/cuda/tile/tile.cuh"
 
 namespace normd::internal {
@@ -41,10 +40,9 @@ NORMD_DEVICE float* TableColumn(const TileArgs& args, int column) {
 }
 
 // In channels first, several threads share the runs of one channel.
-template <int kElements, TileCode kCode>
-class RunsWalk : public TileFeatures<kCode> {
+template <int kElements, bool kPlain>
+class RunsWalk {
  public:
-  using TileFeatures<kCode>::kPlain;
   static constexpr int kChannels = 1;
 
   struct Cursor {
@@ -148,11 +146,9 @@ class RunsWalk : public TileFeatures<kCode> {
 
 // In channels last, some threads lie across a row, and the block moves down
 // `rows_per_step` rows at a time.
-template <int kElements, TileCode kCode>
-class InterleavedWalk : public TileFeatures<kCode> {
+template <int kElements, bool kPlain, bool kPadded>
+class InterleavedWalk {
  public:
-  using TileFeatures<kCode>::kPlain;
-  using TileFeatures<kCode>::kExtended;
   static constexpr int kChannels = kElements;
 
   using Cursor = int64_t;
@@ -238,7 +234,7 @@ class InterleavedWalk : public TileFeatures<kCode> {
       float* to = scratch + sharer * pitch + channel;
       to[0] = pair.x;
       to[plane] = pair.y;
-      if (kExtended) counts[sharer] = own(j).Count();
+      if (kPadded) counts[sharer] = own(j).Count();
     }
     if (kPlain && mask_ != 0) {
       *reinterpret_cast<Floats*>(scratch + row_ * pitch + column_) = Floats::Pack(firsts);
@@ -263,7 +259,7 @@ class InterleavedWalk : public TileFeatures<kCode> {
       typename P::Merger merger;
       const auto part = [&](int k) {
         const int row = k * args_.slices.value;
-        const float count = kExtended ? counts[slice + row] : row < longer_left ? most : most - 1;
+        const float count = kPadded ? counts[slice + row] : row < longer_left ? most : most - 1;
         return P::FromPair(count, {from[0], from[plane]});
       };
       merger.Start(part(0));
@@ -272,7 +268,7 @@ class InterleavedWalk : public TileFeatures<kCode> {
         if (k * args_.slices.value >= left) break;
         from += args_.slices.value * pitch;
         // Padding can leave the first rows empty.
-        if (kExtended) {
+        if (kPadded) {
           merger.Add(part(k));
         } else {
           merger.AddAfterStart(part(k));
@@ -305,30 +301,28 @@ class InterleavedWalk : public TileFeatures<kCode> {
   int64_t offset_;
 };
 
-template <TileWalk kWalk, Types kTypes, TileCode kCode>
-using WalkOf = std::conditional_t<kWalk == TileWalk::kRuns, RunsWalk<PacketElements(kTypes), kCode>,
-                                  InterleavedWalk<PacketElements(kTypes), kCode>>;
+template <typename V, TileWalk kWalk>
+using WalkOf = std::conditional_t<kWalk == TileWalk::kRuns, RunsWalk<V::kElements, !V::Can(kEdges)>,
+                                  InterleavedWalk<V::kElements, !V::Can(kEdges), V::Can(kLengths)>>;
 
 // A tile kernel's launch bounds ask for this many blocks on a multiprocessor.
-constexpr int LeastBlocks(TileWalk walk, Types types, RegisterCache cache, bool backward) {
+constexpr int LeastBlocks(TileWalk walk, int packet, RegisterCache cache, bool backward) {
   if (cache != RegisterCache::kNone) return 1;
-  return TileResidentThreads(walk, backward, PacketElements(types)) / kMaxThreads;
+  return TileResidentThreads(walk, backward, packet) / kMaxThreads;
 }
 
-// Returns pick(walk, code, cache), with each as a constant, if `code` is one of kCodes.
-template <bool kCanHold, TileCode... kCodes, typename Pick>
-const void* PickTile(TileWalk walk, TileCode code, RegisterCache cache, const Pick& pick) {
-  return PickAmong<TileWalk::kRuns, TileWalk::kInterleaved>(walk, [&](auto a_walk) {
-    return PickAmong<kCodes...>(code, [&]<typename Code>(Code a_code) {
-      const auto with = [&](auto a_cache) { return pick(a_walk, a_code, a_cache); };
-      if constexpr (kCanHold && TileFeatures<Code::value>::kPlain) {
-        return PickAmong<RegisterCache::kNone, RegisterCache::kWideBlock,
-                         RegisterCache::kNarrowBlock>(cache, with);
-      } else {
-        return with(std::integral_constant<RegisterCache, RegisterCache::kNone>());
-      }
-    });
-  });
+// Calls visit<walk, cache>() for each shape in which a variant is built.
+template <typename V, typename Visit>
+void ForEachTileShape(const Visit& visit) {
+  const auto both_walks = [&]<RegisterCache kCache>() {
+    visit.template operator()<TileWalk::kRuns, kCache>();
+    visit.template operator()<TileWalk::kInterleaved, kCache>();
+  };
+  both_walks.template operator()<RegisterCache::kNone>();
+  if constexpr (CanCacheInRegisters(V::kTypes) && !V::Can(kEdges)) {
+    both_walks.template operator()<RegisterCache::kWideBlock>();
+    both_walks.template operator()<RegisterCache::kNarrowBlock>();
+  }
 }
 
 }  // namespace normd::internal

@@ -1,0 +1,135 @@
+// The variants in which each kernel is built. The planner and the launcher both read these tables,
+// and a launch takes the first row that can run it. All rows of a table give the same bits.
+
+#ifndef KERNELS_CUDA_VARIANTS_H_
+#define KERNELS_CUDA_VARIANTS_H_
+
+#include <span>
+
+#include "kernels/cuda/features.h"
+#include "kernels/cuda/limits.h"
+#include "kernels/op/operands.h"
+
+namespace normd::internal {
+
+using TypesSet = EnumSet<Types>;
+inline constexpr TypesSet k16Bits = {Types::kFloat16, Types::kBFloat16};
+inline constexpr TypesSet kOneType = k16Bits | TypesSet{Types::kFloat32};
+inline constexpr TypesSet kOneOrMixed = kOneType | TypesSet{Types::kMixed};
+inline constexpr TypesSet kWithInt8 = kOneOrMixed | TypesSet{Types::kInt8, Types::kFloat16ToInt8};
+
+// A kernel takes `always` for granted, and tests for `maybe` as it runs. Any other feature leaves
+// no instruction in it.
+struct Variant {
+  Features always;
+  Features maybe;
+  TypesSet types = kOneOrMixed;
+
+  constexpr bool Runs(Types call_types, Features call) const {
+    return types.has(call_types) && (call - (maybe - always)).bits == always.bits;
+  }
+};
+
+// Gives null if no row can run the call.
+inline const Variant* FindVariant(std::span<const Variant> table, Types types, Features call) {
+  for (const Variant& variant : table) {
+    if (variant.Runs(types, call)) return &variant;
+  }
+  return nullptr;
+}
+
+inline constexpr Features kAnyScale = {kScale, kScaleOffset, kFloatParameters, kOwnParameters};
+inline constexpr Features kAnyNorm = kAnyScale | Features{kCentered, kBias, kDbias};
+inline constexpr Features kNoEdges = kAnything - Features{kEdges};
+
+// Only a tile kernel's last variant takes these.
+inline constexpr Features kExtended = {kLengths, kBadLength, kAddend, kDsum, kSum, kDaddend};
+inline constexpr Features kInAnyTile = kNoEdges - kExtended;
+
+inline constexpr Variant kTileForwardVariants[] = {
+    {{}, kInAnyTile, kWithInt8},
+    {{kEdges}, kInAnyTile, kWithInt8},
+    {{kEdges}, kAnything},
+};
+
+inline constexpr Variant kTileBackwardVariants[] = {
+    {{}, kInAnyTile - Features{kSmallAddend}},
+    {{kSmallAddend}, kInAnyTile},
+    {{kEdges}, kInAnyTile},
+    {{kEdges}, kAnything},
+};
+
+inline constexpr Variant kTileFrozenVariants[] = {
+    {{kFrozen}, kInAnyTile - Features{kSmallAddend}},
+    {{kFrozen, kEdges}, kInAnyTile - Features{kSmallAddend}},
+    {{kFrozen, kEdges}, kAnything},
+};
+
+// A tile kernel's step is so short that each test shows in its time, while most of its code lies
+// around the loop. So it narrows its variant by these rows, and has a loop for each that suits it.
+inline constexpr Features kInAnyLoop =
+    kAnyNorm | Features{kSmallAddend, kPartOfCall, kOddStatistics};
+inline constexpr Variant kTileLoopVariants[] = {
+    {{}, kInAnyLoop, kWithInt8},
+    {{Activation::kRelu}, kInAnyLoop, kOneType},
+    {{Activation::kSilu}, kInAnyLoop, kOneOrMixed},
+    {{}, kInAnyLoop | kAnyActivation | Features{kEdges, kLengths}, kWithInt8},
+};
+
+inline constexpr Variant kSlabVariants[] = {
+    {{}, kInAnyLoop | kAnyActivation, kOneType},
+    {{kEdges}, kInAnyLoop | kAnyActivation, kOneType},
+};
+
+inline constexpr Features kInDirect =
+    kAnyNorm | kAnyActivation | Features{kStrided, kOddStatistics};
+inline constexpr Variant kDirectVariants[] = {
+    {{kScale, kFloatParameters}, {}},
+    {{kScale, kOwnParameters}, {}, k16Bits},
+    {{kScale}, kAnyScale | Features{kStrided, Activation::kSilu}, k16Bits},
+    {{kCentered, kScale, kBias, kFloatParameters}, {}},
+    {{kCentered, kScale, kBias, kOwnParameters}, {}, k16Bits},
+    {{kCentered, kScale, kBias}, kAnyScale | Features{kStrided}, k16Bits},
+    {{kAddend, kSum, kScale}, kAnyScale, k16Bits},
+    {{kAddend}, kInDirect | Features{kSum}},
+    {{}, kInDirect},
+    {{kAcross}, kInDirect, kOneType},
+    {{kEdges}, kInDirect | Features{kAddend, kSum, kAcross}},
+};
+
+// A thread of the direct kernel holds up to this many packets. An addend's take as many registers
+// again, and so does the choice among activations.
+constexpr int DirectMostPackets(const Variant& variant, Types types) {
+  const bool crowded = variant.maybe.has(Activation::kGelu) && !variant.always.has(kEdges);
+  return variant.always.has(kAddend) || (crowded && PacketElements(types) == 8) ? 4 : 8;
+}
+
+constexpr int DirectResidentThreads(const Variant& variant, int packets) {
+  if (variant.always.has(kEdges)) return kMaxThreads;
+  const bool crowded = variant.always.has(kAddend) || variant.maybe.has(Activation::kGelu);
+  return DirectKernelPackets(packets) == 4 && !crowded ? 1280 : 1024;
+}
+
+inline constexpr Variant kRowsForwardVariants[] = {
+    {{}, kAnyNorm | Features{kStrided}, kOneType},
+    {{}, kNoEdges},
+    {{kEdges}, kAnything},
+};
+
+inline constexpr Variant kRowsBackwardVariants[] = {
+    {{}, kAnyScale | Features{kDsum}, kOneType},
+    {{}, kAnyNorm | Features{kStrided, kDsum}},
+    {{Activation::kSilu}, kAnyNorm | Features{kStrided}, k16Bits},
+    {{}, kNoEdges},
+    {{kEdges}, kAnything},
+};
+
+inline constexpr Variant kColumnsVariants[] = {
+    {{}, kAnyNorm | Features{Activation::kSilu}, kOneType},
+    {{}, kNoEdges},
+    {{kEdges}, kAnything},
+};
+
+}  // namespace normd::internal
+
+#endif  // KERNELS_CUDA_VARIANTS_H_
