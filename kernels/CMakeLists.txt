@@ -1,6 +1,6 @@
 add_library(normd_kernels
   cpu/copy.cc cpu/cpu.cc cpu/dense_run.cc cpu/layer_run.cc cpu/spans.cc
-  cpu/thread_pool.cc cpu/walks.cc
+  cpu/thread_pool.cc cpu/walks.cc cpu/wide_run.cc
   general/program.cc op/names.cc op/operands.cc
   cuda/plan/columns_tilings.cc cuda/plan/cost.cc cuda/plan/repack_tiling.cc cuda/plan/rows_tilings.cc
   cuda/plan/schedule.cc cuda/plan/sequence.cc cuda/plan/slab_tilings.cc cuda/plan/task.cc

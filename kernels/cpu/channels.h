@@ -55,6 +55,10 @@ class Channels {
     const int64_t first = Offset(operand, statistic, depth);
     const int64_t stride = Offset(operand, 0, 1);
     const double offset = operand == kScale ? form_.settings.scale_offset : 0;
+    if (n >= 64 && n <= spans::kMaxSpan && stride == 1 && offset == 0 && dtype != DType::kFloat64) {
+      const char* from = static_cast<const char*>(data) + first * SizeOf(dtype);
+      return spans::Convert({from, dtype}, static_cast<int>(n), {to});
+    }
     for (int64_t i = 0; i < n; ++i)
       to[i] = static_cast<float>(LoadElement(data, dtype, first + i * stride) + offset);
   }

@@ -6,6 +6,7 @@
 #include "kernels/cpu/copy.h"
 #include "kernels/cpu/dense_run.h"
 #include "kernels/cpu/layer_run.h"
+#include "kernels/cpu/wide_run.h"
 #include "kernels/problem/checks.h"
 #include "normd/kernels/status.h"
 
@@ -33,7 +34,16 @@ class GeneralRun {
   Program program_;
 };
 
-using Path = std::variant<GeneralRun, DenseRun, LayerRun>;
+using Path = std::variant<GeneralRun, DenseRun, LayerRun, WideRun>;
+
+Path ChooseRowsPath(const Form& form, const Rows& rows) {
+  constexpr size_t kSmallWorkspace = 4 << 20;
+  const LayerRun run(form, rows);
+  const size_t x_bytes = form.elements() * SizeOf(form.dtype[kX]);
+  if (run.workspace_bytes() > std::max(x_bytes, kSmallWorkspace) && WideRun::Suits(form, rows))
+    return WideRun(form, rows);
+  return run;
+}
 
 Path ChoosePath(const Form& form, const Layouts& layouts) {
   const auto& [dense, rows, columns] = layouts;
@@ -41,7 +51,7 @@ Path ChoosePath(const Form& form, const Layouts& layouts) {
   if (rows &&
       (!dense || (dense->depth > 1 ? rows->rows_per_set >= 4 || rows->width > spans::kMaxSpan
                                    : form.statistics >= 256)))
-    return LayerRun(form, *rows);
+    return ChooseRowsPath(form, *rows);
   if (columns && (!dense || (columns->inner >= 64 && columns->depth <= 1024)))
     return LayerRun(form, *columns);
   if (dense) return DenseRun(form, *dense);

@@ -30,7 +30,6 @@ class ParameterTotals {
       StoreElement(program_.data[out_], program_.form.dtype[out_], i, totals_[i]);
   }
 
- private:
   // An output of this shape has no gaps.
   static int64_t Elements(const Form& form, Operand out) {
     int64_t elements = form.has(out) ? 1 : 0;
@@ -39,6 +38,7 @@ class ParameterTotals {
     return elements;
   }
 
+ private:
   const Program& program_;
   const Operand out_;
   double* const totals_;

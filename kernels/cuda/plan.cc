@@ -2,6 +2,7 @@
 #include <cstring>
 #include <vector>
 
+#include "kernels/cuda/context.h"
 #include "kernels/cuda/families.h"
 #include "kernels/cuda/general/kernels.h"
 #include "kernels/cuda/launch.h"
@@ -115,6 +116,9 @@ absl::StatusOr<DeviceInfo> Initialize() {
 struct Plan::State {
   Problem problem;
   internal::Schedule schedule;
+  int multiprocessors;
+  // A grid or a cluster may not fit a green context, which has only a part of the device.
+  std::optional<internal::Schedule> for_a_part;
 };
 
 absl::StatusOr<Plan> Plan::Create(const Problem& problem, const DeviceInfo& device,
@@ -127,25 +131,39 @@ absl::StatusOr<Plan> Plan::Create(const Problem& problem, const DeviceInfo& devi
         absl::StrCat("the ", Name(tier.value_or(Tier::kGeneral)),
                      " tier cannot run this problem on this device"));
   }
-  return Plan(std::make_shared<const State>(State{problem, *schedule}));
+  State state{problem, *schedule, device.multiprocessors};
+  if (schedule->tier == Tier::kGrid || schedule->tier == Tier::kCluster) {
+    DeviceInfo part = device;
+    part.max_cluster_blocks = 1;
+    part.cooperative_launch = false;
+    state.for_a_part = internal::MakeSchedule(problem.form(), part, std::nullopt, options);
+  }
+  return Plan(std::make_shared<const State>(std::move(state)));
 }
 
 Plan Plan::WithMomentum(double momentum) const {
-  const auto state =
-      std::make_shared<State>(State{state_->problem.WithMomentum(momentum), state_->schedule});
+  const auto state = std::make_shared<State>(*state_);
+  state->problem = state_->problem.WithMomentum(momentum);
   state->schedule.program.form.settings.momentum = momentum;
+  if (state->for_a_part) state->for_a_part->program.form.settings.momentum = momentum;
   return Plan(state);
 }
 
 Tier Plan::tier() const { return state_->schedule.tier; }
 
-size_t Plan::workspace_bytes() const { return state_->schedule.workspace_bytes; }
+size_t Plan::workspace_bytes() const {
+  const auto& part = state_->for_a_part;
+  return std::max(state_->schedule.workspace_bytes, part ? part->workspace_bytes : 0);
+}
 
 std::string Plan::Describe() const { return internal::Describe(state_->schedule); }
 
 absl::Status Plan::Launch(const Buffers& buffers, void* workspace, Stream stream) const {
   NORMD_RETURN_IF_ERROR(state_->problem.CheckBuffers(buffers));
   NORMD_RETURN_IF_ERROR(CheckWorkspace(workspace, workspace_bytes()));
+  const int all = state_->multiprocessors;
+  if (state_->for_a_part && internal::GreenContextSize(stream).value_or(all) < all)
+    return internal::Enqueue(*state_->for_a_part, buffers, workspace, stream);
   return internal::Enqueue(state_->schedule, buffers, workspace, stream);
 }
 

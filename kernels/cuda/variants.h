@@ -65,6 +65,12 @@ inline constexpr Variant kTileFrozenVariants[] = {
     {{kFrozen, kEdges}, kAnything},
 };
 
+inline std::span<const Variant> TileVariants(bool backward, bool frozen) {
+  if (frozen) return kTileFrozenVariants;
+  if (backward) return kTileBackwardVariants;
+  return kTileForwardVariants;
+}
+
 // A tile kernel's step is so short that each test shows in its time, while most of its code lies
 // around the loop. So it narrows its variant by these rows, and has a loop for each that suits it.
 inline constexpr Features kInAnyLoop =

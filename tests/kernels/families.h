@@ -62,6 +62,7 @@ inline std::vector<Example> ExamplesOfEachFamily() {
       Activation::kSilu;
   add(Kind::kRms, Layout::kChannelsFirst, {4, 40000}, {40000});
   add(Kind::kLayer, Layout::kChannelsFirst, {9, 24, 400}, {24, 1}).spec.norm.axes = {1};
+  add(Kind::kRms, Layout::kChannelsFirst, {5, 96, 49}, {96, 1}).spec.norm.axes = {1};
   // Each comes again with an addend: of the shape of x with padding where that can be, and small.
   for (const Example& plain : std::vector(forward)) {
     const TensorSpec& x = plain.inputs.at(kX).spec;

@@ -4,7 +4,9 @@
 
 #include <deque>
 #include <set>
+#include <thread>
 
+#include "kernels/c/device_guard.h"
 #include "tests/kernels/families.h"
 #include "tests/support/backends.h"
 #include "tests/support/random_example.h"
@@ -235,6 +237,52 @@ TEST_F(GpuTest, EveryTierCanBeCapturedInAGraph) {
     Must(cudaGraphDestroy(graph));
   }
   Must(cudaStreamDestroy(stream));
+}
+
+TEST_F(GpuTest, AGreenContextsStreamRunsPlansThatWereMadeForTheWholeDevice) {
+  CUdevResource all{}, part{};
+  unsigned parts = 1;
+  CUdevResourceDesc description = nullptr;
+  CUgreenCtx context = nullptr;
+  CUstream stream = nullptr;
+  ASSERT_EQ(NORMD_DRIVER(cuDeviceGetDevResource, 12040)(0, &all, CU_DEV_RESOURCE_TYPE_SM), 0);
+  ASSERT_EQ(NORMD_DRIVER(cuDevSmResourceSplitByCount, 12040)(&part, &parts, &all, nullptr, 0, 8),
+            0);
+  ASSERT_EQ(NORMD_DRIVER(cuDevResourceGenerateDesc, 12040)(&description, &part, 1), 0);
+  ASSERT_EQ(
+      NORMD_DRIVER(cuGreenCtxCreate, 12040)(&context, description, 0, CU_GREEN_CTX_DEFAULT_STREAM),
+      0);
+  ASSERT_EQ(
+      NORMD_DRIVER(cuGreenCtxStreamCreate, 12050)(&stream, context, CU_STREAM_NON_BLOCKING, 0), 0);
+  EXPECT_EQ(internal::GreenContextSize(stream), part.sm.smCount);
+  EXPECT_EQ(internal::GreenContextSize(nullptr), std::nullopt);
+  for (int seed = 0; seed < 8; ++seed) {
+    const Tier tier = seed < 4 || Gpu()->max_cluster_blocks == 1 ? Tier::kGrid : Tier::kCluster;
+    const Loaded one(MediumBatchNorm(seed), tier);
+    Must(cudaDeviceSynchronize());
+    ASSERT_OK(one.Launch(stream));
+    Must(cudaStreamSynchronize(stream));
+    EXPECT_OK(Check(one.example.Expected(), *one.device.TakeOutputs()));
+  }
+  Must(cudaStreamDestroy(stream));
+  EXPECT_EQ(NORMD_DRIVER(cuGreenCtxDestroy, 12040)(context), 0);
+}
+
+TEST_F(GpuTest, ANewThreadIsLeftWithNoContext) {
+  std::thread([] {
+    const auto current = [] {
+      CUcontext context = nullptr;
+      NORMD_DRIVER(cuCtxGetCurrent, 12000)(&context);
+      return context;
+    };
+    for (int i = 0; i < 2; ++i) {
+      EXPECT_OK(internal::OnDevice(0, [&] {
+        EXPECT_NE(current(), nullptr);
+        return absl::OkStatus();
+      }));
+      EXPECT_EQ(current(), nullptr);
+    }
+  }).join();
 }
 
 TEST_F(GpuTest, EightStreamsRunGridTiersAtOnce) {

@@ -115,6 +115,48 @@ TEST_P(HardInputsTest, AVarianceNearEitherEndOfFloat32IsRight) {
   }
 }
 
+TEST_P(HardInputsTest, ACurvedActivationAfterLargeParameters) {
+  for (const Activation activation :
+       {Activation::kSilu, Activation::kGelu, Activation::kGeluTanh}) {
+    for (const Kind kind : {Kind::kBatch, Kind::kGroup, Kind::kLayer}) {
+      Example example = MakeExample(kind, Layout::kChannelsLast, DType::kFloat32, {4, 64, 500},
+                                    Noise(30), kind == Kind::kGroup ? 4 : 0);
+      example.spec.norm.activation = activation;
+      example.Set(kScale, {DType::kFloat32, {64}}, Uniform(31, 250, 350));
+      VerifyBothPasses(example.Set(kBias, {DType::kFloat32, {64}}, Uniform(32, 250, 350)));
+    }
+  }
+}
+
+TEST_P(HardInputsTest, AGradientWhoseSumsPassFloat32IsNeverAWrongNumber) {
+  for (const Kind kind : {Kind::kBatch, Kind::kGroup, Kind::kLayer}) {
+    Example example = MakeExample(kind, Layout::kChannelsLast, DType::kFloat32, {4, 64, 500},
+                                  Noise(33, 0, 1e10), kind == Kind::kGroup ? 4 : 0);
+    example.Set(kScale, {DType::kFloat32, {64}}, Uniform(34, 1e9, 2e9));
+    example.Backward(example.inputs.at(kX).spec, Noise(35, 0, 1e30)).spec.outputs = {kDx};
+    const reference::Result result = example.Expected();
+    const reference::Expectation& expected = result.outputs.at(kDx);
+    for (const Tensors& outputs : RunAll(example)) {
+      const std::vector<double> dx = outputs.at(kDx).Values().values;
+      for (size_t i = 0; i < dx.size(); ++i) {
+        if (!std::isfinite(dx[i])) continue;
+        ASSERT_NEAR(dx[i], expected.array.values[i], expected.allowance[i]) << Name(kind);
+      }
+    }
+  }
+}
+
+TEST_P(HardInputsTest, AFewVeryWideRowsWithTheirFusions) {
+  for (const Dims& parameters : {Dims{100003}, Dims{2, 1, 100003}}) {
+    Example example = MakeExample(Kind::kLayer, Layout::kChannelsFirst, DType::kBFloat16,
+                                  {2, 3, 100003}, Noise(36, 2));
+    const TensorSpec x = example.inputs.at(kX).spec;
+    VerifyBothPasses(example.Affine(parameters));
+    example.spec.norm.activation = Activation::kRelu;
+    VerifyBothPasses(example.Set(kResidual, x, Noise(37)).Set(kAddend, x, Noise(38)));
+  }
+}
+
 TEST_P(HardInputsTest, SettingsPastFloat32) {
   Example example =
       MakeExample(Kind::kBatch, Layout::kChannelsLast, DType::kFloat32, {4, 8, 300}, Noise(4));

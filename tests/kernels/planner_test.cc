@@ -1,10 +1,13 @@
 // The planner is a pure function, so this needs no GPU.
 
+#include <set>
+
 #include "bench/kernels/random_cases.h"
 #include "bench/kernels/sweep.h"
 #include "kernels/cuda/plan/cost.h"
 #include "kernels/cuda/plan/schedule.h"
 #include "normd/kernels/cpu.h"
+#include "tests/kernels/families.h"
 #include "tests/support/backends.h"
 #include "tests/support/random_example.h"
 
@@ -60,6 +63,38 @@ TEST(PlannerTest, DenseLayersNeedLittleWorkspace) {
     EXPECT_LT(schedule.workspace_bytes, spec.inputs[kX]->Bytes() / 20 + (4 << 20))
         << Describe(schedule);
   });
+}
+
+TEST(PlannerTest, AFewVeryWideRowsNeedLittleWorkspaceOnTheCpu) {
+  for (const char* pass : {"forward", "backward"}) {
+    const auto wide = bench::ParseCase("a,layer,bfloat16,channels_last,16x6553600,,");
+    EXPECT_LT(cpu::WorkspaceBytes(*Problem::Create(*wide->Spec(pass))), 1 << 20);
+  }
+}
+
+TEST(PlannerTest, EveryLaunchHasAVariantWhateverItsAddresses) {
+  for (int seed = 0; seed < Thinned(600); ++seed) {
+    const Example example = RandomExample(40000 + seed, 20000, true);
+    const Problem problem = *Problem::Create(example.spec);
+    const auto task = internal::FindTask(problem.form());
+    if (!task) continue;
+    std::set<std::pair<std::string, uint64_t>> seen;
+    internal::ForEachTiling(*task, kH100, [&](const internal::Tiling& t) {
+      if (!seen.emplace(KindOfTiling(t), t.features().bits).second) return;
+      const auto schedule = internal::MakeSchedule(*task, t, kH100);
+      if (!schedule) return;
+      for (const internal::Launch& launch : schedule->launches) {
+        const auto* walk = std::get_if<internal::WalkLaunch>(&launch);
+        if (walk == nullptr) continue;
+        const auto table = VariantsOf(walk->tiling, walk->backward);
+        const auto misaligned = walk->features | internal::Features{internal::kEdges};
+        for (const internal::Features features : {walk->features, misaligned}) {
+          EXPECT_NE(FindVariant(table, walk->tiling.types, features), nullptr)
+              << Describe(t) << ": " << example.Describe();
+        }
+      }
+    });
+  }
 }
 
 TEST(PlannerTest, OnlyFloat64TakesTheGeneralPath) {

@@ -304,10 +304,18 @@ class Solver {
     result_.outputs[out] = std::move(updated);
   }
 
+  // Where the activation is curved, a rounding error in a large z moves its slope.
+  Vector SizeOfDy() const {
+    Vector dy = Expand(kDy, 0);
+    if (!Gate(norm_.activation, 0)) return dy;
+    for (size_t i = 0; i < dy.size(); ++i) dy[i] *= std::max(1.0, z_size_[id_[i]] / 16);
+    return dy;
+  }
+
   void Backward() {
-    const Vector dy = Expand(kDy, 0);
+    const Vector dy = SizeOfDy();
     const Vector dsum = Expand(kDsum, 0);
-    Vector gradient = dy;
+    Vector gradient = Expand(kDy, 0);
     Wide sum(statistics_), moment(statistics_);
     Vector dx_size(statistics_), dy_size(statistics_);
     for (size_t i = 0; i < x_.size(); ++i) {
@@ -355,7 +363,7 @@ class Solver {
       double sum = 0;
       double squares = 0;
     };
-    const Vector dy = Expand(kDy, 0);
+    const Vector dy = SizeOfDy();
     const Index index = ParameterIndex(in);
     const size_t outputs = inputs_.at(in).values.size();
     // Elements in order of their statistic, by a counting sort.

@@ -67,12 +67,6 @@ Types Task::tile_types() const {
   return suits && FindVariant(tile_variants(), own, features()) != nullptr ? own : types();
 }
 
-std::span<const Variant> Task::tile_variants() const {
-  if (!backward) return kTileForwardVariants;
-  if (needs_frozen_kernel()) return kTileFrozenVariants;
-  return kTileBackwardVariants;
-}
-
 bool Task::needs_frozen_kernel() const {
   return backward && form.settings.frozen && (reduces || !OnlySelects(form.settings.activation));
 }

@@ -31,7 +31,9 @@ struct Task {
   // The kernels to use in the tile family, which has some for int8, and in any other.
   Types tile_types() const;
   Types types() const;
-  std::span<const Variant> tile_variants() const;
+  std::span<const Variant> tile_variants() const {
+    return TileVariants(backward, needs_frozen_kernel());
+  }
   // Whether frozen statistics call for float64, in the sums or in an activation's gradient.
   bool needs_frozen_kernel() const;
 };

@@ -73,12 +73,12 @@ void ForEachTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisit
   if (dense && !rows_win) ForEachTileTiling(task, device, visit);
 }
 
-std::span<const Variant> VariantsOf(const Task& task, const Tiling& tiling) {
-  if (tiling.As<TileTiling>() != nullptr) return task.tile_variants();
+std::span<const Variant> VariantsOf(const Tiling& tiling, bool backward) {
+  if (tiling.As<TileTiling>() != nullptr) return TileVariants(backward, tiling.frozen());
   if (tiling.As<SlabTiling>() != nullptr) return kSlabVariants;
   if (tiling.As<DirectTiling>() != nullptr) return kDirectVariants;
   if (tiling.As<ColumnsTiling>() != nullptr) return kColumnsVariants;
-  if (task.backward) return kRowsBackwardVariants;
+  if (backward) return kRowsBackwardVariants;
   return kRowsForwardVariants;
 }
 

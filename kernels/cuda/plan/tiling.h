@@ -194,7 +194,7 @@ void ForEachSlabTiling(const Task& task, const Dense& dense, const cuda::DeviceI
 void ForEachRowsTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit);
 void ForEachColumnsTiling(const Task& task, const cuda::DeviceInfo& device, TilingVisitor visit);
 
-std::span<const Variant> VariantsOf(const Task& task, const Tiling& tiling);
+std::span<const Variant> VariantsOf(const Tiling& tiling, bool backward);
 
 const char* WalkName(const Tiling& tiling);
 
