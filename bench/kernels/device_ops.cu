@@ -2,6 +2,7 @@
 #include <cuda_fp16.h>
 
 #include "bench/kernels/device_ops.h"
+#include "kernels/op/activations.h"
 
 namespace normd::bench {
 namespace {
@@ -50,7 +51,7 @@ __global__ void IncrementKernel(float* cell) { *cell += 1; }
 
 __global__ void KinkKernel(DeviceArray z, DeviceArray dy) {
   ForEach(z.size, [&](int64_t i) {
-    if (fabsf(Get(z, i)) < 1e-3F) Set(dy, i, 0);
+    if (internal::IsNearAKink(Get(z, i))) Set(dy, i, 0);
   });
 }
 

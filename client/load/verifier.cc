@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/op/activations.h"
 #include "normd/kernels/cpu.h"
 #include "normd/kernels/elements.h"
 #include "normd/kernels/status.h"
@@ -46,8 +47,7 @@ absl::StatusOr<Arrays> Compute(const ProblemSpec& spec, Buffers buffers) {
 }
 
 absl::Status AvoidKinks(ProblemSpec spec, const Buffers& buffers, v1::Tensor& dy) {
-  if (spec.norm.activation != Activation::kRelu && spec.norm.activation != Activation::kLeakyRelu)
-    return absl::OkStatus();
+  if (spec.norm.activation == Activation::kNone) return absl::OkStatus();
   const TensorSpec gradient = *std::exchange(spec.inputs[kDy], std::nullopt);
   spec.pass = Pass::kForward;
   spec.inputs[kDsum].reset();
@@ -56,7 +56,7 @@ absl::Status AvoidKinks(ProblemSpec spec, const Buffers& buffers, v1::Tensor& dy
   NORMD_ASSIGN_OR_RETURN(Arrays outputs, Compute(spec, buffers));
   const cli::Array& z = outputs[kY];
   for (int64_t i = 0, count = gradient.Elements(); i < count; ++i) {
-    if (std::abs(LoadElement(z.data.data(), z.spec.dtype, i)) < 1e-3)
+    if (internal::IsNearAKink(LoadElement(z.data.data(), z.spec.dtype, i)))
       StoreElement(dy.mutable_data()->data(), gradient.dtype, i, 0);
   }
   return absl::OkStatus();

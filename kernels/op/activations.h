@@ -172,6 +172,47 @@ struct GeluTanh {
   }
 };
 
+struct Relu6 {
+  static constexpr Activation kActivation = Activation::kRelu6;
+  static constexpr const char* kName = "relu6";
+  static constexpr Instructions kInstructions = {2, 1};
+  static constexpr bool kOnlySelects = true;
+
+  template <typename Math, typename Real>
+  NORMD_HOST_DEVICE static Real Value(Math, Real z, Real /*alpha*/) {
+    return z > 6 ? 6 : Math::PositivePart(z);
+  }
+  template <typename Math, typename Real>
+  NORMD_HOST_DEVICE static Real Gradient(Math, Real z, Real dy, Real /*alpha*/) {
+    return z <= 0 || z >= 6 ? 0 : dy;
+  }
+};
+
+struct HardSwish {
+  static constexpr Activation kActivation = Activation::kHardSwish;
+  static constexpr const char* kName = "hardswish";
+  static constexpr Instructions kInstructions = {3, 4};
+  static constexpr bool kOnlySelects = false;
+
+  template <typename Math, typename Real>
+  NORMD_HOST_DEVICE static Real Value(Math, Real z, Real /*alpha*/) {
+    const Real gate = Math::PositivePart((z + 3) * static_cast<Real>(1.0 / 6));
+    return z * (gate < 1 ? gate : 1);
+  }
+  template <typename Math, typename Real>
+  NORMD_HOST_DEVICE static Real Gradient(Math, Real z, Real dy, Real /*alpha*/) {
+    const Real between = dy * (z * static_cast<Real>(1.0 / 3) + static_cast<Real>(0.5));
+    const Real above = z >= 3 ? dy : between;
+    return z <= -3 ? 0 : above;
+  }
+};
+
+// Whether some activation's slope jumps near z, where rounding may then choose either branch.
+NORMD_HOST_DEVICE bool IsNearAKink(double z) {
+  constexpr double kNear = 1e-3;
+  return std::abs(z) < kNear || std::abs(z - 6) < kNear || std::abs(std::abs(z) - 3) < kNear;
+}
+
 // Calls body(function) with the definition of `activation`. Loops go inside `body`, so that the
 // choice is made once for many elements.
 #pragma GCC diagnostic push
@@ -191,6 +232,10 @@ NORMD_HOST_DEVICE void WithActivation(Activation activation, const Body& body) {
       return body(Gelu());
     case Activation::kGeluTanh:
       return body(GeluTanh());
+    case Activation::kRelu6:
+      return body(Relu6());
+    case Activation::kHardSwish:
+      return body(HardSwish());
   }
 }
 #pragma GCC diagnostic pop

@@ -13,7 +13,7 @@ import torch
 import tritonclient.grpc as triton
 from conftest import BUILD
 from normd import _calls, _dlpack, _exchange, _wire
-from random_calls import RUNNING, SHARDS, TABLE
+from random_calls import ACTIVATIONS, RUNNING, SHARDS, TABLE
 from tritonclient.utils import InferenceServerException
 
 
@@ -225,7 +225,7 @@ def descriptor_of(call):
         ["batch", "batch_per_activation", "group", "instance", "layer", "rms"].index(norm.kind),
         norm.layout == "channels_last",
         [None, "training", "inference"].index(norm.mode),
-        [None, "relu", "leaky_relu", "silu", "gelu", "gelu_tanh"].index(norm.activation),
+        ACTIVATIONS.index(norm.activation),
         bool(norm.biased_running_variance),
         norm.groups or 0,
         int64s(norm.axes or ()),

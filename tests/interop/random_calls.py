@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+import typing
 
 import ml_dtypes
 import normd
@@ -10,7 +10,7 @@ import normd_kernels
 import numpy as np
 
 
-class Operand(NamedTuple):
+class Operand(typing.NamedTuple):
     number: int
     name: str
     is_input: bool
@@ -24,6 +24,7 @@ FLOATS = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
 RUNNING = ("running_mean", "running_variance")
 SAVED = ("saved_mean", "saved_inv_variance")
 SHARDS = ("moments", "gradient_sums")
+ACTIVATIONS = (None, *typing.get_args(normd._calls.ActivationName))
 
 
 @dataclasses.dataclass
@@ -125,7 +126,7 @@ class _Drawing:
         return {name: self.input(name) for name in names if name in chosen}
 
     def norm(self, inputs):
-        activation = self.pick(None, "relu", "leaky_relu", "silu", "gelu", "gelu_tanh")
+        activation = self.pick(*ACTIVATIONS)
         tracks, takes_dtype = "running_mean" in inputs, self.method in ("Forward", "Backward")
         dtype = self.pick(
             None, None, "float32", "bfloat16", "int8" if self.method == "Forward" else None

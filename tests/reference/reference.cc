@@ -52,6 +52,8 @@ std::optional<std::pair<double, double>> Gate(Activation activation, double z) {
     const double sigmoid = 1 / (1 + std::exp(-z));
     return std::pair(sigmoid, sigmoid * (1 - sigmoid));
   }
+  if (activation == Activation::kHardSwish)
+    return std::pair(std::clamp(z + 3, 0.0, 6.0) / 6, std::abs(z) < 3 ? 1.0 / 6 : 0);
   if (activation == Activation::kGelu)
     return std::pair((1 + std::erf(z / std::numbers::sqrt2)) / 2,
                      std::exp(-z * z / 2) / std::sqrt(2 * pi));
@@ -59,6 +61,13 @@ std::optional<std::pair<double, double>> Gate(Activation activation, double z) {
   const double tanh = std::tanh(std::sqrt(2 / pi) * (z + 0.044715 * z * z * z));
   return std::pair((1 + tanh) / 2,
                    (1 - tanh * tanh) / 2 * std::sqrt(2 / pi) * (1 + 3 * 0.044715 * z * z));
+}
+
+// Where an activation's slope jumps.
+Vector Kinks(Activation activation) {
+  if (activation == Activation::kRelu || activation == Activation::kLeakyRelu) return {0};
+  if (activation == Activation::kRelu6) return {0, 6};
+  return activation == Activation::kHardSwish ? Vector{-3, 3} : Vector{};
 }
 
 // The larger, ignoring what is not finite.
@@ -228,10 +237,11 @@ class Solver {
             (1 + std::abs(Hat(i))) * scale_size_[i] + std::abs(z_[i]) + std::abs(residual[i]));
       z_[i] += Hat(i) * scale_[i] + residual[i];
     }
-    if (norm_.activation != Activation::kRelu && norm_.activation != Activation::kLeakyRelu) return;
-    for (size_t i = 0; i < x_.size(); ++i) {
-      if (std::abs(z_[i]) <= tolerance_[id_[i]] * z_size_[id_[i]])
-        result_.near_kink.push_back(real_[i]);
+    for (const double kink : Kinks(norm_.activation)) {
+      for (size_t i = 0; i < x_.size(); ++i) {
+        if (std::abs(z_[i] - kink) <= tolerance_[id_[i]] * z_size_[id_[i]])
+          result_.near_kink.push_back(real_[i]);
+      }
     }
   }
 
@@ -247,7 +257,7 @@ class Solver {
   }
 
   double Leak() const {
-    return norm_.activation == Activation::kRelu ? 0 : norm_.activation_alpha.value_or(0.01);
+    return norm_.activation == Activation::kLeakyRelu ? norm_.activation_alpha.value_or(0.01) : 0;
   }
 
   void Forward() {
@@ -256,6 +266,8 @@ class Solver {
         z *= gate->first;
       } else if (norm_.activation != Activation::kNone && z < 0) {
         z = Leak() == 0 ? 0 : z * Leak();
+      } else if (norm_.activation == Activation::kRelu6 && z > 6) {
+        z = 6;
       }
     }
     Emit(kY, z_, z_size_);
@@ -323,6 +335,8 @@ class Solver {
         gradient[i] *= gate->first + z_[i] * gate->second;
       } else if (norm_.activation != Activation::kNone && z_[i] <= 0) {
         gradient[i] = Leak() == 0 ? 0 : gradient[i] * Leak();
+      } else if (norm_.activation == Activation::kRelu6 && z_[i] >= 6) {
+        gradient[i] = 0;
       }
       sum[id_[i]] += gradient[i] * scale_[i];
       moment[id_[i]] += gradient[i] * scale_[i] * Hat(i);

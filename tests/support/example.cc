@@ -117,7 +117,7 @@ Example& Example::Backward(uint64_t seed) { return Backward(inputs.at(kX).spec, 
 
 Example& Example::Backward(const TensorSpec& dy, const Filler& fill) {
   HostTensor gradient = HostTensor::Make(dy, fill);
-  if (spec.norm.activation == Activation::kRelu || spec.norm.activation == Activation::kLeakyRelu) {
+  if (spec.norm.activation != Activation::kNone) {
     for (const int64_t index : Expected().near_kink) gradient.Set(index, 0);
   }
   spec.pass = Pass::kBackward;

@@ -168,8 +168,10 @@ class Generator {
   }
 
   void ChooseFusions() {
-    if (!norm_.activation_alpha && OneIn(4))
-      norm_.activation = Pick({Activation::kGelu, Activation::kGeluTanh});
+    if (!norm_.activation_alpha && OneIn(2)) {
+      norm_.activation = Pick(
+          {Activation::kGelu, Activation::kGeluTanh, Activation::kRelu6, Activation::kHardSwish});
+    }
     if (example_.inputs.contains(kScale) && OneIn(3)) norm_.scale_offset = Pick({1.0, -0.3});
     if (x_.dtype != DType::kInt8 && !OneIn(4)) example_.Set(kAddend, Addend(), Noise(random_(), 1));
     if (by_axes() || norm_.kind == Kind::kBatchPerActivation || shape_.size() < 3 ||

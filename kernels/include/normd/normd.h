@@ -62,6 +62,8 @@ typedef enum normd_activation {
   NORMD_ACTIVATION_SILU = 3,
   NORMD_ACTIVATION_GELU = 4,
   NORMD_ACTIVATION_GELU_TANH = 5,
+  NORMD_ACTIVATION_RELU6 = 6,
+  NORMD_ACTIVATION_HARDSWISH = 7,
 } normd_activation;
 
 // The part that a tensor plays in a call. docs/semantics.md gives the shapes and types.

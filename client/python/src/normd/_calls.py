@@ -28,7 +28,7 @@ from ._tensors import (
 )
 from ._wire import Data, with_data
 
-ActivationName = Literal["relu", "leaky_relu", "silu", "gelu", "gelu_tanh"]
+ActivationName = Literal["relu", "leaky_relu", "silu", "gelu", "gelu_tanh", "relu6", "hardswish"]
 
 
 @dataclass(frozen=True)

@@ -65,10 +65,19 @@ inline constexpr std::array kKinds = {Kind::kBatch, Kind::kBatchPerActivation,
 
 enum class Layout : uint8_t { kChannelsFirst, kChannelsLast };
 enum class Mode : uint8_t { kTraining, kInference };
-enum class Activation : uint8_t { kNone, kRelu, kLeakyRelu, kSilu, kGelu, kGeluTanh };
-inline constexpr std::array kActivations = {Activation::kNone,      Activation::kRelu,
-                                            Activation::kLeakyRelu, Activation::kSilu,
-                                            Activation::kGelu,      Activation::kGeluTanh};
+enum class Activation : uint8_t {
+  kNone,
+  kRelu,
+  kLeakyRelu,
+  kSilu,
+  kGelu,
+  kGeluTanh,
+  kRelu6,
+  kHardSwish
+};
+inline constexpr std::array kActivations = {
+    Activation::kNone, Activation::kRelu,     Activation::kLeakyRelu, Activation::kSilu,
+    Activation::kGelu, Activation::kGeluTanh, Activation::kRelu6,     Activation::kHardSwish};
 
 enum class Pass : uint8_t {
   kForward,

@@ -28,16 +28,32 @@ def _silu(inplace: bool = False) -> Activation:
     return Activation("silu")
 
 
+def _relu6(inplace: bool = False) -> Activation:
+    return Activation("relu6")
+
+
+def _hardtanh(min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Activation | None:
+    """nn.ReLU6 calls this."""
+    return Activation("relu6") if (min_val, max_val) == (0, 6) else None
+
+
+def _hardswish(inplace: bool = False) -> Activation:
+    return Activation("hardswish")
+
+
 def _gelu(approximate: str = "none") -> Activation:
     return Activation({"none": "gelu", "tanh": "gelu_tanh"}[approximate])
 
 
 #: The keys are the targets of nodes: functions, and the names of methods.
-ACTIVATIONS: dict[Any, Callable[..., Activation]] = {
+ACTIVATIONS: dict[Any, Callable[..., Activation | None]] = {
     **dict.fromkeys((F.relu, torch.relu, torch.relu_, "relu", "relu_"), _relu),
     **dict.fromkeys((F.leaky_relu, F.leaky_relu_), _leaky_relu),
     F.silu: _silu,
     F.gelu: _gelu,
+    F.relu6: _relu6,
+    F.hardtanh: _hardtanh,
+    F.hardswish: _hardswish,
 }
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _ADDITIONS = (operator.add, torch.add, "add")

@@ -38,7 +38,9 @@ _BLOCKS = {
     """,
 }
 _ACTIVATIONS = {
-    "torch": "ReLU LeakyReLU SiLU GELU Identity Dropout Dropout1d Dropout2d Dropout3d",
+    "torch": """
+        ReLU ReLU6 LeakyReLU SiLU GELU Hardswish Identity Dropout Dropout1d Dropout2d Dropout3d
+    """,
     "timm": "GELU GELUTanh",
     "transformers": "SiLUActivation GELUActivation GELUTanh",
 }

@@ -33,6 +33,8 @@ _ACTIVATIONS: dict[type, Callable[[Any], Activation]] = {
     nn.ReLU: lambda _: Activation("relu"),
     nn.LeakyReLU: lambda module: Activation("leaky_relu", float(module.negative_slope)),
     nn.SiLU: lambda _: Activation("silu"),
+    nn.ReLU6: lambda _: Activation("relu6"),
+    nn.Hardswish: lambda _: Activation("hardswish"),
     nn.GELU: lambda module: Activation("gelu" if module.approximate == "none" else "gelu_tanh"),
 }
 _is_known = functools.lru_cache(256)(is_known)
