@@ -87,6 +87,7 @@ class Binder {
 
  private:
   bool by_axes() const { return kind_ == Kind::kLayer || kind_ == Kind::kRms; }
+  bool per_sample() const { return kind_ == Kind::kGroup || kind_ == Kind::kInstance; }
 
   absl::Status ReduceListedAxes() {
     const Dims axes = spec_.norm.axes.empty() ? Dims{-1} : spec_.norm.axes;
@@ -120,8 +121,7 @@ class Binder {
       parameter_axes_.resize(rank_ - 1);
       std::iota(parameter_axes_.begin(), parameter_axes_.end(), 1);
     }
-    const bool per_sample = kind_ == Kind::kGroup || kind_ == Kind::kInstance;
-    statistic_axes_ = per_sample ? Dims{0, channel_} : parameter_axes_;
+    statistic_axes_ = per_sample() ? Dims{0, channel_} : parameter_axes_;
     for (int i = 0; i < rank_; ++i) form_.axes[i].reduced = true;
     for (const int64_t axis : statistic_axes_) {
       form_.axes[axis].reduced = false;
@@ -179,10 +179,7 @@ class Binder {
     const TensorSpec& tensor = specs_[operand];
     switch (ShapeOf(operand)) {
       case OperandShape::kParameter:
-        if (!by_axes()) {
-          return Expect(Match(operand, parameter_axes_, parameter_shape_), operand,
-                        parameter_shape_);
-        }
+        if (!by_axes()) return BindChannels(operand);
         return Expect(Broadcast(operand, AllAxes(), x_.shape), operand, x_.shape,
                       "a shape that broadcasts to ");
       case OperandShape::kStatistic:
@@ -206,6 +203,14 @@ class Binder {
     }
     return Expect(tensor.shape == x_.shape && Broadcast(operand, AllAxes(), x_.shape), operand,
                   x_.shape, "the shape of x, ");
+  }
+
+  absl::Status BindChannels(Operand operand) {
+    const bool shared = Match(operand, parameter_axes_, parameter_shape_);
+    if (!per_sample()) return Expect(shared, operand, parameter_shape_);
+    const Dims each = {x_.shape[0], x_.shape[channel_]};
+    return Expect(shared || Match(operand, {0, channel_}, each), operand, each,
+                  ToString(parameter_shape_) + " or ");
   }
 
   absl::Status BindLengths() {

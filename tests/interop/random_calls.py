@@ -77,6 +77,10 @@ class _Drawing:
             return tuple(n if axis in self.axes else 1 for axis, n in enumerate(self.shape))
         return self.shape[1:] if self.kind == "batch_per_activation" else (self.channels,)
 
+    def scale_shape(self):
+        per_sample = self.kind in ("group", "instance") and self.chance()
+        return self.shape[:per_sample] + self.parameter_shape()
+
     def statistic_shape(self):
         if self.kind in ("layer", "rms"):
             return tuple(1 if axis in self.axes else n for axis, n in enumerate(self.shape))
@@ -96,7 +100,7 @@ class _Drawing:
             **dict.fromkeys(
                 ("x", "dy", "residual", "dsum"), lambda: self.values(self.shape, self.dtype)
             ),
-            **dict.fromkeys(("scale", "bias"), lambda: self.values(self.parameter_shape())),
+            **dict.fromkeys(("scale", "bias"), lambda: self.values(self.scale_shape())),
             **dict.fromkeys(
                 RUNNING, lambda: self.values(self.parameter_shape(), self.wide(), True)
             ),

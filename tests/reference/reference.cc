@@ -210,7 +210,10 @@ class Solver {
 
   Index ParameterIndex(Operand operand) const {
     const bool own_shape = by_axes_ || operand == kAddend;
-    return Real(Spread(shape_, own_shape ? inputs_.at(operand).shape : ChannelShape()));
+    if (own_shape) return Real(Spread(shape_, inputs_.at(operand).shape));
+    Dims channels = ChannelShape();
+    if (std::ssize(inputs_.at(operand).values) != Product(channels)) channels[0] = shape_[0];
+    return Real(Spread(shape_, channels));
   }
 
   Vector Expand(Operand operand, double absent) const {

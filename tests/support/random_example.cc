@@ -94,6 +94,8 @@ class Generator {
   Dims ParameterShape() {
     Dims shape = parameter_shape_;
     if (!by_axes()) {
+      const bool per_sample = norm_.kind == Kind::kGroup || norm_.kind == Kind::kInstance;
+      if (per_sample && OneIn(3)) shape.insert(shape.begin(), shape_[0]);
       if (OneIn(5) && shape.size() < kMaxRank) shape.insert(shape.begin(), 1);
     } else if (shape.empty() || OneIn(4)) {
       shape = shape_;
