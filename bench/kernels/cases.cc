@@ -181,7 +181,9 @@ std::vector<int64_t> DrawLengths(const Problem& problem) {
 int64_t MovedBytes(const Problem& problem) {
   int64_t bytes = 0;
   for (const Operand operand : internal::MovedTensors(problem.form()))
-    bytes += problem.spec(operand).Elements() * SizeOf(problem.spec(operand).dtype);
+    bytes += (internal::kBroadcastSet.has(operand) ? problem.spec(operand).Elements()
+                                                   : problem.elements()) *
+             SizeOf(problem.form().dtype[operand]);
   return bytes;
 }
 

@@ -47,7 +47,7 @@ absl::StatusOr<Arrays> Compute(const ProblemSpec& spec, Buffers buffers) {
 }
 
 absl::Status AvoidKinks(ProblemSpec spec, const Buffers& buffers, v1::Tensor& dy) {
-  if (spec.norm.activation == Activation::kNone) return absl::OkStatus();
+  if (spec.norm.activation == Activation::kNone || spec.inputs[kSavedY]) return absl::OkStatus();
   const TensorSpec gradient = *std::exchange(spec.inputs[kDy], std::nullopt);
   spec.pass = Pass::kForward;
   spec.inputs[kDsum].reset();

@@ -16,7 +16,7 @@ namespace normd::internal {
 namespace {
 
 // The C enums repeat the numbers of the C++ ones, which never change either.
-static_assert(NORMD_DBIAS == int{kDbias} && NORMD_DADDEND == int{kDaddend});
+static_assert(NORMD_DBIAS == int{kDbias} && NORMD_SAVED_Y == int{kSavedY});
 static_assert(NORMD_KIND_RMS == static_cast<int>(Kind::kRms));
 static_assert(NORMD_ACTIVATION_HARDSWISH + 1 == kActivations.size());
 static_assert(NORMD_PASS_GRADIENT_SUMS == static_cast<int>(Pass::kGradientSums));

@@ -91,9 +91,10 @@ absl::Status Run(const Problem& problem, const Buffers& buffers, void* workspace
   return RunUnlessStopped(problem, buffers, workspace, threads, std::atomic<bool>(false));
 }
 
-absl::Status RunUnlessStopped(const Problem& problem, const Buffers& buffers, void* workspace,
+absl::Status RunUnlessStopped(const Problem& problem, const Buffers& given, void* workspace,
                               int most_threads, const std::atomic<bool>& stop) {
-  NORMD_RETURN_IF_ERROR(problem.CheckBuffers(buffers));
+  NORMD_RETURN_IF_ERROR(problem.CheckBuffers(given));
+  const Buffers buffers = problem.form().Rename(given);
   Plan plan = MakePlan(problem.form());
   NORMD_RETURN_IF_ERROR(CheckWorkspace(workspace, plan.workspace_bytes()));
   // Waking threads costs more than a small problem does.

@@ -218,11 +218,13 @@ class Operands {
   const Channels channels_;
   // SumGradients writes the gradient to dresidual, and Apply reads it from there.
   const bool stores_gradient_ = form_.sums_gradients() && DresidualHoldsGradient(form_);
-  const bool redoes_far_gradients_ =
-      form_.settings.frozen && form_.backward() && !OnlySelects(form_.settings.activation);
+  const bool redoes_far_gradients_ = form_.settings.frozen && form_.backward() &&
+                                     !form_.settings.slope_from_y &&
+                                     !OnlySelects(form_.settings.activation);
   const float multiplier_ = static_cast<float>(1 / form_.settings.out_quant_scale);
   OperandSet tensors_ = MovedTensors(form_);
-  spans::Inputs inputs_{.alpha = static_cast<float>(form_.settings.alpha)};
+  spans::Inputs inputs_{.alpha = static_cast<float>(form_.settings.alpha),
+                        .slope_from_y = form_.settings.slope_from_y};
   bool bad_length_ = false;
   int64_t start_[kNumOperands] = {};
   int64_t ahead_[kNumOperands] = {};

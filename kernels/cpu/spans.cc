@@ -133,11 +133,12 @@ const float* FindGradient(Block block, const Coefficients& c, const Inputs& inpu
   const float* dy = block.Load(inputs.dy, buffer);
   if constexpr (!Block::kPlain) {
     if (inputs.activation == Activation::kNone) return dy;
-    Buffer z;
-    FindZ(block, c, x, inputs.residual, z.values);
+    Buffer found;
+    if (!inputs.slope_from_y) FindZ(block, c, x, inputs.residual, found.values);
+    const float* z = inputs.slope_from_y ? block.Load(inputs.residual, found) : found.values;
     WithActivation(inputs.activation, [&](auto function) {
       block.ForEach([&](int i) {
-        buffer.values[i] = function.Gradient(VectorMath(), z.values[i], dy[i], inputs.alpha);
+        buffer.values[i] = function.Gradient(VectorMath(), z[i], dy[i], inputs.alpha);
       });
     });
     return buffer.values;

@@ -43,6 +43,7 @@ struct Inputs {
   Input x, dy, residual;
   Activation activation = Activation::kNone;
   float alpha = 0;
+  bool slope_from_y = false;  // As in Settings.
 };
 
 // Two sums to add to: for the whole span, or with a place for each element. Both may be null.

@@ -119,7 +119,11 @@ NORMD_DEVICE void ReadGradient(const Operation& op, const auto& step,
   step.Read(kDy, gradient);
   if (!Activates<V>(op)) return;
   float z[V::kElements];
-  Affine<V>(op, step, x_hat, scale, bias, z);
+  if (V::Has(op, kSlopeFromY)) {
+    step.Read(kResidual, z);
+  } else {
+    Affine<V>(op, step, x_hat, scale, bias, z);
+  }
   WithOwnActivation<V>(op, [&](auto function) {
 #pragma unroll
     for (int j = 0; j < V::kElements; ++j)

@@ -19,6 +19,7 @@ enum Feature : uint8_t {
   kOwnParameters,    // They have the 16-bit type of x.
   kSmallAddend,      // The addend has a value for each channel. This replaces kAddend and kDaddend.
   kFrozen,
+  kSlopeFromY,  // As in Settings.
   // Under ReLU the gradient is exact in the type of dy. The way down then writes it to dresidual,
   // and the way back reads that in place of dy and the residual.
   kStoresGradient,

@@ -152,7 +152,8 @@ class Launcher {
 
 absl::Status Enqueue(const Schedule& schedule, const Buffers& buffers, void* workspace,
                      cudaStream_t stream) {
-  Launcher launcher(schedule, buffers, workspace, stream);
+  const Buffers renamed = schedule.program.form.Rename(buffers);
+  Launcher launcher(schedule, renamed, workspace, stream);
   for (const Launch& launch : schedule.launches)
     NORMD_RETURN_IF_ERROR(std::visit(launcher, launch));
   return absl::OkStatus();

@@ -175,7 +175,7 @@ absl::Status Plan::WriteTableEntry(const Buffers& buffers, void* workspace, void
   NORMD_RETURN_IF_ERROR(state_->problem.CheckBuffers(buffers));
   NORMD_RETURN_IF_ERROR(CheckWorkspace(workspace, workspace_bytes()));
   internal::Program program = state_->schedule.program;
-  internal::Bind(buffers, workspace, program);
+  internal::Bind(program.form.Rename(buffers), workspace, program);
   std::memcpy(entry, &program, sizeof(program));
   return absl::OkStatus();
 }

@@ -289,8 +289,8 @@ class Stepper {
     const Statistic statistic = program_.statistic[place.offset[kStatisticId]];
     const double x_hat = (LoadX(place) - statistic.mean) * statistic.inv_variance;
     const double scale = Load(kScale, place, 1) + settings_.scale_offset;
-    return {x_hat, statistic.inv_variance, scale,
-            x_hat * scale + Load(kBias, place) + Load(kResidual, place)};
+    const double affine = settings_.slope_from_y ? 0 : x_hat * scale + Load(kBias, place);
+    return {x_hat, statistic.inv_variance, scale, affine + Load(kResidual, place)};
   }
 
   NORMD_HOST_DEVICE double Gradient(const Place& place, const Element& element) const {

@@ -108,6 +108,7 @@ constexpr std::array<OperandInfo, kNumOperands> DescribeOperands() {
     {kLengths,             "lengths",            kOptional, Shape::kSample,    kNormalizing | kShards, kSpatial},
     {kSum,                 "sum",                kOutput,   Shape::kLikeX,     kForward,               kAll},
     {kDaddend,             "daddend",            kOutput,   Shape::kBroadcast, kBackward,              kAll},
+    {kSavedY,              "saved_y",            kOptional, Shape::kLikeX,     kGradients,             kAll},
   }};
   // clang-format on
 }

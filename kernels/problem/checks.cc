@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "kernels/op/activations.h"
 #include "kernels/op/operands.h"
 #include "normd/kernels/status.h"
 
@@ -104,6 +105,18 @@ absl::Status CheckStatistics(const ProblemSpec& spec, OperandSet sent) {
   return absl::OkStatus();
 }
 
+absl::Status CheckSavedY(const Descriptor& norm, OperandSet sent) {
+  if (!sent.has(kSavedY)) return absl::OkStatus();
+  if (sent.has(kResidual)) return Invalid("saved_y and residual were both sent; expected one");
+  const bool leaks =
+      norm.activation == Activation::kLeakyRelu && norm.activation_alpha.value_or(0) >= 0;
+  if (leaks || (norm.activation != Activation::kNone && OnlySelects(norm.activation)))
+    return absl::OkStatus();
+  return Invalid("saved_y was sent, and does not show the slope of norm.activation ",
+                 Name(norm.activation),
+                 "; expected relu, relu6, or leaky_relu with an alpha of at least 0");
+}
+
 absl::StatusOr<OperandSet> CheckInputs(const ProblemSpec& spec) {
   OperandSet sent;
   for (const Operand operand : InputOperands()) {
@@ -139,6 +152,7 @@ absl::StatusOr<OperandSet> CheckInputs(const ProblemSpec& spec) {
     return Invalid("norm.scale_offset is ", spec.norm.scale_offset,
                    " and scale is missing; expected a scale to add it to");
   }
+  NORMD_RETURN_IF_ERROR(CheckSavedY(spec.norm, sent));
   NORMD_RETURN_IF_ERROR(CheckStatistics(spec, sent));
   return sent;
 }

@@ -46,6 +46,14 @@ void Configure(const ProblemSpec& spec, const TensorSpec& x, Form& form) {
       settings.averages_running && (form.has(kRunningMeanOut) || form.has(kRunningVarianceOut));
 }
 
+// Both tensors serve only to find the activation's slope, so no walk has to tell them apart.
+void PutYInPlaceOfResidual(Form& form) {
+  form.settings.slope_from_y = true;
+  form.present ^= 1U << kSavedY | 1U << kResidual;
+  form.dtype[kResidual] = form.dtype[kSavedY];
+  for (Axis& axis : form.axes) std::swap(axis.stride[kResidual], axis.stride[kSavedY]);
+}
+
 }  // namespace
 
 absl::StatusOr<Problem> Problem::Create(const ProblemSpec& spec) {
@@ -54,6 +62,8 @@ absl::StatusOr<Problem> Problem::Create(const ProblemSpec& spec) {
   NORMD_ASSIGN_OR_RETURN(problem.form_.present, internal::CheckFields(spec));
   NORMD_RETURN_IF_ERROR(internal::BindOperands(spec, problem.specs_, problem.form_));
   Configure(spec, problem.specs_[kX], problem.form_);
+  problem.present_ = problem.form_.present;
+  if (problem.has(kSavedY)) PutYInPlaceOfResidual(problem.form_);
   // One memory layout has one form, however the caller described it.
   internal::SortAxes(problem.form_,
                      [](const Axis& a, const Axis& b) { return a.stride[kX] > b.stride[kX]; });

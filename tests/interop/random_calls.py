@@ -98,7 +98,7 @@ class _Drawing:
         some_axes = tuple(self.pick(n, n, 1) for n in self.shape)
         return {
             **dict.fromkeys(
-                ("x", "dy", "residual", "dsum"), lambda: self.values(self.shape, self.dtype)
+                ("x", "dy", "residual", "dsum", "saved_y"), lambda: self.values(self.shape, self.dtype)
             ),
             **dict.fromkeys(("scale", "bias"), lambda: self.values(self.scale_shape())),
             **dict.fromkeys(
@@ -127,10 +127,11 @@ class _Drawing:
             statistics = self.pick(SAVED, SHARDS)
         optional = set(names) - {"x", "dy", *RUNNING, *SAVED, *SHARDS}
         chosen = {"x", "dy", *statistics, *(name for name in sorted(optional) if self.chance())}
+        chosen -= {self.pick("residual", "saved_y")}
         return {name: self.input(name) for name in names if name in chosen}
 
     def norm(self, inputs):
-        activation = self.pick(*ACTIVATIONS)
+        activation = self.pick(*("relu", "relu6") if "saved_y" in inputs else ACTIVATIONS)
         tracks, takes_dtype = "running_mean" in inputs, self.method in ("Forward", "Backward")
         dtype = self.pick(
             None, None, "float32", "bfloat16", "int8" if self.method == "Forward" else None

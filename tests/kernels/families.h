@@ -84,6 +84,8 @@ inline std::vector<Example> ExamplesOfEachFamily() {
     example.Saved().Backward(23);
     if (gave_sum) example.Set(kDsum, x, Noise(26));
     both.push_back(example);
+    if (example.inputs.contains(kResidual) && !gave_sum)
+      both.push_back(example.Remove(kResidual).Set(kSavedY, x, Noise(27)));
   }
   return both;
 }

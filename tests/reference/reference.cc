@@ -240,6 +240,10 @@ class Solver {
             (1 + std::abs(Hat(i))) * scale_size_[i] + std::abs(z_[i]) + std::abs(residual[i]));
       z_[i] += Hat(i) * scale_[i] + residual[i];
     }
+    if (Has(kSavedY)) {
+      z_ = Expand(kSavedY, 0);
+      return;
+    }
     for (const double kink : Kinks(norm_.activation)) {
       for (size_t i = 0; i < x_.size(); ++i) {
         if (std::abs(z_[i] - kink) <= tolerance_[id_[i]] * z_size_[id_[i]])

@@ -35,6 +35,7 @@ class Generator {
       if (OneIn(2)) example_.Saved();
       example_.Backward(Like(), Noise(random_(), Pick({0.0, 0.5})));
       if (fuses_ && OneIn(3)) example_.Set(kDsum, Like(), Noise(random_()));
+      if (fuses_ && OneIn(2)) SendY();
       if (!lengths_.empty()) example_.Pad(lengths_);
     }
     ChooseOutputs();
@@ -184,6 +185,15 @@ class Generator {
     for (int64_t n = 0; n < shape_[0]; ++n)
       lengths_.push_back(OneIn(3) ? Pick<int64_t>({0, extent}) : UpTo(extent + 1) - 1);
     example_.Pad(lengths_);
+  }
+
+  void SendY() {
+    const auto activation = norm_.activation;
+    const bool leaks = activation == Activation::kLeakyRelu && norm_.activation_alpha != -0.5;
+    if (!leaks && activation != Activation::kRelu && activation != Activation::kRelu6) return;
+    example_.Remove(kResidual).Set(kSavedY, Like(), [noise = Noise(random_(), 2, 4)](int64_t i) {
+      return std::clamp(noise(i), 0.0, 6.0);
+    });
   }
 
   TensorSpec Addend() {

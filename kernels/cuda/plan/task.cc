@@ -40,6 +40,7 @@ Features Task::FeaturesOf(OperandSet operands) const {
   features.Set(kFloatParameters, AllAre(form, parameters, DType::kFloat32));
   features.Set(kOwnParameters, x_bytes() == 2 && AllAre(form, parameters, form.dtype[kX]));
   features.Set(kSmallAddend, small_addend());
+  features.Set(kSlopeFromY, backward && settings.slope_from_y);
   features.Set(kFrozen, backward && settings.frozen);
   features.Set(kOmitsOutput, !form.has(form.out()) && (form.applies() || needs_frozen_kernel()));
   features.Set(kPartOfCall, !reduces || !applies);

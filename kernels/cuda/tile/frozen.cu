@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozenResidentThreads / kMaxThre
       sum = {sum.gradient + term, fma(term, double{x[j]}, sum.moment)};
     };
     uint32_t far = 0;
-    if (!OnlySelects(op.activation)) {
+    if (!OnlySelects(op.activation) && !V::Has(op, kSlopeFromY)) {
       float limit[kChannels];
       walk.ReadTable(kFarColumn, limit);
 #pragma unroll

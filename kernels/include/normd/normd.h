@@ -95,6 +95,7 @@ typedef enum normd_operand {
   NORMD_LENGTHS = 23,
   NORMD_SUM = 24,
   NORMD_DADDEND = 25,
+  NORMD_SAVED_Y = 26,
 } normd_operand;
 
 typedef struct normd_tensor {

@@ -83,6 +83,7 @@ class Arguments(TypedDict, total=False):
     running_variance: Tensor | None
     saved_mean: Tensor | None
     saved_inv_variance: Tensor | None
+    saved_y: Tensor | None
     outputs: Sequence[str]
     sync: Sync | None
     #: Each rank's [C, 3] array, from the method of that name.

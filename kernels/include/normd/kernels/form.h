@@ -48,6 +48,8 @@ struct Settings {
   bool averages_running;
   // One scale serves a whole statistic, so gradient sums leave it out.
   bool uniform_scale;
+  // kSavedY has taken the place of kResidual, and the activation's slope is read from it alone.
+  bool slope_from_y;
 };
 
 // How kLengths cuts samples short. A step is one index of the first spatial axis.
@@ -83,6 +85,10 @@ struct Form {
   NORMD_HOST_DEVICE int64_t elements() const { return statistics * count; }
   NORMD_HOST_DEVICE bool backward() const {
     return settings.pass == Pass::kBackward || settings.pass == Pass::kGradientSums;
+  }
+  // The caller's buffers, under the names that the form has for them.
+  Buffers Rename(Buffers buffers) const {
+    return settings.slope_from_y ? buffers.Set(kResidual, buffers[kSavedY]) : buffers;
   }
   // The output that has the shape of x.
   NORMD_HOST_DEVICE Operand out() const { return backward() ? kDx : kY; }

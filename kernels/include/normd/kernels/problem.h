@@ -58,7 +58,7 @@ class Problem {
   Pass pass() const { return form_.settings.pass; }
   Kind kind() const { return kind_; }
   // Whether the call reads or writes this operand.
-  bool has(Operand operand) const { return form_.has(operand); }
+  bool has(Operand operand) const { return ((present_ >> operand) & 1U) != 0; }
   // The call must have this operand. For an output, the spec says what to allocate.
   const TensorSpec& spec(Operand operand) const { return specs_[operand]; }
   int64_t elements() const { return form_.elements(); }
@@ -88,6 +88,7 @@ class Problem {
   Problem() = default;
 
   Kind kind_ = Kind::kBatch;
+  uint32_t present_ = 0;
   std::array<TensorSpec, kNumOperands> specs_;
   internal::Form form_{};
 };

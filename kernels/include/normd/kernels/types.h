@@ -122,11 +122,13 @@ enum Operand : uint8_t {
   kLengths,
   kSum,
   kDaddend,
+  // The forward call's y, from which backward can take the slope of a ReLU and its like.
+  kSavedY,
 };
 
 // The inputs that are numbered before the first output. InputOperands lists all inputs.
 inline constexpr int kNumInputs = 11;
-inline constexpr int kNumOperands = 26;
+inline constexpr int kNumOperands = 27;
 
 // What an operand has one value for.
 enum class OperandShape : uint8_t {
