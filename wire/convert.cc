@@ -11,8 +11,6 @@
 namespace normd::wire {
 namespace {
 
-using Doubles = google::protobuf::RepeatedField<double>;
-
 // Pairs the library's values with the API's by name: Kind::kBatch is NORM_KIND_BATCH. A value that
 // the API does not name, such as Activation::kNone, pairs with the API's 0.
 template <typename Proto, typename Enum>
@@ -68,27 +66,6 @@ absl::Status CheckEnum(absl::string_view field, int value, bool required = false
     absl::StrAppend(&names, i > 1 ? ", " : "", type->value(i)->name());
   return Invalid(field, " is ", value == 0 ? "unset" : absl::StrCat(value), "; expected one of ",
                  names);
-}
-
-absl::StatusOr<std::vector<Partial>> Zip(int64_t count, const Doubles& firsts,
-                                         const Doubles& seconds, absl::string_view name) {
-  if (count < 0) return Invalid(name, ".count is ", count, "; expected at least 0");
-  if (firsts.size() != seconds.size()) {
-    return Invalid(name, " has lists of ", firsts.size(), " and ", seconds.size(),
-                   " values; expected one for each channel in both");
-  }
-  std::vector<Partial> partials(firsts.size());
-  for (int c = 0; c < firsts.size(); ++c)
-    partials[c] = {static_cast<double>(count), firsts[c], seconds[c]};
-  return partials;
-}
-
-int64_t Unzip(absl::Span<const Partial> partials, Doubles& firsts, Doubles& seconds) {
-  for (const Partial& partial : partials) {
-    firsts.Add(partial.first);
-    seconds.Add(partial.second);
-  }
-  return partials.empty() ? 0 : static_cast<int64_t>(partials[0].count);
 }
 
 }  // namespace
@@ -211,27 +188,6 @@ absl::Status CheckApplied(const FieldNames& sent,
         "the server did not apply ", name, ", so its answer is wrong; expected a newer server"));
   }
   return absl::OkStatus();
-}
-
-absl::StatusOr<std::vector<Partial>> FromProto(const v1::Moments& shard, absl::string_view name) {
-  for (const double squares : shard.centered_sum_of_squares()) {
-    if (squares < 0)
-      return Invalid(name, ".centered_sum_of_squares holds ", squares, "; expected at least 0");
-  }
-  return Zip(shard.count(), shard.mean(), shard.centered_sum_of_squares(), name);
-}
-
-absl::StatusOr<std::vector<Partial>> FromProto(const v1::GradientSums& shard,
-                                               absl::string_view name) {
-  return Zip(shard.count(), shard.sum_dy(), shard.sum_dy_x_hat(), name);
-}
-
-void ToProto(absl::Span<const Partial> partials, v1::Moments& shard) {
-  shard.set_count(Unzip(partials, *shard.mutable_mean(), *shard.mutable_centered_sum_of_squares()));
-}
-
-void ToProto(absl::Span<const Partial> partials, v1::GradientSums& shard) {
-  shard.set_count(Unzip(partials, *shard.mutable_sum_dy(), *shard.mutable_sum_dy_x_hat()));
 }
 
 }  // namespace normd::wire

@@ -49,13 +49,6 @@ FieldNames FieldsToApply(const Request& request) {
 absl::Status CheckApplied(const FieldNames& sent,
                           const google::protobuf::RepeatedPtrField<std::string>& applied);
 
-// `name` is the field that errors blame.
-absl::StatusOr<std::vector<Partial>> FromProto(const v1::Moments& shard, absl::string_view name);
-absl::StatusOr<std::vector<Partial>> FromProto(const v1::GradientSums& shard,
-                                               absl::string_view name);
-void ToProto(absl::Span<const Partial> partials, v1::Moments& shard);
-void ToProto(absl::Span<const Partial> partials, v1::GradientSums& shard);
-
 }  // namespace normd::wire
 
 #endif  // WIRE_CONVERT_H_

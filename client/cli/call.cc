@@ -20,6 +20,7 @@
 #include "normd/kernels/shards.h"
 #include "normd/kernels/status.h"
 #include "wire/convert.h"
+#include "wire/shards.h"
 
 namespace normd::cli {
 namespace {

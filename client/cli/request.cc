@@ -7,6 +7,7 @@
 #include "normd/kernels/elements.h"
 #include "normd/kernels/status.h"
 #include "wire/convert.h"
+#include "wire/shards.h"
 
 namespace normd::cli {
 namespace {
@@ -84,7 +85,7 @@ absl::Status LoadShards(const std::vector<std::string>& paths, TensorReader& rea
     NORMD_ASSIGN_OR_RETURN(const Array read, reader.Read(path, kShardOut));
     if (read.spec.shape.size() != 2 || read.spec.shape[1] != 3) {
       return Invalid(path, " has shape ", ToString(read.spec.shape),
-                     "; expected [C, 3], as normctl writes it");
+                     "; expected three values for each statistic, as normctl writes it");
     }
     const Array array = Convert(read, DType::kFloat64);
     wire::ToProto({reinterpret_cast<const Partial*>(array.data.data()),

@@ -250,10 +250,10 @@ normd_status normd_plan_run(const normd_plan* plan, const normd_tensor* tensors,
   });
 }
 
-void normd_merge_shard(normd_pass pass, const double* shard, double* total, size_t channels) {
+void normd_merge_shard(normd_pass pass, const double* shard, double* total, size_t statistics) {
   normd::MergeShard(static_cast<normd::Pass>(pass),
-                    {reinterpret_cast<const normd::Partial*>(shard), channels},
-                    {reinterpret_cast<normd::Partial*>(total), channels});
+                    {reinterpret_cast<const normd::Partial*>(shard), statistics},
+                    {reinterpret_cast<normd::Partial*>(total), statistics});
 }
 
 const char* normd_last_error() { return normd::internal::LastError().c_str(); }

@@ -80,6 +80,12 @@ class Channels {
             .inv_variance = in_range ? static_cast<float>(known.inv_variance * unit) : NAN};
   }
 
+  // A statistic's gradient sums: in this shard if the call has it, and otherwise in the workspace.
+  Partial& Sums(Operand shard, int64_t statistic) const {
+    if (!form_.has(shard)) return program_.totals[statistic];
+    return static_cast<Partial*>(program_.data[shard])[Offset(shard, statistic, 0)];
+  }
+
   // For `with_sums`, the statistic's gradient sums must have been combined too.
   ChannelValues Channel(int64_t statistic, int64_t depth, bool with_sums) const {
     const Settings& settings = form_.settings;
@@ -87,9 +93,7 @@ class Channels {
     values.scale = Parameter(kScale, statistic, depth);
     values.bias = Parameter(kBias, statistic, depth);
     if (with_sums && form_.finds_dx() && !settings.frozen) {
-      const Partial& sums =
-          (form_.has(kGlobalSums) ? static_cast<Partial*>(program_.data[kGlobalSums])
-                                  : program_.totals)[statistic];
+      const Partial& sums = Sums(kGlobalSums, statistic);
       const double weight = (settings.uniform_scale ? values.scale : 1) / sums.count;
       values.offset = settings.centered ? static_cast<float>(sums.first * weight) : 0;
       values.slope = static_cast<float>(sums.second * weight);

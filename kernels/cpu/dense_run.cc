@@ -77,8 +77,7 @@ void DenseRun::CombineGradients(int64_t statistic) const {
     const Partial sums = ChannelSums(program_.partials, statistic, depth);
     total = MergeSums(total, {sums.count, sums.first * weight, sums.second * weight});
   }
-  (form.has(kShardOut) ? static_cast<Partial*>(program_.data[kShardOut])
-                       : program_.totals)[statistic] = total;
+  channels.Sums(kShardOut, statistic) = total;
 }
 
 void DenseRun::SumParameter(Operand out, void* memory) const {

@@ -39,6 +39,15 @@ class OperandBinder {
                    sizeof(Statistic) / sizeof(double));
   }
 
+  SmallOperand CombinedSums() const {
+    return Strided(program_.totals, DType::kFloat64, kStatisticId, 1);
+  }
+
+  SmallOperand GlobalMoments(double Partial::* field) const {
+    return Strided(&(static_cast<Partial*>(program_.data[kGlobalMoments])->*field), DType::kFloat64,
+                   kGlobalMoments, sizeof(Partial) / sizeof(double));
+  }
+
  private:
   SmallOperand Strided(void* data, DType dtype, int operand, int spacing) const {
     SmallOperand small{.data = data, .element_bytes = SizeOf(dtype), .dtype = dtype};
@@ -63,6 +72,10 @@ void BindStatistics(const OperandBinder& bind, const Form& form, const WalkLaunc
   if (launch.reads_combined_statistics) {
     op.mean = bind.Combined(&Statistic::mean);
     op.inv_variance = bind.Combined(&Statistic::inv_variance);
+  } else if (settings.source == Source::kGlobal) {
+    op.count = bind.GlobalMoments(&Partial::count);
+    op.mean = bind.GlobalMoments(&Partial::first);
+    op.variance = bind.GlobalMoments(&Partial::second);
   } else if (settings.source == Source::kRunning) {
     op.mean = bind.Small(kRunningMean);
     op.variance = bind.Small(kRunningVariance);
@@ -117,9 +130,7 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
   };
   bind.BindFull(op);
   BindStatistics(bind, form, launch, op);
-  if (launch.operands.has(kGlobalSums))
-    op.given_sums = static_cast<const Partial*>(program.data[kGlobalSums]);
-  if (launch.reads_combined_sums) op.given_sums = program.totals;
+  op.given_sums = launch.reads_combined_sums ? bind.CombinedSums() : bind.Small(kGlobalSums);
   if (launch.writes_partials) op.partials = program.partials;
   if (launch.writes_parameter_sums) op.parameter_sums = parameter_sums;
   return op;

@@ -76,11 +76,12 @@ struct Operation {
   SmallOperand small_addend;
   // Statistics that the launch is given: a mean, with an inverse variance or a variance.
   SmallOperand mean, inv_variance, variance;
+  SmallOperand count;          // With this, `variance` has yet to be divided by it.
   SmallOperand dscale, dbias;  // Absent if a later launch adds up `parameter_sums`.
 
-  const Partial* given_sums;  // [statistic]
-  Partial* partials;          // [statistic][member] if deferred, and otherwise [statistic].
-  void* parameter_sums;       // [split][outer][channel] of (dbias, dscale)
+  SmallOperand given_sums;  // Its elements are Partials.
+  Partial* partials;        // [statistic][member] if deferred, and otherwise [statistic].
+  void* parameter_sums;     // [split][outer][channel] of (dbias, dscale)
 
   // The running statistics that the launch updates.
   SmallOperand old_mean, old_variance, new_mean, new_variance;

@@ -70,6 +70,7 @@ NORMD_DEVICE float ScaleFrom(const Operation& op, const Pending& scale) {
 // The loads of what is known of a channel before x is read.
 struct PendingChannel {
   Pending scale, bias, mean, spread;
+  double count;
 
   // The statistics are those that the launch is given, or else the running ones that it updates.
   NORMD_DEVICE static PendingChannel Ask(const Operation& op, const Position& at) {
@@ -77,6 +78,8 @@ struct PendingChannel {
     if (op.mean.data != nullptr || op.inv_variance.data != nullptr) {
       channel.mean = {op.mean, at};
       channel.spread = {op.variance.data != nullptr ? op.variance : op.inv_variance, at};
+      if (op.count.data != nullptr)
+        channel.count = static_cast<const double*>(op.count.data)[at.In(op.count)];
     } else if (op.old_mean.data != nullptr) {
       channel.mean = {op.old_mean, at};
       channel.spread = {op.old_variance, at};
@@ -87,9 +90,17 @@ struct PendingChannel {
   // The inverse variance that a launch is given, or that follows from the variance it is given.
   NORMD_DEVICE float InvVariance(const Operation& op) const {
     if (op.variance.data == nullptr) return spread.Get(op.inv_variance);
-    return FastInverseDeviation(spread.Get(op.variance), op.epsilon);
+    if (op.count.data == nullptr) return FastInverseDeviation(spread.Get(op.variance), op.epsilon);
+    const double share = FastReciprocal(static_cast<float>(count));
+    return FastInverseDeviation(static_cast<float>(spread.Get<double>(op.variance) * share),
+                                op.epsilon);
   }
 };
+
+NORMD_DEVICE const Partial& GivenSums(const Operation& op, int statistic) {
+  return static_cast<const Partial*>(
+      op.given_sums.data)[Position(op, statistic, 0).In(op.given_sums)];
+}
 
 // Running statistics that are updated in place may have any float type.
 NORMD_DEVICE void PutAnyType(const SmallOperand& operand, const Position& position, float value) {

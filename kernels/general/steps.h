@@ -147,8 +147,10 @@ class Stepper {
     return team_.Sum(static_cast<double>(steps * padding.count_per_step));
   }
 
-  NORMD_HOST_DEVICE Partial* Shard(Operand operand) const {
-    return static_cast<Partial*>(program_.data[operand]);
+  template <Operand kShard>
+  NORMD_HOST_DEVICE Partial& Shard(int64_t id) const {
+    const Place place = Move<kShard>({}, program_.statistics.kept_axes, id);
+    return static_cast<Partial*>(program_.data[kShard])[place.offset[kShard]];
   }
 
   NORMD_HOST_DEVICE Chunk FindChunk(const Reduction& r, int64_t item) const {
@@ -228,7 +230,7 @@ class Stepper {
     Partial moments{};
     if (settings_.source == Source::kData) moments = MergeChunks(id);
     if (team_.lane != 0) return;
-    if (settings_.source == Source::kGlobal) moments = Shard(kGlobalMoments)[id];
+    if (settings_.source == Source::kGlobal) moments = Shard<kGlobalMoments>(id);
 
     const Place place = Move<kSavedMean, kSavedInvVariance, kSavedMeanOut, kSavedInvVarianceOut>(
         MoveRunning(axes, id), axes, id);
@@ -254,7 +256,7 @@ class Stepper {
     program_.statistic[id] = statistic;
     Store(kSavedMeanOut, place, statistic.mean);
     Store(kSavedInvVarianceOut, place, statistic.inv_variance);
-    if (settings_.pass == Pass::kMoments) Shard(kShardOut)[id] = moments;
+    if (settings_.pass == Pass::kMoments) Shard<kShardOut>(id) = moments;
   }
 
   NORMD_HOST_DEVICE void UpdateRunning(const Place& place, bool seen, double mean,
@@ -303,8 +305,8 @@ class Stepper {
                                          double gradient) const {
     double dx = gradient * element.scale;
     if (!settings_.frozen) {
-      const Partial sums = (form_.has(kGlobalSums) ? Shard(kGlobalSums)
-                                                   : program_.totals)[place.offset[kStatisticId]];
+      const int64_t id = place.offset[kStatisticId];
+      const Partial sums = form_.has(kGlobalSums) ? Shard<kGlobalSums>(id) : program_.totals[id];
       const double pull = (settings_.centered ? sums.first : 0) + element.x_hat * sums.second;
       dx -= pull / sums.count * (settings_.uniform_scale ? element.scale : 1);
     }
@@ -341,7 +343,7 @@ class Stepper {
     if (step == Step::kCombineGradients && form_.has(kLengths)) sums.count = RealCount(output);
     if (team_.lane != 0) return;
     if (step == Step::kCombineGradients) {
-      (form_.has(kShardOut) ? Shard(kShardOut) : program_.totals)[output] = sums;
+      (form_.has(kShardOut) ? Shard<kShardOut>(output) : program_.totals[output]) = sums;
       return;
     }
     const Place place = Move<kDscale, kDbias, kDaddend>({}, r.kept_axes, output);

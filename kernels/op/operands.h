@@ -74,7 +74,6 @@ constexpr std::array<OperandInfo, kNumOperands> DescribeOperands() {
   constexpr EnumSet<Pass> kShards = {Pass::kMoments, Pass::kGradientSums};
   constexpr EnumSet<Pass> kNormalizing = kForward | kGradients;
 
-  constexpr EnumSet<Kind> kBatch = {Kind::kBatch};
   constexpr EnumSet<Kind> kSpatial = {Kind::kBatch, Kind::kGroup, Kind::kInstance};
   constexpr EnumSet<Kind> kTracking = {Kind::kBatch, Kind::kBatchPerActivation, Kind::kInstance};
   constexpr EnumSet<Kind> kCentered = kTracking | EnumSet<Kind>{Kind::kGroup, Kind::kLayer};
@@ -91,8 +90,8 @@ constexpr std::array<OperandInfo, kNumOperands> DescribeOperands() {
     {kRunningVariance,     "running_variance",   kOptional, Shape::kRunning,   kForward | kBackward,   kTracking},
     {kSavedMean,           "saved_mean",         kOptional, Shape::kStatistic, kGradients,             kCentered},
     {kSavedInvVariance,    "saved_inv_variance", kOptional, Shape::kStatistic, kGradients,             kAll},
-    {kGlobalMoments,       "moments",            kOptional, Shape::kShard,     kNormalizing,           kBatch},
-    {kGlobalSums,          "gradient_sums",      kOptional, Shape::kShard,     kBackward,              kBatch},
+    {kGlobalMoments,       "moments",            kOptional, Shape::kShard,     kNormalizing,           kSpatial},
+    {kGlobalSums,          "gradient_sums",      kOptional, Shape::kShard,     kBackward,              kSpatial},
     {kY,                   "y",                  kOutput,   Shape::kLikeX,     kForward,               kAll},
     {kDx,                  "dx",                 kOutput,   Shape::kLikeX,     kBackward,              kAll},
     {kDresidual,           "dresidual",          kOutput,   Shape::kLikeX,     kBackward,              kAll},
@@ -102,7 +101,7 @@ constexpr std::array<OperandInfo, kNumOperands> DescribeOperands() {
     {kSavedInvVarianceOut, "saved_inv_variance", kOutput,   Shape::kStatistic, kForward,               kAll},
     {kRunningMeanOut,      "running_mean",       kOutput,   Shape::kRunning,   kForward,               kTracking},
     {kRunningVarianceOut,  "running_variance",   kOutput,   Shape::kRunning,   kForward,               kTracking},
-    {kShardOut,            "shard",              kOutput,   Shape::kShard,     kShards,                kBatch},
+    {kShardOut,            "shard",              kOutput,   Shape::kShard,     kShards,                kSpatial},
     {kAddend,              "addend",             kOptional, Shape::kBroadcast, kNormalizing | kShards, kAll},
     {kDsum,                "dsum",               kOptional, Shape::kLikeX,     kBackward,              kAll},
     {kLengths,             "lengths",            kOptional, Shape::kSample,    kNormalizing | kShards, kSpatial},

@@ -171,7 +171,7 @@ class Binder {
                        "; expected memory for each element, since it is updated in place");
       }
     }
-    specs_[kShardOut] = ShardSpec(statistic_shape_[0]);
+    specs_[kShardOut] = ShardSpec(TensorSpec{.shape = statistic_shape_}.Elements());
     return absl::OkStatus();
   }
 
@@ -189,10 +189,7 @@ class Binder {
       case OperandShape::kRunning:
         return BindRunning(operand);
       case OperandShape::kShard:
-        return Expect(tensor.dtype == DType::kFloat64 && tensor.shape == specs_[kShardOut].shape &&
-                          IsRowMajor(tensor.shape, tensor.EffectiveStrides()),
-                      operand, specs_[kShardOut].shape,
-                      "dense float64 with a row for each channel: ");
+        return BindShard(operand);
       case OperandShape::kBroadcast:
         return Expect(std::ssize(tensor.shape) == rank_ && Broadcast(operand, AllAxes(), x_.shape),
                       operand, x_.shape, "the rank of x, and on each axis 1 or the extent in ");
@@ -211,6 +208,21 @@ class Binder {
     const Dims each = {x_.shape[0], x_.shape[channel_]};
     return Expect(shared || Match(operand, {0, channel_}, each), operand, each,
                   ToString(parameter_shape_) + " or ");
+  }
+
+  // A shard's strides count Partials.
+  absl::Status BindShard(Operand operand) {
+    const TensorSpec& tensor = specs_[operand];
+    const Dims& shape = specs_[kShardOut].shape;
+    form_.axes[channel_].stride[operand] = 1;
+    if (per_sample()) form_.axes[0].stride[operand] = statistic_shape_[1];
+    const char* rows = kind_ == Kind::kGroup ? "N and of norm.groups"
+                       : per_sample()        ? "N and of C"
+                                             : "C";
+    return Expect(tensor.dtype == DType::kFloat64 && tensor.shape == shape &&
+                      IsRowMajor(tensor.shape, tensor.EffectiveStrides()),
+                  operand, shape,
+                  absl::StrCat("dense float64 with a row for each of ", rows, ": "));
   }
 
   absl::Status BindLengths() {
@@ -327,8 +339,9 @@ class Binder {
     member.extent = group.extent / spec_.norm.groups;
     group.extent = spec_.norm.groups;
     for (const Operand operand : AllOperands()) {
-      // Saved statistics were bound by group, everything else by channel.
-      if (ShapeOf(operand) == OperandShape::kStatistic) {
+      // Statistics and shards were bound by group, and everything else by channel.
+      if (ShapeOf(operand) == OperandShape::kStatistic ||
+          ShapeOf(operand) == OperandShape::kShard) {
         member.stride[operand] = 0;
       } else {
         group.stride[operand] *= std::max<int64_t>(member.extent, 1);

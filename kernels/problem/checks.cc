@@ -89,11 +89,17 @@ absl::Status CheckStatistics(const ProblemSpec& spec, OperandSet sent) {
   const bool shard = spec.pass == Pass::kMoments || spec.pass == Pass::kGradientSums;
   if (!shard && !sent.has_any(kGlobalIn)) return CheckInference(spec.norm, sent);
 
-  if (spec.norm.kind != Kind::kBatch) {
-    return Invalid("norm.kind is ", Name(spec.norm.kind), "; only batch norm can be synchronized");
+  const Kind kind = spec.norm.kind;
+  if (!InfoOf(kShardOut).kinds.has(kind)) {
+    return Invalid("norm.kind is ", Name(kind),
+                   "; only batch, group and instance norm can be synchronized");
   }
-  if (spec.norm.mode == Mode::kInference) {
-    return Invalid("norm.mode is MODE_INFERENCE; synchronized batch norm needs MODE_TRAINING");
+  if (kind != Kind::kBatch && sent.has(kLengths))
+    return Invalid("lengths was sent; a synchronized ", Name(kind), " norm takes none");
+  const bool freezes = kind == Kind::kInstance && sent.has_any(kRunningIn | kSavedIn);
+  if (spec.norm.mode == Mode::kInference && (kind == Kind::kBatch || freezes)) {
+    return Invalid("norm.mode is MODE_INFERENCE; synchronized ", Name(kind),
+                   " norm needs MODE_TRAINING");
   }
   if (sent.has(kDy) && !sent.has_any(kSavedIn) && !sent.has(kGlobalMoments)) {
     return Invalid(

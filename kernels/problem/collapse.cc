@@ -24,7 +24,7 @@ void MergeAxes(Form& form) {
     form.axes[form.rank++] = merged;
   }
   form.statistics = form.count = 1;
-  form.settings.uniform_scale = true;
+  form.settings.uniform_scale = !form.settings.shares_scaled_sums;
   for (int i = form.rank; i-- > 0;) {
     Axis& axis = form.axes[i];
     axis.stride[kStatisticId] = axis.reduced ? 0 : form.statistics;

@@ -210,7 +210,10 @@ bool SuitsFloat32(const Form& form) {
 
 Layouts FindLayouts(const Form& form) {
   const OperandSet small = OperandSet(form.present) - kElementwiseSet;
-  if (form.elements() == 0 || !SuitsFloat32(form) || !OffsetsFit(form, small)) return {};
+  // Each of a shard's Partials has three values.
+  const bool shards_fit = !small.has(kGlobalMoments) || form.statistics <= kMaxIndex / 3;
+  if (form.elements() == 0 || !SuitsFloat32(form) || !OffsetsFit(form, small) || !shards_fit)
+    return {};
   const OperandSet tensors = MovedTensors(form);
   if (ArePacked(form, tensors))
     return {FindDense(form, false), FindRows(form, true), FindColumns(form)};

@@ -18,6 +18,10 @@ using internal::Source;
 // A broadcast x can be far larger once it is packed, so repacking has a limit even by default.
 int64_t DefaultRepackLimit(const Problem& problem) { return 8 * problem.bytes() + (64 << 20); }
 
+bool HasShards(const Form& form) {
+  return form.has(kShardOut) || form.has(kGlobalMoments) || form.has(kGlobalSums);
+}
+
 void Configure(const ProblemSpec& spec, const TensorSpec& x, Form& form) {
   const Descriptor& norm = spec.norm;
   const bool inference = norm.mode == Mode::kInference;
@@ -31,6 +35,7 @@ void Configure(const ProblemSpec& spec, const TensorSpec& x, Form& form) {
   settings.pass = spec.pass;
   settings.activation = norm.activation;
   settings.centered = norm.kind != Kind::kRms;
+  settings.shares_scaled_sums = norm.kind == Kind::kGroup && HasShards(form);
   settings.biased_running_variance = norm.biased_running_variance;
   if (form.has(kSavedInvVariance)) {
     settings.source = Source::kSaved;
@@ -62,6 +67,8 @@ absl::StatusOr<Problem> Problem::Create(const ProblemSpec& spec) {
   NORMD_ASSIGN_OR_RETURN(problem.form_.present, internal::CheckFields(spec));
   NORMD_RETURN_IF_ERROR(internal::BindOperands(spec, problem.specs_, problem.form_));
   Configure(spec, problem.specs_[kX], problem.form_);
+  if (HasShards(problem.form_))
+    problem.shard_extents_ = ShardExtents::Of(spec.norm, problem.specs_[kX].shape);
   problem.present_ = problem.form_.present;
   if (problem.has(kSavedY)) PutYInPlaceOfResidual(problem.form_);
   // One memory layout has one form, however the caller described it.
@@ -111,8 +118,9 @@ absl::Status Problem::CheckValues(const Buffers& buffers) const {
     if (!has(operand) || buffers[operand] == nullptr || elements() == 0) continue;
     const double count = static_cast<const Partial*>(buffers[operand])->count;
     if (count >= static_cast<double>(own)) continue;
-    return Invalid(Name(operand), " counts ", count, " elements for each channel, and x alone has ",
-                   own, "; expected every rank, this one too");
+    return Invalid(Name(operand), " counts ", count,
+                   " elements for each statistic, and x alone has ", own,
+                   "; expected every rank, this one too");
   }
   return absl::OkStatus();
 }

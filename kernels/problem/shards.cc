@@ -4,8 +4,8 @@
 
 namespace normd {
 
-TensorSpec ShardSpec(int64_t channels) {
-  return {.dtype = DType::kFloat64, .shape = {channels, 3}};
+TensorSpec ShardSpec(int64_t statistics) {
+  return {.dtype = DType::kFloat64, .shape = {statistics, 3}};
 }
 
 void MergeShard(Pass pass, absl::Span<const Partial> shard, absl::Span<Partial> total) {

@@ -166,7 +166,10 @@ void Job::Advance(absl::Span<const Partial> merged) {
 }
 
 Reply Job::MakeReply(const char* out, std::shared_ptr<const void> lease) const {
-  Reply reply{.lease = std::move(lease), .timing = timing, .plan = plan_};
+  Reply reply{.lease = std::move(lease),
+              .timing = timing,
+              .shard_extents = problem().shard_extents(),
+              .plan = plan_};
   reply.outputs.reserve(5);
   for (const Operand operand : OutputOperands()) {
     if (!problem().has(operand)) continue;

@@ -16,7 +16,7 @@ namespace normd::engine {
 
 // All that follows from a request's descriptor and shapes, on one device.
 struct Plan {
-  // One, or for synchronized batch norm several, with an exchange after each but the last.
+  // One, or for a synchronized norm several, with an exchange after each but the last.
   std::vector<Problem> phases;
   std::vector<std::unique_ptr<device::Kernel>> kernels;
   size_t workspace_bytes = 0;

@@ -120,6 +120,7 @@ struct Reply {
   // Keeps the outputs' data valid.
   std::shared_ptr<const void> lease;
   Timing timing;
+  ShardExtents shard_extents;
   std::shared_ptr<const Plan> plan;
 };
 

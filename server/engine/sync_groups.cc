@@ -16,8 +16,8 @@ struct SyncGroup {
   int size;
   // A group that fails sooner stays until then, to tell its late ranks at once.
   Time expires;
-  std::string traits;  // Of the first rank to join,
-  int first_rank = 0;  // which was this one.
+  std::vector<std::string> traits;  // Of the first rank to join,
+  int first_rank = 0;               // which was this one.
   std::set<int> joined;
   std::map<int, JobPtr> parked;
   bool complete = false;
@@ -27,11 +27,16 @@ struct SyncGroup {
 namespace {
 
 // What ranks must agree on to get the same statistics.
-std::string Traits(const Job& job) {
-  return absl::StrFormat("size %d, %d channels, epsilon %.15g%s",
-                         job.request().sync.value_or(Rank{}).size,
-                         job.phase().spec(kShardOut).shape[0], job.request().spec.norm.epsilon,
-                         job.problem().has(kSavedMean) ? ", saved statistics" : "");
+std::vector<std::string> Traits(const Job& job) {
+  const Descriptor& norm = job.request().spec.norm;
+  const ShardExtents& extents = job.problem().shard_extents();
+  return {absl::StrCat("size ", job.request().sync.value_or(Rank{}).size),
+          absl::StrCat("norm.kind ", Name(norm.kind)),
+          absl::StrCat(extents.samples, " samples (N) in x.shape"),
+          absl::StrCat(extents.channels, " channels (C) in x.shape"),
+          absl::StrCat("norm.groups ", extents.groups),
+          absl::StrFormat("norm.epsilon %.15g", norm.epsilon),
+          job.problem().has(kSavedMean) ? "saved statistics" : "no saved statistics"};
 }
 
 absl::Status Missing(const SyncGroup& group) {
@@ -91,7 +96,7 @@ absl::StatusOr<std::shared_ptr<SyncGroup>> SyncGroups::Find(const Rank& rank, Pa
 absl::Status SyncGroups::Join(const JobPtr& job, Time now, Outcome& outcome) {
   const Request& request = job->request();
   const Rank rank = request.sync.value_or(Rank{});
-  const std::string traits = Traits(*job);
+  const std::vector<std::string> traits = Traits(*job);
   const MutexLock lock(mutex_);
   NORMD_ASSIGN_OR_RETURN(const std::shared_ptr<SyncGroup> group,
                          Find(rank, request.spec.pass, now));
@@ -100,9 +105,10 @@ absl::Status SyncGroups::Join(const JobPtr& job, Time now, Outcome& outcome) {
   if (!group->joined.insert(rank.rank).second) {
     Fail(*group, Invalid("rank ", rank.rank, " came twice"), outcome);
   } else if (traits != group->traits) {
+    const auto [own, first] = std::ranges::mismatch(traits, group->traits);
     Fail(*group,
-         Invalid("rank ", rank.rank, " has ", traits, ", but rank ", group->first_rank, " has ",
-                 group->traits),
+         Invalid("rank ", rank.rank, " has ", *own, ", but rank ", group->first_rank, " has ",
+                 *first),
          outcome);
   }
   if (!group->failure.ok()) return group->failure;

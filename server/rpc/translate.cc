@@ -8,6 +8,7 @@
 #include "normd/kernels/status.h"
 #include "wire/codec.h"
 #include "wire/convert.h"
+#include "wire/shards.h"
 
 namespace normd::rpc {
 namespace {
@@ -96,31 +97,13 @@ absl::Status DecodePlacement(const v1::Placement& placement, engine::Request& re
   return absl::OkStatus();
 }
 
-// Merges all ranks' shards into the input `operand`.
 template <typename Shards>
 absl::Status DecodeShards(Operand operand, const Shards& shards, std::list<std::string>& made,
                           engine::Request& request) {
   const std::optional<TensorSpec>& x = request.spec.inputs[kX];
   if (shards.empty() || !x) return absl::OkStatus();
-  std::vector<Partial> total;
-  for (int rank = 0; rank < shards.size(); ++rank) {
-    const std::string name = absl::StrCat(Name(operand), "[", rank, "]");
-    NORMD_ASSIGN_OR_RETURN(const std::vector<Partial> shard, wire::FromProto(shards[rank], name));
-    if (rank == 0) total.resize(shard.size());
-    if (shard.size() != total.size()) {
-      return Invalid(name, " has ", shard.size(), " channels; expected the ", total.size(),
-                     " of rank 0");
-    }
-    MergeShard(operand == kGlobalMoments ? Pass::kMoments : Pass::kGradientSums, shard,
-               absl::MakeSpan(total));
-  }
-  // A handle's shape is not known yet, and then the problem's own checks find a mismatch.
-  const size_t axis = request.spec.norm.layout == Layout::kChannelsLast ? x->shape.size() - 1 : 1;
-  if (axis < x->shape.size() && request.spec.norm.kind == Kind::kBatch &&
-      std::ssize(total) != x->shape[axis]) {
-    return Invalid(Name(operand), " has ", total.size(), " channels; expected the ", x->shape[axis],
-                   " of x");
-  }
+  NORMD_ASSIGN_OR_RETURN(const std::vector<Partial> total,
+                         wire::Merge(shards, *x, request.spec.norm));
   request.spec.inputs[operand] = ShardSpec(std::ssize(total));
   request.payloads[operand] = {made.emplace_back(reinterpret_cast<const char*>(total.data()),
                                                  total.size() * sizeof(Partial))};
@@ -148,9 +131,9 @@ grpc::ByteBuffer EncodeAs(const engine::Reply& reply, Carriage carriage,
     const absl::Span<const Partial> shard(reinterpret_cast<const Partial*>(output.data),
                                           spec.shape[0]);
     if constexpr (requires { message.moments(); }) {
-      wire::ToProto(shard, *message.mutable_moments());
+      wire::ToProto(shard, *message.mutable_moments(), reply.shard_extents);
     } else if constexpr (requires { message.gradient_sums(); }) {
-      wire::ToProto(shard, *message.mutable_gradient_sums());
+      wire::ToProto(shard, *message.mutable_gradient_sums(), reply.shard_extents);
     } else if (output.data == nullptr || carriage == Carriage::kChunks) {
       v1::Tensor& tensor = *wire::AddTensor(message, output.operand);
       wire::Describe(spec, tensor);

@@ -10,6 +10,7 @@
 #include "inference.pb.h"
 #include "tests/support/messages.h"
 #include "tests/support/random_example.h"
+#include "wire/shards.h"
 
 namespace normd::test {
 namespace {

@@ -72,8 +72,28 @@ TEST(ProblemTest, ARefusalNamesTheFieldAndWhatItHeld) {
        [](S& s) { MakeBackward(s), s.inputs[kSavedMean] = Floats({6}); }},
       {"forward only",
        [](S& s) { MakeBackward(s), s.inputs[kX] = {DType::kInt8, {2, 6, 4}, {}, 1}; }},
-      {"only batch norm can be synchronized",
-       [](S& s) { s.pass = Pass::kMoments, s.norm.kind = Kind::kInstance; }},
+      {"only batch, group and instance norm can be synchronized",
+       [](S& s) { s.pass = Pass::kMoments, s.norm.kind = Kind::kLayer; }},
+      {"a synchronized instance norm takes none",
+       [](S& s) {
+         s.pass = Pass::kMoments, s.norm.kind = Kind::kInstance;
+         s.inputs[kLengths] = {DType::kInt64, {2}};
+       }},
+      {"a row for each of N and of norm.groups: [6, 3]",
+       [](S& s) {
+         s.norm.kind = Kind::kGroup, s.norm.groups = 3;
+         s.inputs[kGlobalMoments] = {DType::kFloat64, {3, 3}};
+       }},
+      {"scale.shape is [2, 6]; expected [6]", [](S& s) { s.inputs[kScale] = Floats({2, 6}); }},
+      {"scale.shape is [6, 2]; expected [6] or [2, 6]",
+       [](S& s) { s.norm.kind = Kind::kInstance, s.inputs[kScale] = Floats({6, 2}); }},
+      {"does not show the slope of norm.activation silu",
+       [](S& s) {
+         MakeBackward(s), s.norm.activation = Activation::kSilu;
+         s.inputs[kSavedY] = s.inputs[kX];
+       }},
+      {"saved_y and residual were both sent",
+       [](S& s) { MakeBackward(s), s.inputs[kSavedY] = s.inputs[kResidual] = s.inputs[kX]; }},
   };
   for (const auto& [text, spoil] : cases) {
     ProblemSpec spec = SpecOf(Kind::kBatch, Floats({2, 6, 4}));

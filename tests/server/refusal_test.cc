@@ -1,6 +1,7 @@
 // What only a real RPC can get wrong.
 
 #include "tests/server/service_fixture.h"
+#include "wire/shards.h"
 
 namespace normd::test {
 namespace {

@@ -25,6 +25,33 @@ TEST_F(SyncTest, UnevenRanksOnTwoDevicesMatchTheJoinedBatch) {
   }
 }
 
+TEST_F(SyncTest, RanksOfGroupAndInstanceNormMatchTheWholeTensor) {
+  Start(2);
+  for (int seed = 1; seed <= 20; ++seed) {
+    const Ranks ranks(Ranks::PerSample(seed), seed);
+    std::array<Call, 3> calls;
+    for (const int rank : {2, 0, 1}) calls[rank] = Submit(ranks.examples[rank], Of(rank, 3));
+    EXPECT_OK(ranks.Check({calls[0].outputs(), calls[1].outputs(), calls[2].outputs()}));
+  }
+}
+
+TEST_F(SyncTest, TheFieldInWhichGroupNormsDisagreeIsNamed) {
+  Start();
+  const auto grouped = [](const Dims& shape, int64_t groups) {
+    return MakeExample(Kind::kGroup, Layout::kChannelsFirst, DType::kFloat32, shape, Noise(1),
+                       groups);
+  };
+  uint64_t sequence = 0;
+  for (const auto& [other, text] : {std::pair(grouped({4, 8, 5}, 2), "4 samples (N)"),
+                                    std::pair(grouped({2, 16, 5}, 4), "16 channels (C)"),
+                                    std::pair(grouped({2, 8, 5}, 2), "norm.groups 2")}) {
+    const Call first = Submit(grouped({2, 8, 7}, 4), Of(0, 2, ++sequence));
+    EXPECT_THAT(Submit(other, Of(1, 2, sequence)).status(),
+                FailsWith(absl::StatusCode::kInvalidArgument, text));
+    EXPECT_THAT(first.status(), FailsWith(absl::StatusCode::kInvalidArgument, text));
+  }
+}
+
 TEST_F(SyncTest, AMissingRankIsNamedBeforeTheDeadline) {
   Start();
   const Call waiting = Submit(Sized(120), Of(0, 2), now_.load() + std::chrono::seconds(2));

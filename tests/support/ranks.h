@@ -1,8 +1,11 @@
-// A batch norm cut along N into uneven ranks, one of them empty.
+// A norm cut into uneven ranks, one of them empty: batch norm along N, and others along their first
+// spatial axis.
 
 #ifndef TESTS_SUPPORT_RANKS_H_
 #define TESTS_SUPPORT_RANKS_H_
 
+#include <algorithm>
+#include <random>
 #include <vector>
 
 #include "tests/support/example.h"
@@ -11,19 +14,22 @@ namespace normd::test {
 
 class Ranks {
  public:
-  // `joined` is [N, C, ...] in either layout, float32 and row-major, with N at least 3.
-  explicit Ranks(const Example& joined) : joined_(joined) {
-    const int64_t samples = joined.inputs.at(kX).spec.shape[0];
-    for (const auto& [first, count] :
-         {std::pair<int64_t, int64_t>{0, 1}, {1, 0}, {1, samples - 1}}) {
-      Example& rank = examples.emplace_back(joined);
-      for (const Operand operand : {kX, kDy, kResidual, kDsum, kLengths}) {
-        if (!joined.inputs.contains(operand)) continue;
-        HostTensor part = joined.inputs.at(operand);
-        const size_t sample = part.bytes.size() / samples;
-        part.bytes = part.bytes.substr(first * sample, count * sample);
-        part.spec.shape[0] = count;
-        rank.Set(operand, part);
+  // The axis that is cut must have an extent of at least 2.
+  explicit Ranks(const Example& joined, uint64_t seed = 0) : joined_(joined) {
+    const Descriptor& norm = joined.spec.norm;
+    axis_ = norm.kind == Kind::kBatch ? 0 : norm.layout == Layout::kChannelsLast ? 1 : 2;
+    const int64_t extent = joined.inputs.at(kX).spec.shape[axis_];
+    const int64_t cut =
+        seed == 0 ? 1 : 1 + static_cast<int64_t>(std::mt19937_64(seed)() % (extent - 1));
+    starts_ = {0, cut, cut, extent};
+    for (size_t rank = 0; rank < 3; ++rank) {
+      Example& own = examples.emplace_back(joined);
+      for (const auto& [operand, whole] : joined.inputs) {
+        if (ShapeOf(operand) != OperandShape::kLikeX && operand != kLengths) continue;
+        TensorSpec part = whole.spec;
+        part.shape[axis_] = starts_[rank + 1] - starts_[rank];
+        own.Set(operand, part,
+                [&, &whole = whole](int64_t i) { return whole.Get(InWhole(rank, part, i)); });
       }
     }
   }
@@ -33,14 +39,17 @@ class Ranks {
   absl::Status Check(const std::vector<Tensors>& outputs) const {
     Tensors whole = outputs.at(0);
     for (auto& [operand, tensor] : whole) {
-      for (size_t rank = 1; rank < examples.size(); ++rank) {
+      const bool like_x = ShapeOf(operand) == OperandShape::kLikeX;
+      if (like_x)
+        tensor = HostTensor::Make({tensor.spec.dtype, joined_.inputs.at(kX).spec.shape}, Noise(0));
+      for (size_t rank = like_x ? 0 : 1; rank < examples.size(); ++rank) {
         const HostTensor& part = outputs.at(rank).at(operand);
-        if (ShapeOf(operand) == OperandShape::kLikeX) {
-          tensor.bytes += part.bytes;
-          tensor.spec.shape[0] += part.spec.shape[0];
+        const int64_t elements = part.spec.Elements();
+        if (like_x) {
+          for (int64_t i = 0; i < elements; ++i)
+            tensor.Set(InWhole(rank, part.spec, i), part.Get(i));
         } else if (ShapeOf(operand) == OperandShape::kParameter || operand == kDaddend) {
-          for (int64_t c = 0; c < part.spec.Elements(); ++c)
-            tensor.Set(c, tensor.Get(c) + part.Get(c));
+          for (int64_t c = 0; c < elements; ++c) tensor.Set(c, tensor.Get(c) + part.Get(c));
         } else if (part.bytes != tensor.bytes) {
           return absl::InternalError(std::string(Name(operand)) + " differs between ranks");
         }
@@ -73,10 +82,53 @@ class Ranks {
             Example(padded).Backward(5).Set(kDsum, x, Noise(7))};
   }
 
+  // A group or instance norm with random sizes, strides and fusions, and either pass.
+  static Example PerSample(uint64_t seed) {
+    std::mt19937_64 random(seed);
+    const auto up_to = [&](int most) { return 1 + static_cast<int64_t>(random() % most); };
+    const int64_t samples = up_to(3), groups = up_to(4),
+                  channels = groups * (up_to(2) == 1 ? 1 : 8);
+    const bool grouped = up_to(2) == 1;
+    Example example = MakeExample(grouped ? Kind::kGroup : Kind::kInstance,
+                                  up_to(2) == 1 ? Layout::kChannelsFirst : Layout::kChannelsLast,
+                                  up_to(2) == 1 ? DType::kFloat32 : DType::kBFloat16,
+                                  {samples, channels, 1 + up_to(40), up_to(48)}, Noise(seed, 3),
+                                  grouped ? groups : 0);
+    TensorSpec x = example.inputs.at(kX).spec;
+    if (up_to(3) == 1) {
+      // The samples are innermost, so the statistics lie in another order than a shard's entries.
+      x.strides = x.EffectiveStrides();
+      for (int64_t& stride : x.strides) stride *= samples;
+      x.strides[0] = 1;
+      example.Set(kX, x, Noise(seed, 3));
+    }
+    example.Affine(up_to(2) == 1 ? Dims{channels} : Dims{samples, channels});
+    example.spec.norm.activation = kActivations[random() % kActivations.size()];
+    if (up_to(3) == 1) example.Set(kResidual, x, Noise(seed + 1));
+    if (!grouped && up_to(2) == 1) {
+      example.spec.norm.mode = Mode::kTraining;
+      example.Set(kRunningMean, {DType::kFloat32, {channels}}, Noise(3))
+          .Set(kRunningVariance, {DType::kFloat32, {channels}}, Uniform(4, 1, 2));
+    }
+    if (up_to(2) == 1) return example;
+    if (up_to(2) == 1) example.Saved();
+    return example.Backward(seed + 2);
+  }
+
   std::vector<Example> examples;
 
  private:
+  // Where an element of a rank's tensor lies in the joined one.
+  int64_t InWhole(size_t rank, const TensorSpec& part, int64_t index) const {
+    int64_t inner = 1;
+    for (size_t i = axis_ + 1; i < part.shape.size(); ++i) inner *= part.shape[i];
+    const int64_t span = part.shape[axis_] * inner;
+    return (index / span * starts_.back() + starts_[rank]) * inner + index % span;
+  }
+
   Example joined_;
+  size_t axis_;
+  std::vector<int64_t> starts_;
 };
 
 }  // namespace normd::test

@@ -95,8 +95,10 @@ class Sequencer {
 
   void Forward() {
     WalkLaunch walk = Whole();
-    if (form_.settings.source == Source::kRunning) {
-      walk.operands |= kRunning | kSavedOut;
+    // With given moments, only an update of the running pair takes a launch of its own.
+    const Source source = form_.settings.source;
+    if (source == Source::kRunning || (source == Source::kGlobal && !form_.has(kRunningMean))) {
+      walk.operands |= kRunning | kSavedOut | OperandSet{kGlobalMoments};
       return Add(walk);
     }
     if (!task_.reduces || Defers(tiling_)) {
@@ -122,13 +124,13 @@ class Sequencer {
   void Backward(const std::optional<Tiling>& statistics) {
     WalkLaunch walk = Whole();
     if (statistics) Add(Moments(*statistics));
-    if (statistics || form_.settings.source == Source::kGlobal) {
-      CombineMoments(statistics ? statistics->team() : 0);
+    if (statistics) {
+      CombineMoments(statistics->team());
       walk.reads_combined_statistics = true;
     } else {
       walk.operands |= form_.settings.source == Source::kRunning ? kRunning : kSaved;
     }
-    walk.operands.insert(kGlobalSums);
+    walk.operands |= {kGlobalMoments, kGlobalSums};
     // The frozen kernel does all its work on the way down.
     walk.reduces |= tiling_.frozen();
     walk.stores_gradient = StoresGradient(task_, tiling_);

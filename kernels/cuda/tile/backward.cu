@@ -48,8 +48,8 @@ template <typename V, typename WalkT>
 NORMD_DEVICE void FinishChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel,
                                 Sums total, float share) {
   const Operation& op = tile.op;
-  if (op.given_sums != nullptr) {
-    const Partial given = op.given_sums[tile.first_statistic + channel.group];
+  if (op.given_sums.data != nullptr) {
+    const Partial given = GivenSums(op, tile.first_statistic + channel.group);
     total = {static_cast<float>(given.first), static_cast<float>(given.second)};
     share = FastReciprocal(static_cast<float>(given.count));
   }

@@ -29,7 +29,7 @@ typedef enum normd_status {
 typedef enum normd_pass {
   NORMD_PASS_FORWARD = 0,
   NORMD_PASS_BACKWARD = 1,
-  // These two give one rank's NORMD_SHARD for synchronized batch norm.
+  // These two give one rank's NORMD_SHARD for a synchronized batch, group or instance norm.
   NORMD_PASS_MOMENTS = 2,
   NORMD_PASS_GRADIENT_SUMS = 3,
 } normd_pass;
@@ -156,8 +156,8 @@ normd_status normd_plan_run(const normd_plan* plan, const normd_tensor* tensors,
                             void* workspace, size_t workspace_bytes, void* stream);
 
 // Adds one rank's shard from `pass` to `total`, which starts as zeros. Both are on the host, and
-// have three values for each channel. Ranks that merge in the same order get the same bits.
-void normd_merge_shard(normd_pass pass, const double* shard, double* total, size_t channels);
+// have three values for each statistic. Ranks that merge in the same order get the same bits.
+void normd_merge_shard(normd_pass pass, const double* shard, double* total, size_t statistics);
 
 // The cause of this thread's latest failure. It lasts until the thread's next failure.
 const char* normd_last_error(void);

@@ -55,10 +55,13 @@ v1::GetServerInfoResponse Describe(const Backend& backend) {
     gpu |= device->device_pool != nullptr;
   }
   DescribeLimits(backend, *info.mutable_limits());
-  for (const char* feature :
-       {"forward", "backward", "float64", "int8", "strides", "sync_batch_norm", "call_stream",
-        "handles", "open_inference", "chunked_call", "addend", "dsum", "lengths", "scale_offset",
-        "gelu", "relu6", "hardswish", "per_sample_parameters", "saved_y"})
+  for (const char* feature : {"forward",      "backward",       "float64",
+                              "int8",         "strides",        "sync_batch_norm",
+                              "call_stream",  "handles",        "open_inference",
+                              "chunked_call", "addend",         "dsum",
+                              "lengths",      "scale_offset",   "gelu",
+                              "relu6",        "hardswish",      "per_sample_parameters",
+                              "saved_y",      "sync_group_norm"})
     info.add_features(feature);
   const store::Options& store = backend.engine.options().store;
   if (!store.shared_memory_prefix.empty()) info.add_features("shared_memory");

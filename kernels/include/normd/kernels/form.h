@@ -48,6 +48,8 @@ struct Settings {
   bool averages_running;
   // One scale serves a whole statistic, so gradient sums leave it out.
   bool uniform_scale;
+  // Ranks exchange a group norm's sums, which then always include the scale.
+  bool shares_scaled_sums;
   // kSavedY has taken the place of kResidual, and the activation's slope is read from it alone.
   bool slope_from_y;
 };

@@ -49,6 +49,19 @@ struct ProblemSpec {
   bool running_in_place = false;
 };
 
+// What the ranks of a synchronized norm must have in common. Batch norm has only channels.
+struct ShardExtents {
+  int64_t samples = 0;
+  int64_t channels = 0;
+  int64_t groups = 0;
+
+  // x must have the axes N and C.
+  static ShardExtents Of(const Descriptor& norm, const Dims& x) {
+    return {norm.kind == Kind::kBatch ? 0 : x[0],
+            norm.layout == Layout::kChannelsLast ? x.back() : x[1], norm.groups};
+  }
+};
+
 // A problem is a call that is known to be valid. It never changes, so threads may share it.
 class Problem {
  public:
@@ -62,6 +75,7 @@ class Problem {
   // The call must have this operand. For an output, the spec says what to allocate.
   const TensorSpec& spec(Operand operand) const { return specs_[operand]; }
   int64_t elements() const { return form_.elements(); }
+  const ShardExtents& shard_extents() const { return shard_extents_; }
   // Gives the memory of all operands together.
   int64_t bytes() const;
 
@@ -89,6 +103,7 @@ class Problem {
 
   Kind kind_ = Kind::kBatch;
   uint32_t present_ = 0;
+  ShardExtents shard_extents_;
   std::array<TensorSpec, kNumOperands> specs_;
   internal::Form form_{};
 };

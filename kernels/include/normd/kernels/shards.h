@@ -1,4 +1,4 @@
-// The exchange of synchronized batch norm: what ranks do with one another's
+// The exchange of a synchronized norm: what ranks do with one another's
 // kShardOut before passing it on as kGlobalMoments or kGlobalSums.
 
 #ifndef NORMD_KERNELS_SHARDS_H_
@@ -13,7 +13,7 @@
 namespace normd {
 
 // The spec of kShardOut, kGlobalMoments and kGlobalSums.
-TensorSpec ShardSpec(int64_t channels);
+TensorSpec ShardSpec(int64_t statistics);
 
 // Adds one rank's result of `pass` (kMoments or kGradientSums) to `total`,
 // which starts as zeros and has the same length. Ranks that merge in the same

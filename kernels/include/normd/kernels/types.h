@@ -82,7 +82,7 @@ inline constexpr std::array kActivations = {
 enum class Pass : uint8_t {
   kForward,
   kBackward,
-  // The two halves of synchronized batch norm that come before an exchange.
+  // The two halves of a synchronized norm that come before an exchange.
   kMoments,
   kGradientSums,
 };
@@ -99,7 +99,7 @@ enum Operand : uint8_t {
   kRunningVariance,
   kSavedMean,
   kSavedInvVariance,
-  // All ranks' kShardOut, merged by normd/kernels/shards.h: float64 [C, 3].
+  // All ranks' kShardOut, merged by normd/kernels/shards.h.
   kGlobalMoments,
   kGlobalSums,
 
@@ -112,7 +112,7 @@ enum Operand : uint8_t {
   kSavedInvVarianceOut,
   kRunningMeanOut,
   kRunningVarianceOut,
-  // One Partial per channel: float64 [C, 3].
+  // One Partial for each statistic, in the row-major order of the saved pair: float64 [S, 3].
   kShardOut,
 
   // The statistics are those of x + kAddend. kSum gives that sum, and kDsum is its gradient.
@@ -136,7 +136,7 @@ enum class OperandShape : uint8_t {
   kParameter,  // Each channel, or whatever scale and bias broadcast over.
   kStatistic,  // Each statistic.
   kRunning,    // Each statistic or, in instance norm, each channel.
-  kShard,      // Each channel, as a Partial.
+  kShard,      // Each statistic, as a Partial.
   kBroadcast,  // Each element of x, except along the axes where it has extent 1.
   kSample,     // Each sample.
 };
