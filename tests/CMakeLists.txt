@@ -4,7 +4,7 @@ add_library(normd_examples reference/reference.cc support/example.cc support/ran
 target_include_directories(normd_examples PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(normd_examples PUBLIC normd::kernels absl::str_format)
 if(NORMD_CUDA)
-  target_sources(normd_examples PRIVATE support/gpu.cc support/other_work.cu)
+  target_sources(normd_examples PRIVATE support/gpu.cc support/other_work.cu support/silu_error.cu)
 endif()
 
 add_library(normd_backends support/backends.cc)

@@ -62,12 +62,29 @@ absl::Status AddFusion(const std::string& fusion, const TensorSpec& x, bool chan
     shape[0] = fusion == "embedding" ? x.shape[0] : 1;
     shape[channel] = x.shape[channel];
     forward.inputs[kAddend] = {x.dtype, shape};
+  } else if (fusion == "per_sample" && forward.inputs[kBias]) {
+    for (const Operand parameter : {kScale, kBias})
+      forward.inputs[parameter]->shape = {x.shape[0], channels_last ? x.shape.back() : x.shape[1]};
   } else if (fusion == "lengths") {
     forward.inputs[kLengths] = {DType::kInt64, {x.shape[0]}};
   } else if (!fusion.empty()) {
-    return Invalid("the fusion is '", fusion, "'; expected skip, embedding, conv_bias or lengths");
+    return Invalid("the fusion is '", fusion,
+                   "'; expected skip, embedding, conv_bias, per_sample or lengths");
   }
   return absl::OkStatus();
+}
+
+// The half of a pass that comes before the ranks' exchange, or the one that comes after it.
+absl::StatusOr<ProblemSpec> ShardedSpec(ProblemSpec whole, bool before) {
+  const bool backward = whole.pass == Pass::kBackward;
+  ProblemSpec first{.pass = backward ? Pass::kGradientSums : Pass::kMoments, .norm = whole.norm};
+  for (const Operand input : InputOperands()) {
+    if (Uses(first.pass, input)) first.inputs[input] = whole.inputs[input];
+  }
+  if (before) return first;
+  NORMD_ASSIGN_OR_RETURN(const Problem problem, Problem::Create(first));
+  whole.inputs[backward ? kGlobalSums : kGlobalMoments] = problem.spec(kShardOut);
+  return whole;
 }
 
 }  // namespace
@@ -113,16 +130,21 @@ absl::StatusOr<Case> MakeCase(const Row& row) {
                    "', which is unknown or does not suit its shape and layout");
   }
   c.forward.inputs[kX] = x;
-  NORMD_RETURN_IF_ERROR(AddFusion(fusion, x, rotates, c.forward));
   c.forward.inputs[kScale] = parameter;
   if (norm.kind != Kind::kRms) c.forward.inputs[kBias] = parameter;
   if (norm.kind == Kind::kBatch || norm.kind == Kind::kBatchPerActivation || variant == "frozen")
     c.forward.inputs[kRunningMean] = c.forward.inputs[kRunningVariance] = parameter;
+  NORMD_RETURN_IF_ERROR(AddFusion(fusion, x, rotates, c.forward));
   return c;
 }
 
 absl::StatusOr<ProblemSpec> Case::Spec(const std::string& pass) const {
   ProblemSpec spec = forward;
+  if (pass == "moments" || pass == "sums" || pass.starts_with("given_")) {
+    const bool backward = pass == "sums" || pass == "given_backward";
+    NORMD_ASSIGN_OR_RETURN(spec, Spec(backward ? "backward" : "forward"));
+    return ShardedSpec(spec, !pass.starts_with("given_"));
+  }
   if (pass == "int8") {
     spec.inputs[kX]->dtype = DType::kInt8;
     spec.inputs[kX]->quant_scale = 0.03;
@@ -142,7 +164,7 @@ absl::StatusOr<ProblemSpec> Case::Spec(const std::string& pass) const {
     if (saving.has(kSavedMeanOut)) spec.inputs[kSavedMean] = saving.spec(kSavedMeanOut);
     spec.inputs[kSavedInvVariance] = saving.spec(kSavedInvVarianceOut);
   } else if (pass != "forward") {
-    return Invalid("the pass is '", pass, "'; expected forward, backward, inference or int8");
+    return Invalid("the pass is '", pass, "'; expected one that kernel_bench --help lists");
   }
   return spec;
 }

@@ -31,7 +31,8 @@ struct Case {
   ProblemSpec forward;
   TensorSpec dy;
 
-  // `pass` is forward, backward, inference, or int8 (forward, in and out).
+  // `pass` is forward, backward, inference, int8 (forward, in and out), or a half of a sharded
+  // pass: moments, given_forward, sums or given_backward.
   absl::StatusOr<ProblemSpec> Spec(const std::string& pass) const;
 };
 

@@ -14,6 +14,8 @@ __device__ float Get(DeviceArray array, int64_t i) {
   if (array.dtype == DType::kFloat32) return static_cast<float*>(array.data)[i];
   if (array.dtype == DType::kFloat16) return static_cast<__half*>(array.data)[i];
   if (array.dtype == DType::kBFloat16) return static_cast<__nv_bfloat16*>(array.data)[i];
+  if (array.dtype == DType::kFloat64)
+    return static_cast<float>(static_cast<double*>(array.data)[i]);
   return static_cast<int8_t*>(array.data)[i];
 }
 

@@ -132,7 +132,9 @@ int main(int argc, char** argv) try {
   app.add_option("--seed", seed, "Of the random problems");
   app.add_option("--draw", draw, "What they are drawn from; see bench/kernels/random_cases.h")
       ->check(CLI::IsMember(draws));
-  app.add_option("--passes", options.passes, "Any of forward, backward, inference, int8")
+  app.add_option(
+         "--passes", options.passes,
+         "Any of forward, backward, inference, int8, moments, given_forward, sums, given_backward")
       ->delimiter(',');
   app.add_option("--sweep", options.sweep, "Time up to this many tilings of each problem");
   app.add_option("--only", options.only,

@@ -90,7 +90,7 @@ class CaseDrawer {
 
   bool DrawVariant(Row& row) {
     row.variant = Pick({"residual", "frozen", "out32", "out32", "out16", "out16", "over_c",
-                        "over_c", "over_c", "adaptive", "qk", "", "", ""});
+                        "over_c", "over_c", "adaptive", "qk", "", "", "+skip"});
     const bool converts = row.variant.starts_with("out");
     if (converts) row.dtype = row.variant == "out32" ? DType::kFloat16 : DType::kFloat32;
     Descriptor& norm = row.norm;

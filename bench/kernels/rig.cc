@@ -126,13 +126,16 @@ Rig::Rig(const ProblemSpec& spec, Options options)
       if (fresh && operand == kLengths) {
         Must(cudaMemcpyAsync(set[operand], DrawLengths(problem_).data(),
                              problem_.spec(operand).Bytes(), cudaMemcpyDefault, Stream()));
-      } else if (fresh && IsInput(operand)) {
+      } else if (fresh && IsInput(operand) && ShapeOf(operand) != OperandShape::kShard) {
         Fill(Array(set, operand), ++seed, positive ? 0.5F : -1.5F, 2, Stream());
       }
     }
     expected_.Set(operand, IsInput(operand) ? sets_.back()[operand] : take(operand));
   }
-  if (spec.pass == Pass::kBackward) PrepareBackward(spec);
+  if (problem_.has(kDy)) PrepareBackward(spec);
+  for (const Operand shard : {kGlobalMoments, kGlobalSums}) {
+    if (problem_.has(shard)) PrepareShard(spec, shard);
+  }
   Must(Prepare(expected_, 0).ok() ? cudaSuccess : cudaErrorUnknown);
   RunGeneral(problem_, expected_, workspace_);
 }
@@ -155,7 +158,7 @@ void Rig::PrepareBackward(const ProblemSpec& spec) const {
   forward.norm.activation = Activation::kNone;
   forward.norm.output_dtype = DType::kFloat32;
   forward.output_strides = problem_.spec(kDy).EffectiveStrides();
-  for (const Operand operand : {kDy, kDsum, kSavedMean, kSavedInvVariance})
+  for (const Operand operand : {kDy, kDsum, kSavedMean, kSavedInvVariance, kGlobalSums})
     forward.inputs[operand].reset();
   if (!problem_.has(kSavedInvVariance)) forward.outputs = {kY};
   const DeviceArray z{workspace_, DType::kFloat32, Array(expected_, kDy).size};
@@ -166,6 +169,16 @@ void Rig::PrepareBackward(const ProblemSpec& spec) const {
   RunGeneral(*Problem::Create(forward), buffers,
              workspace_ + RoundUp<size_t>(z.size * sizeof(float), 512));
   ZeroNearKink(z, Array(expected_, kDy), Stream());
+}
+
+// The checked set is the only rank.
+void Rig::PrepareShard(ProblemSpec spec, Operand shard) const {
+  spec.pass = shard == kGlobalMoments ? Pass::kMoments : Pass::kGradientSums;
+  for (const Operand input : InputOperands()) {
+    if (!Uses(spec.pass, input)) spec.inputs[input].reset();
+  }
+  RunGeneral(*Problem::Create(spec), Buffers(expected_).Set(kShardOut, expected_[shard]),
+             workspace_);
 }
 
 // Fills a set's outputs with NaN, so that an element which is not written shows.

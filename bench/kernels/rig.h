@@ -39,6 +39,7 @@ class Rig {
   DeviceArray Array(const Buffers& buffers, Operand operand) const;
   void RunGeneral(const Problem& problem, const Buffers& buffers, char* workspace) const;
   void PrepareBackward(const ProblemSpec& spec) const;
+  void PrepareShard(ProblemSpec spec, Operand shard) const;
   absl::Status Prepare(const Buffers& set, size_t workspace_bytes) const;
 
   Problem problem_;

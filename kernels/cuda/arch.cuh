@@ -177,6 +177,19 @@ struct FastMath {
   }
 };
 
+// This is for a forward pass with 16-bit outputs. SiLU is otherwise bound by its two special
+// functions, and this takes one. PTX promises only 11 bits of tanh, so it is for the GPUs on which
+// GpuTest has tried every input against the error bound.
+struct RoughMath : FastMath {
+#if __CUDA_ARCH__ == 900
+  NORMD_DEVICE static float Tanh(float x) {
+    float result;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+  }
+#endif
+};
+
 // Packs four integers into bytes, each clamped to the range of int8.
 NORMD_DEVICE uint32_t PackBytes(const int (&values)[4]) {
   uint32_t high, word;

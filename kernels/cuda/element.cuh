@@ -32,10 +32,10 @@ struct StagedStep {
 
   NORMD_DEVICE void ReadX(Values& x) const { Mover<V>::ReadSum(op, slot, slot, x); }
   NORMD_DEVICE void Read(Operand input, Values& values) const {
-    Mover<V>::Read(op[input], slot, values);
+    Mover<V>::Read(op, input, slot, values);
   }
   NORMD_DEVICE void Store(Operand output, const Values& values) const {
-    Mover<V>::Store(op, op[output], offset, mask, values);
+    Mover<V>::Store(op, output, offset, mask, values);
   }
 };
 
@@ -102,10 +102,12 @@ NORMD_DEVICE void WriteForward(const Operation& op, const auto& step, float (&x)
   Standardize(x, mean, inv_variance);
   float y[V::kElements];
   Affine<V>(op, step, x, scale, bias, y);
+  using Math = std::conditional_t<V::kTypes == Types::kFloat16 || V::kTypes == Types::kBFloat16,
+                                  RoughMath, FastMath>;
   if (Activates<V>(op)) {
     WithOwnActivation<V>(op, [&](auto function) {
 #pragma unroll
-      for (float& value : y) value = function.Value(FastMath(), value, op.alpha);
+      for (float& value : y) value = function.Value(Math(), value, op.alpha);
     });
   }
   step.Store(kY, y);

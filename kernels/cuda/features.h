@@ -13,10 +13,12 @@ namespace normd::internal {
 
 // The numbers go on from those of the operands and the activations.
 enum Feature : uint8_t {
-  kCentered = 48,
+  kCentered = 44,
   kScaleOffset,
   kFloatParameters,  // Scale and bias are float32.
   kOwnParameters,    // They have the 16-bit type of x.
+  kFloatX,           // Under mixed types, y and dy have 16 bits, and all else is float32.
+  kFloatY,           // This is the other way round.
   kSmallAddend,      // The addend has a value for each channel. This replaces kAddend and kDaddend.
   kFrozen,
   kSlopeFromY,  // As in Settings.
@@ -60,8 +62,10 @@ struct Features {
   uint64_t bits = 0;
 };
 
+static_assert(kActivations.size() <= kCentered - 32 && kAcross < 64);
+
 // The bit of Activation::kNone is never set.
-inline constexpr Features kAnyActivation(uint64_t{0xfffe} << 32);
+inline constexpr Features kAnyActivation(uint64_t{0xffe} << 32);
 inline constexpr Features kAnything = Features(~uint64_t{0}) - Features{Activation::kNone};
 
 }  // namespace normd::internal

@@ -29,6 +29,7 @@ class Mover {
   static constexpr Types kTypes = V::kTypes;
   static constexpr int kElements = V::kElements;
   static constexpr bool kMixed = kTypes == Types::kMixed;
+  static constexpr bool kAutocasts = V::Always(kFloatX) || V::Always(kFloatY);
   static constexpr bool kPlain = !V::Can(kEdges);
 
  public:
@@ -36,7 +37,6 @@ class Mover {
       kTypes == Types::kFloat32, float,
       std::conditional_t<kTypes == Types::kBFloat16, __nv_bfloat16,
                          std::conditional_t<kTypes == Types::kInt8, int8_t, __half>>>;
-  using Out = std::conditional_t<kTypes == Types::kFloat16ToInt8, int8_t, In>;
   using Values = float[kElements];
 
   // Each thread's slot is this far from its neighbour's. Where all packets have one size a slot is
@@ -49,11 +49,16 @@ class Mover {
   NORMD_DEVICE static Slot FirstSlot() { return SlotAt(threadIdx.x); }
 
   // Starts to copy the packet at `offset` of an input into its slot.
-  NORMD_DEVICE static void Fetch(const Operation& op, const FullOperand& input, int64_t offset,
-                                 Slot slot, bool last_use) {
-    WithBits(input, [&]<typename Bits>(Bits) {
-      const SharedAddress to = Locate<Bits>(input, slot);
-      const Bits* from = static_cast<const Bits*>(input.data) + offset;
+  NORMD_DEVICE static void Fetch(const Operation& op, Operand input, int64_t offset, Slot slot,
+                                 bool last_use) {
+    FetchFrom(op[input].data, op, input, offset, slot, last_use);
+  }
+
+  NORMD_DEVICE static void FetchFrom(const void* data, const Operation& op, Operand input,
+                                     int64_t offset, Slot slot, bool last_use) {
+    WithBits(op, input, [&]<typename Bits>(Bits) {
+      const SharedAddress to = Locate<Bits>(op[input], slot);
+      const Bits* from = static_cast<const Bits*>(data) + offset;
       if (kPlain || offset <= op.last_whole_packet) {
         CopyAsync<sizeof(Bits) * kElements>(to, from, last_use);
       } else {
@@ -64,14 +69,14 @@ class Mover {
     });
   }
 
-  NORMD_DEVICE static void Read(const FullOperand& input, Slot slot, Values& values) {
-    WithType<In>(input, [&]<typename T>(T) { Shared<T>(input, slot).Unpack(values); });
+  NORMD_DEVICE static void Read(const Operation& op, Operand input, Slot slot, Values& values) {
+    WithType(op, input, [&]<typename T>(T) { Shared<T>(op[input], slot).Unpack(values); });
   }
 
   // Reads x + addend, rounded to the type of x.
   NORMD_DEVICE static void ReadSum(const Operation& op, Slot slot, Slot addend_slot,
                                    Values& values) {
-    WithType<In>(op[kX], [&]<typename T>(T) {
+    WithType(op, kX, [&]<typename T>(T) {
       Packet<T, kElements> x = Shared<T>(op[kX], slot);
       if (V::Has(op, kAddend) || V::Has(op, kSmallAddend))
         AddTo(x, op, [&]<typename A>(A) { return Shared<A>(op[kAddend], addend_slot); });
@@ -81,7 +86,7 @@ class Mover {
 
   // Likewise for packets in registers.
   NORMD_DEVICE static void AddRaw(const Operation& op, const RawPacket& addend, RawPacket& x) {
-    WithType<In>(op[kX], [&]<typename T>(T) {
+    WithType(op, kX, [&]<typename T>(T) {
       Packet<T, kElements> sum = Typed<T>(x);
       AddTo(sum, op, [&]<typename A>(A) { return Typed<A>(addend); });
 #pragma unroll
@@ -89,22 +94,23 @@ class Mover {
     });
   }
 
-  NORMD_DEVICE static void Unpack(const FullOperand& input, const RawPacket& raw, Values& values) {
-    WithType<In>(input, [&]<typename T>(T) { Typed<T>(raw).Unpack(values); });
+  NORMD_DEVICE static void Unpack(const Operation& op, Operand input, const RawPacket& raw,
+                                  Values& values) {
+    WithType(op, input, [&]<typename T>(T) { Typed<T>(raw).Unpack(values); });
   }
 
   // Writes the elements that `mask` names, `pitch` apart. Streaming stores leave L2 to the inputs
   // that will be read again.
-  NORMD_DEVICE static void Store(const Operation& op, const FullOperand& output, int64_t offset,
-                                 uint32_t mask, const Values& values, int pitch = 1) {
-    WithType<Out>(output, [&]<typename T>(T) {
+  NORMD_DEVICE static void Store(const Operation& op, Operand output, int64_t offset, uint32_t mask,
+                                 const Values& values, int pitch = 1) {
+    WithType(op, output, [&]<typename T>(T) {
       Values scaled;
 #pragma unroll
       for (int j = 0; j < kElements; ++j)
         scaled[j] = sizeof(T) == 1 ? values[j] * op.out_multiplier : values[j];
       const auto packet = Packet<T, kElements>::Pack(scaled);
       const auto& word = packet.word;
-      BitsOf<T>* to = static_cast<BitsOf<T>*>(output.data) + offset;
+      BitsOf<T>* to = static_cast<BitsOf<T>*>(op[output].data) + offset;
       const bool whole = kPlain || (mask == kFullMask<kElements> && op.last_whole_packet >= 0);
       if (!whole || V::Always(kAcross) || pitch != 1) {
         constexpr int kPerWord = 4 / sizeof(T);
@@ -124,10 +130,11 @@ class Mover {
   }
 
   // Puts other values in the place of a float input's packet.
-  NORMD_DEVICE static void Replace(const FullOperand& input, Slot slot, const Values& values) {
-    WithType<In>(input, [&]<typename T>(T) {
+  NORMD_DEVICE static void Replace(const Operation& op, Operand input, Slot slot,
+                                   const Values& values) {
+    WithType(op, input, [&]<typename T>(T) {
       if constexpr (sizeof(T) > 1)
-        StoreShared(Locate<T>(input, slot), Packet<T, kElements>::Pack(values).word);
+        StoreShared(Locate<T>(op[input], slot), Packet<T, kElements>::Pack(values).word);
     });
   }
 
@@ -154,12 +161,12 @@ class Mover {
 
   // Calls body with an integer of the size of the input's elements.
   template <typename Body>
-  NORMD_DEVICE static void WithBits(const FullOperand& input, const Body& body) {
+  NORMD_DEVICE static void WithBits(const Operation& op, Operand input, const Body& body) {
     if constexpr (!kMixed) {
       body(BitsOf<In>());
-    } else if (input.element_bytes == 4) {
+    } else if (Bytes(op, input) == 4) {
       body(uint32_t());
-    } else if (input.element_bytes == 2) {
+    } else if (Bytes(op, input) == 2) {
       body(uint16_t());
     } else {
       body(uint8_t());
@@ -168,7 +175,7 @@ class Mover {
 
   // An int8 x stays in whole steps, and this is the size of one.
   NORMD_DEVICE static float Unit(const Operation& op) {
-    return kTypes == Types::kInt8 || kMixed ? op.x_unit : 1;
+    return kTypes == Types::kInt8 || (kMixed && !kAutocasts) ? op.x_unit : 1;
   }
 
   // A mean that the launch is given, in those steps.
@@ -178,16 +185,23 @@ class Mover {
   }
 
  private:
-  // Calls body with a value of the tensor's type, which is `Fixed` unless the types are mixed.
-  template <typename Fixed, typename Body>
-  NORMD_DEVICE static void WithType(const FullOperand& tensor, const Body& body) {
-    if constexpr (!kMixed) {
-      body(Fixed());
-    } else if (tensor.element_bytes == 4) {
+  NORMD_DEVICE static int Bytes(const Operation& op, Operand tensor) {
+    if (!kAutocasts) return op[tensor].element_bytes;
+    return (tensor == kY || tensor == kDy) == V::Always(kFloatY) ? 4 : 2;
+  }
+
+  // Calls body with a value of the tensor's type.
+  template <typename Body>
+  NORMD_DEVICE static void WithType(const Operation& op, Operand tensor, const Body& body) {
+    if constexpr (kTypes == Types::kFloat16ToInt8) {
+      tensor == kY ? body(int8_t()) : body(In());
+    } else if constexpr (!kMixed) {
+      body(In());
+    } else if (Bytes(op, tensor) == 4) {
       body(float());
-    } else if (tensor.element_bytes == 1) {
+    } else if (Bytes(op, tensor) == 1) {
       body(int8_t());
-    } else if (tensor.dtype == DType::kFloat16) {
+    } else if (op[tensor].dtype == DType::kFloat16) {
       body(__half());
     } else {
       body(__nv_bfloat16());
@@ -198,10 +212,10 @@ class Mover {
   template <typename T, typename Get>
   NORMD_DEVICE static void AddTo(Packet<T, kElements>& x, const Operation& op, const Get& get) {
     if constexpr (sizeof(T) > 1) {
-      if (!kMixed || op[kAddend].dtype == op[kX].dtype) return x.Add(get(T()));
+      if (!kMixed || kAutocasts || op[kAddend].dtype == op[kX].dtype) return x.Add(get(T()));
       Values sum, addend;
       x.Unpack(sum);
-      WithType<In>(op[kAddend], [&](auto type) { get(type).Unpack(addend); });
+      WithType(op, kAddend, [&](auto type) { get(type).Unpack(addend); });
 #pragma unroll
       for (int j = 0; j < kElements; ++j) sum[j] += addend[j];
       x = x.Pack(sum);

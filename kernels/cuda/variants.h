@@ -15,7 +15,8 @@ namespace normd::internal {
 using TypesSet = EnumSet<Types>;
 inline constexpr TypesSet k16Bits = {Types::kFloat16, Types::kBFloat16};
 inline constexpr TypesSet kOneType = k16Bits | TypesSet{Types::kFloat32};
-inline constexpr TypesSet kOneOrMixed = kOneType | TypesSet{Types::kMixed};
+inline constexpr TypesSet kMixedTypes = {Types::kMixed};
+inline constexpr TypesSet kOneOrMixed = kOneType | kMixedTypes;
 inline constexpr TypesSet kWithInt8 = kOneOrMixed | TypesSet{Types::kInt8, Types::kFloat16ToInt8};
 
 // A kernel takes `always` for granted, and tests for `maybe` as it runs. Any other feature leaves
@@ -40,6 +41,7 @@ inline const Variant* FindVariant(std::span<const Variant> table, Types types, F
 
 inline constexpr Features kAnyScale = {kScale, kScaleOffset, kFloatParameters, kOwnParameters};
 inline constexpr Features kAnyNorm = kAnyScale | Features{kCentered, kBias, kDbias};
+inline constexpr Features kAutocast = {kFloatX, kFloatY};
 inline constexpr Features kNoEdges = kAnything - Features{kEdges};
 
 // Only a tile kernel's last variant takes these.
@@ -76,10 +78,12 @@ inline std::span<const Variant> TileVariants(bool backward, bool frozen) {
 inline constexpr Features kInAnyLoop =
     kAnyNorm | Features{kSmallAddend, kPartOfCall, kOddStatistics};
 inline constexpr Variant kTileLoopVariants[] = {
-    {{}, kInAnyLoop, kWithInt8},
+    {{}, kInAnyLoop, kWithInt8 - kMixedTypes},
     {{Activation::kRelu}, kInAnyLoop, kOneType},
-    {{Activation::kSilu}, kInAnyLoop, kOneOrMixed},
-    {{}, kInAnyLoop | kAnyActivation | Features{kEdges, kLengths}, kWithInt8},
+    {{Activation::kSilu}, kInAnyLoop, kOneType},
+    {{kFloatY}, kInAnyLoop, kMixedTypes},
+    {{kFloatY, Activation::kSilu}, kInAnyLoop, kMixedTypes},
+    {{}, kInAnyLoop | kAnyActivation | kAutocast | Features{kEdges, kLengths}, kWithInt8},
 };
 
 inline constexpr Variant kSlabVariants[] = {
@@ -88,31 +92,33 @@ inline constexpr Variant kSlabVariants[] = {
 };
 
 inline constexpr Features kInDirect =
-    kAnyNorm | kAnyActivation | Features{kStrided, kOddStatistics};
+    kAnyNorm | kAnyActivation | kAutocast | Features{kStrided, kOddStatistics};
 inline constexpr Variant kDirectVariants[] = {
-    {{kScale, kFloatParameters}, {}},
+    {{kScale, kFloatParameters}, {}, kOneType},
     {{kScale, kOwnParameters}, {}, k16Bits},
     {{kScale}, kAnyScale | Features{kStrided, Activation::kSilu}, k16Bits},
-    {{kCentered, kScale, kBias, kFloatParameters}, {}},
+    {{kCentered, kScale, kBias, kFloatParameters}, {}, kOneType},
+    {{kFloatX, kScale, kFloatParameters}, {kCentered, kBias}, kMixedTypes},
     {{kCentered, kScale, kBias, kOwnParameters}, {}, k16Bits},
     {{kCentered, kScale, kBias}, kAnyScale | Features{kStrided}, k16Bits},
     {{kAddend, kSum, kScale}, kAnyScale, k16Bits},
     {{kAddend}, kInDirect | Features{kSum}},
     {{}, kInDirect},
-    {{kAcross}, kInDirect, kOneType},
+    {{kAcross, kStrided}, kAnyNorm, kOneType},
     {{kEdges}, kInDirect | Features{kAddend, kSum, kAcross}},
 };
 
-// A thread of the direct kernel holds up to this many packets. An addend's take as many registers
-// again, and so does the choice among activations.
+// A thread of the direct kernel holds up to this many packets. With more, the compiler would spill.
 constexpr int DirectMostPackets(const Variant& variant, Types types) {
-  const bool crowded = variant.maybe.has(Activation::kGelu) && !variant.always.has(kEdges);
-  return variant.always.has(kAddend) || (crowded && PacketElements(types) == 8) ? 4 : 8;
+  const bool roomy =
+      PacketElements(types) == 4 || variant.maybe.bits == 0 || variant.always.has(kEdges);
+  return roomy && !variant.always.has(kAddend) ? 8 : 4;
 }
 
 constexpr int DirectResidentThreads(const Variant& variant, int packets) {
   if (variant.always.has(kEdges)) return kMaxThreads;
-  const bool crowded = variant.always.has(kAddend) || variant.maybe.has(Activation::kGelu);
+  const bool centered = (variant.always | variant.maybe).has(kCentered);
+  const bool crowded = variant.always.has(kAddend) || (centered && variant.maybe.bits != 0);
   return DirectKernelPackets(packets) == 4 && !crowded ? 1280 : 1024;
 }
 
@@ -124,7 +130,8 @@ inline constexpr Variant kRowsForwardVariants[] = {
 
 inline constexpr Variant kRowsBackwardVariants[] = {
     {{}, kAnyScale | Features{kDsum}, kOneType},
-    {{}, kAnyNorm | Features{kStrided, kDsum}},
+    {{}, kAnyNorm | Features{kStrided, kDsum}, kOneType},
+    {{kFloatX}, kAnyNorm | Features{kDsum}, kMixedTypes},
     {{Activation::kSilu}, kAnyNorm | Features{kStrided}, k16Bits},
     {{}, kNoEdges},
     {{kEdges}, kAnything},

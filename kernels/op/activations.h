@@ -87,7 +87,12 @@ struct Silu {
 
   template <typename Math, typename Real>
   NORMD_HOST_DEVICE static Real Value(Math, Real z, Real /*alpha*/) {
-    return Math::Divide(z, 1 + Math::Exp(-z));
+    if constexpr (requires { Math::Tanh(z); }) {
+      const Real half = z / 2;
+      return std::fma(half, Math::Tanh(half), half);
+    } else {
+      return Math::Divide(z, 1 + Math::Exp(-z));
+    }
   }
   template <typename Math, typename Real>
   NORMD_HOST_DEVICE static Real Gradient(Math, Real z, Real dy, Real /*alpha*/) {

@@ -10,6 +10,7 @@
 #include "tests/kernels/families.h"
 #include "tests/support/backends.h"
 #include "tests/support/random_example.h"
+#include "tests/support/silu_error.h"
 
 namespace normd::test {
 namespace {
@@ -134,6 +135,14 @@ TEST_F(GpuTest, NoTilingLosesTheVarianceToAnOutlierAtTheStartOfAStatistic) {
           << Describe(t);
     }
   }
+}
+
+// y's S is at least |z|, and the statistics have the other half of the bound.
+TEST_F(GpuTest, TheQuickSiluTakesUnderHalfOfTheBoundForEveryInput) {
+  const float error = LargestSiluError(Thinned(2) == 2 ? 1 : 1001);
+  RecordProperty("error", absl::StrCat(error));
+  EXPECT_GT(error, 0);
+  EXPECT_LT(error, 5e-6);
 }
 
 // At a misaligned address the same plan runs with nothing held.

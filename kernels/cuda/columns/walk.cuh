@@ -81,7 +81,7 @@ class ColumnsWalk {
   NORMD_DEVICE void Fetch(const Tile& tile, int step, Slot slot) const {
     if (tile.mask == 0) return;
     const auto fetch = [&](Operand input) {
-      Move::Fetch(op_, op_[input], StepAt(tile, step, slot).offset, slot, applies());
+      Move::Fetch(op_, input, StepAt(tile, step, slot).offset, slot, applies());
     };
     ForEachInput<V, kBackward>(op_, fetch);
     if (V::Has(op_, kResidual)) fetch(kResidual);

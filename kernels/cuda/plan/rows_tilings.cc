@@ -101,6 +101,7 @@ class RowsEnumerator {
       const int threads = t.rows_per_step * t.threads_per_row;
       const int resident = ResidentBlocks(device_, threads, partials * kPartialBytes,
                                           DirectResidentThreads(*variant, t.packets_per_thread));
+      if (resident == 0) return;
       const int64_t blocks = CeilDiv<int64_t>(task_.form.statistics, t.rows_per_step);
       visit_({Tier::kBlock, types_,
               MakeGrid(task_, device_, blocks, threads, partials * kPartialBytes, resident), t});
@@ -117,7 +118,7 @@ class RowsEnumerator {
         t.threads_per_row = RoundUp(CeilDiv(packets_, per_thread), CeilDiv(kWarp, rows));
         t.packets_per_thread = CeilDiv(packets_, t.threads_per_row);
         if (t.packets_per_thread == per_thread && t.threads_per_row <= kMaxThreads / rows)
-          offer(t, rows * (t.threads_per_row + 1));
+          offer(t, rows * (t.threads_per_row + 1) + static_cast<int>(rows_.width / 2));
       }
     }
   }

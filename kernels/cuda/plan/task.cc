@@ -39,6 +39,14 @@ Features Task::FeaturesOf(OperandSet operands) const {
   const OperandSet parameters = present & OperandSet{kScale, kBias};
   features.Set(kFloatParameters, AllAre(form, parameters, DType::kFloat32));
   features.Set(kOwnParameters, x_bytes() == 2 && AllAre(form, parameters, form.dtype[kX]));
+  const OperandSet like_y = (reads | writes) & OperandSet{kY, kDy};
+  const OperandSet like_x = (PacketsRead(*this) | writes) - like_y;
+  const auto autocast = [&](OperandSet wide, OperandSet narrow) {
+    return !like_y.empty() && AllAre(form, wide, DType::kFloat32) &&
+           (AllAre(form, narrow, DType::kFloat16) || AllAre(form, narrow, DType::kBFloat16));
+  };
+  features.Set(kFloatX, autocast(like_x, like_y));
+  features.Set(kFloatY, autocast(like_y, like_x));
   features.Set(kSmallAddend, small_addend());
   features.Set(kSlopeFromY, backward && settings.slope_from_y);
   features.Set(kFrozen, backward && settings.frozen);

@@ -60,7 +60,7 @@ struct DirectStep {
     static_assert(!V::Can(kResidual));
   }
   NORMD_DEVICE void Store(Operand output, const float (&values)[V::kElements]) const {
-    Mover<V>::Store(op, op[output], offset, kFullMask<V::kElements>, values, pitch);
+    Mover<V>::Store(op, output, offset, kFullMask<V::kElements>, values, pitch);
   }
 };
 
@@ -98,7 +98,7 @@ __global__ void __maxnreg__(RegistersFor(DirectResidentThreads(V::Row(), kPacket
     DirectForward(const __grid_constant__ RowsArgs args) {
   using Move = Mover<V>;
   constexpr int kElements = V::kElements;
-  constexpr bool kLoadsAhead = kPackets <= kDirectFewPackets;
+  constexpr bool kLoadsAhead = kPackets <= kDirectFewPackets && !V::Always(kAcross);
   const Operation& op = args.op;
   const bool across = V::Has(op, kAcross);
   const int pitch = across ? args.pitch : 1;
@@ -121,7 +121,7 @@ __global__ void __maxnreg__(RegistersFor(DirectResidentThreads(V::Row(), kPacket
 
   const auto load_row = [&](Operand input, RawPacket(&packets)[kPackets]) {
     const int64_t start = RowStart<V>(args, input, statistic);
-    Move::WithBits(op[input], [&]<typename Bits>(Bits) {
+    Move::WithBits(op, input, [&]<typename Bits>(Bits) {
       const Bits* data = static_cast<const Bits*>(op[input].data);
       const Bits* first = data + start;
 #pragma unroll
@@ -136,10 +136,6 @@ __global__ void __maxnreg__(RegistersFor(DirectResidentThreads(V::Row(), kPacket
       }
     });
   };
-  if (!across && IsEarly(op)) {
-    const int64_t start = RowStart<V>(args, kX, statistic);
-    for_each_packet([&](int k) { PrefetchToL2(op[kX], start + column(k)); });
-  }
   Enter(op);
   RawPacket x[kPackets], addend[kPackets];
   load_row(kX, x);
@@ -154,13 +150,23 @@ __global__ void __maxnreg__(RegistersFor(DirectResidentThreads(V::Row(), kPacket
     if (V::Has(op, kBias)) biases[k].Ask(op.bias, first_bias + column(k));
   };
   if (kLoadsAhead) for_each_packet(ask);
+  // Under kAcross many threads share each parameter, and none should wait for it after the merge.
+  float2* table = SharedAt<float2>(args.rows_per_step.value * (args.threads_per_row.value + 1) *
+                                   int{sizeof(Moments)});
+#pragma unroll 2
+  for (int i = static_cast<int>(threadIdx.x); V::Always(kAcross) && i < args.width;
+       i += Threads()) {
+    const Pending scale(op.scale, i), bias(op.bias, i);
+    const float plain = scale.Get(op.scale, 1.0F);
+    table[i] = {V::Has(op, kScaleOffset) ? plain + op.scale_offset : plain, bias.Get(op.bias)};
+  }
   if (V::Has(op, kAddend)) for_each_packet([&](int k) { Move::AddRaw(op, addend[k], x[k]); });
 
   // Converted packets would take twice the registers, so they are converted again later.
   const auto reduce = [&](const auto& add) {
     for_each_packet([&](int k) {
       float values[kElements];
-      Move::Unpack(op[kX], x[k], values);
+      Move::Unpack(op, kX, x[k], values);
       add(k, values);
 #pragma unroll
       for (uint32_t& word : x[k].word) OptimizationBarrier(word);
@@ -190,17 +196,23 @@ __global__ void __maxnreg__(RegistersFor(DirectResidentThreads(V::Row(), kPacket
 
   const int64_t out_start = RowStart<V>(args, kY, statistic);
   for_each_packet([&](int k) {
-    if (!kLoadsAhead) ask(k);
     float values[kElements], scale[kElements], bias[kElements];
-    Blank(0, 1, scale);
-    Blank(0, 0, bias);
-    if (V::Has(op, kScale)) scales[k].Get(op.scale, scale);
-    if (V::Has(op, kBias)) biases[k].Get(op.bias, bias);
-    if (V::Has(op, kScaleOffset)) {
+    if constexpr (V::Always(kAcross)) {
 #pragma unroll
-      for (float& value : scale) value += op.scale_offset;
+      for (int j = 0; j < kElements; j += 2) {
+        const auto two = *reinterpret_cast<const float4*>(table + column(k) + j);
+        scale[j] = two.x, bias[j] = two.y, scale[j + 1] = two.z, bias[j + 1] = two.w;
+      }
+    } else {
+      if (!kLoadsAhead) ask(k);
+      Blank(0, 1, scale);
+      Blank(0, 0, bias);
+      if (V::Has(op, kScale)) scales[k].Get(op.scale, scale);
+      if (V::Has(op, kBias)) biases[k].Get(op.bias, bias);
+#pragma unroll
+      for (int j = 0; j < kElements && V::Has(op, kScaleOffset); ++j) scale[j] += op.scale_offset;
     }
-    Move::Unpack(op[kX], x[k], values);
+    Move::Unpack(op, kX, x[k], values);
     const DirectStep<V> step{op, out_start + column(k) * pitch, pitch};
     WriteForward<V>(op, step, values, mean, inv_variance * unit, scale, bias);
   });

@@ -79,7 +79,7 @@ class RowsWalk {
 
     NORMD_DEVICE void Store(Operand output, const float (&values)[kElements]) const {
       const int64_t to = output == kDaddend ? daddend_offset : this->offset;
-      Move::Store(this->op, this->op[output], to, this->mask, values);
+      Move::Store(this->op, output, to, this->mask, values);
     }
   };
 
@@ -200,9 +200,8 @@ class RowsWalk {
   NORMD_DEVICE void Prefetch(int statistic, Slot stage) const {
     const auto fetch = [&](Operand input) {
       const int64_t start = RowStart<V>(args_, input, statistic);
-      ForEachPacket([&](int k) {
-        Move::Fetch(op_, op_[input], start + Column(k), SlotOf(stage, k), applies());
-      });
+      ForEachPacket(
+          [&](int k) { Move::Fetch(op_, input, start + Column(k), SlotOf(stage, k), applies()); });
     };
     if (Exists(statistic)) {
       ForEachInput<V, kBackward>(op_, fetch);

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   Enter(op);
 #pragma unroll 1
   for (int i = 0; i < steps; ++i)
-    Move::Fetch(op, op[kX], first + i * args.step_pitch, slots + i * slot_pitch, true);
+    Move::Fetch(op, kX, first + i * args.step_pitch, slots + i * slot_pitch, true);
   CommitCopies();
   // The addend has the type of x, and each thread loads the packet of its own columns.
   using Bits = std::conditional_t<kElements == 4, uint32_t, uint16_t>;

@@ -39,7 +39,7 @@ class SmallAddend {
     typename Move::Values values;
 #pragma unroll
     for (int j = 0; j < V::kElements; ++j) values[j] = own[j % WalkT::kChannels];
-    Move::Replace(tile.op[kAddend], slot_, values);
+    Move::Replace(tile.op, kAddend, slot_, values);
     return true;
   }
 

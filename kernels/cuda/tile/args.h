@@ -58,7 +58,7 @@ struct TileArgs {
     bool biased_running_variance;
   } lines;
 
-  FullOperand dy_on_way_back;
+  const void* dy_on_way_back;
   Operation op;
   double exact_epsilon;
   double exact_alpha;

@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(MostThreads(kCache),
       ReadGradient<Loop>(op, step, gap, gain, bias, gradient);
       if (Loop::Has(op, kStoresGradient)) {
         step.Store(kDresidual, gradient);
-        Mover<V>::Replace(op[kDy], slot, gradient);
+        Mover<V>::Replace(op, kDy, slot, gradient);
       }
       step.KeepReal(gap);
       step.KeepReal(gradient);

@@ -140,7 +140,7 @@ class Ring {
     const bool stays = step >= first_kept_ || (StashT::kExists && step < held());
     ForEachInput<Loop, kBackward>(op_, [&](Operand input) {
       const bool replaced = input == kDy && Loop::Has(op_, kStoresGradient);
-      Move::Fetch(op_, op_[input], offset, slot, stays || replaced);
+      Mover<Loop>::Fetch(op_, input, offset, slot, stays || replaced);
     });
     if (kBackward && Loop::Has(op_, kResidual)) {
       FetchResidual(step, offset,
@@ -152,8 +152,8 @@ class Ring {
   template <typename Loop>
   NORMD_DEVICE void FetchBack(Slot slot) {
     ForEachInput<Loop, kBackward>(op_, [&](Operand input) {
-      Move::Fetch(op_, input == kDy ? args_.dy_on_way_back : op_[input], walk_.Offset(ahead_), slot,
-                  true);
+      const void* data = input == kDy ? args_.dy_on_way_back : op_[input].data;
+      Mover<Loop>::FetchFrom(data, op_, input, walk_.Offset(ahead_), slot, true);
     });
     walk_.Retreat(ahead_);
   }
@@ -168,7 +168,7 @@ class Ring {
   }
 
   NORMD_DEVICE void FetchResidual(int step, int64_t offset, bool last_use) const {
-    Move::Fetch(op_, op_[kResidual], offset, ResidualSlot(step), last_use);
+    Move::Fetch(op_, kResidual, offset, ResidualSlot(step), last_use);
   }
 
   NORMD_DEVICE Slot ResidualSlot(int step) const {

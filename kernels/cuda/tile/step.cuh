@@ -44,7 +44,7 @@ class TileStep {
   }
 
   NORMD_DEVICE void Read(Operand input, Values& values) const {
-    Move::Read(op_[input], input == kResidual ? residual_slot_ : slot_, values);
+    Move::Read(op_, input, input == kResidual ? residual_slot_ : slot_, values);
     if (input == kDy && bad_length_) [[unlikely]]
       Blank(0, NAN, values);
   }
@@ -58,7 +58,7 @@ class TileStep {
 
   NORMD_DEVICE void Store(Operand output, Values& values) const {
     if (V::Can(kLengths) && real_ != mask_) Blank(real_, 0, values);
-    Move::Store(op_, op_[output], offset_, mask_, values);
+    Move::Store(op_, output, offset_, mask_, values);
   }
 
  private:

@@ -256,22 +256,26 @@ class InterleavedWalk {
       const int left = rows - slice;
       const int longer_left = longer - slice;
       const float* from = scratch + slice * pitch + channel;
-      typename P::Merger merger;
-      const auto part = [&](int k) {
+      // All the loads come first, so that none waits for the merge before it.
+      P parts[kRowsPerSlice];
+#pragma unroll
+      for (int k = 0; k < kRowsPerSlice; ++k) {
         const int row = k * args_.slices.value;
-        const float count = kPadded ? counts[slice + row] : row < longer_left ? most : most - 1;
-        return P::FromPair(count, {from[0], from[plane]});
-      };
-      merger.Start(part(0));
+        const int place = row < left ? row : 0;
+        const float count = kPadded ? counts[slice + place] : row < longer_left ? most : most - 1;
+        const float2 pair = {from[place * pitch], from[place * pitch + plane]};
+        parts[k] = P::FromPair(count, pair);
+      }
+      typename P::Merger merger;
+      merger.Start(parts[0]);
 #pragma unroll
       for (int k = 1; k < kRowsPerSlice; ++k) {
-        if (k * args_.slices.value >= left) break;
-        from += args_.slices.value * pitch;
+        if (k * args_.slices.value >= left) continue;
         // Padding can leave the first rows empty.
         if (kPadded) {
-          merger.Add(part(k));
+          merger.Add(parts[k]);
         } else {
-          merger.AddAfterStart(part(k));
+          merger.AddAfterStart(parts[k]);
         }
       }
       post(item, channel, merger.Result());
