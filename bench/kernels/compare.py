@@ -17,10 +17,11 @@ import cudnn_peers
 import report
 import torch
 import torch_peers
+import triton_peers
 from layer import Layer, keep_freed_memory
 
 HERE = Path(__file__).parent
-LISTS = [HERE / "cases.csv", HERE / "model_cases.csv"]
+LISTS = [HERE / "cases.csv", HERE / "model_cases.csv", HERE / "row_cases.csv"]
 Row = dict[str, str]
 #: Each gives the time of a forward or a backward pass, or None if it cannot run the layer.
 Peers = dict[str, Callable[[Layer, bool], float | None]]
@@ -29,6 +30,7 @@ GPU_PEERS: Peers = {
     "compiled": functools.partial(torch_peers.on_gpu, compiled=True),
     "cudnn": cudnn_peers.persistent,
     "cudnn_graph": cudnn_peers.graph,
+    **{name: functools.partial(triton_peers.on_gpu, name) for name in triton_peers.LIBRARIES},
 }
 
 
@@ -41,23 +43,21 @@ def rows_from(lists: list[Path], *command: str | Path) -> list[Row]:
     return rows
 
 
-def time_peers(rows: list[Row], peers: Peers, all_ready: Any, turn: Any) -> list[Row]:
+def time_peers(rows: list[Row], all_ready: Any, turn: Any) -> list[Row]:
     """Runs in a process of its own. All compile side by side, and then take turns."""
     try:
         torch.set_num_threads(1)
         torch.cuda.set_stream(torch.cuda.Stream())
         for row in rows:
             torch_peers.warm_up(Layer.from_row(row))
-            if "cudnn" in peers:
-                cudnn_peers.warm_up(Layer.from_row(row), row["pass"] == "backward")
-            if "liger" in peers:
-                torch_peers.warm_up_liger(Layer.from_row(row))
+            cudnn_peers.warm_up(Layer.from_row(row), row["pass"] == "backward")
+            triton_peers.warm_up(Layer.from_row(row))
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         all_ready.wait()
         with turn:
             for row in rows:
-                for name, measure in peers.items():
+                for name, measure in GPU_PEERS.items():
                     time = measure(Layer.from_row(row), row["pass"] == "backward")
                     row[f"{name}_us"] = "" if time is None else f"{time:.2f}"
                 shown = (key for key in row if key in ("name", "pass") or key.endswith("_us"))
@@ -69,16 +69,14 @@ def time_peers(rows: list[Row], peers: Peers, all_ready: Any, turn: Any) -> list
         raise
 
 
-def time_gpu_peers(rows: list[Row], peers: Peers) -> None:
+def time_gpu_peers(rows: list[Row]) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     names = list(dict.fromkeys(row["name"] for row in rows))
     count = min(os.cpu_count() or 1, 16, len(names))
     shares = [[row for row in rows if row["name"] in names[i::count]] for i in range(count)]
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
-        work = functools.partial(
-            time_peers, peers=peers, all_ready=manager.Barrier(count), turn=manager.Lock()
-        )
+        work = functools.partial(time_peers, all_ready=manager.Barrier(count), turn=manager.Lock())
         for share, timed in zip(shares, list(pool.map(work, shares)), strict=True):
             for row, times in zip(share, timed, strict=True):
                 row |= times
@@ -109,16 +107,18 @@ def main() -> None:
         for row in rows:
             time = torch_peers.on_cpu(Layer.from_row(row), row["pass"] == "backward")
             row["eager_us"] = f"{time:.1f}"
-        title = f"CPU, {args.cpu} threads, PyTorch {torch.__version__}"
+        page, title = "cpu", f"CPU, {args.cpu} threads, PyTorch {torch.__version__}"
     else:
         rows = rows_from(args.cases, args.bin / "kernel_bench", "--cases")
-        time_gpu_peers(rows, GPU_PEERS)
+        time_gpu_peers(rows)
         add_recorded_peers(rows)
         versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
         title = f"{torch.cuda.get_device_name()}, {versions}"
-        report.draw(rows, args.out / "gpu.png")
+        model = next(word for word in title.split() if any(map(str.isdigit, word)))
+        page = f"gpu-{model.strip(',').lower()}"
+        report.draw(rows, args.out / f"{page}.png")
     table = report.table(rows, title)
-    (args.out / ("cpu.md" if args.cpu else "gpu.md")).write_text(table)
+    (args.out / f"{page}.md").write_text(table)
     print(table)
 
 

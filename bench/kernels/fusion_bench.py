@@ -1,9 +1,8 @@
-"""Times calls with an addend or with lengths, beside their floor, their peers and plain calls."""
+"""Times each fusion and each half of a sharded pass, beside its floor or the plain call."""
 
 import argparse
 import csv
 import functools
-import importlib.util
 import math
 import tempfile
 from pathlib import Path
@@ -11,11 +10,11 @@ from statistics import geometric_mean
 
 import compare
 import torch
-import torch_peers
 from compare import Row
-from report import PASSES
 
-LEAST_SKIP_BYTES = 10 << 20
+LEAST_LARGE_BYTES = 16 << 20
+HALVES = "moments,given_forward,sums,given_backward"
+COLUMNS = ["name", "kind", "dtype", "layout", "shape", "groups", "activation", "variant"]
 PADDED = [
     "bn_1d_conformer,batch,float16,channels_first,32x512x375,,silu,",
     "in_wav2vec2,instance,float16,channels_first,8x512x31999,,,",
@@ -25,7 +24,7 @@ PADDED = [
 
 def listed_cases() -> list[Row]:
     rows = []
-    for path in compare.LISTS:
+    for path in compare.LISTS[:2]:
         with path.open() as file:
             rows += [{"variant": ""} | row for row in csv.DictReader(file)]
     return rows
@@ -33,79 +32,69 @@ def listed_cases() -> list[Row]:
 
 def is_large(row: Row) -> bool:
     elements = math.prod(map(int, row["shape"].split("x")))
-    return bool(elements * getattr(torch, row["dtype"]).itemsize > LEAST_SKIP_BYTES)
+    return bool(elements * getattr(torch, row["dtype"]).itemsize > LEAST_LARGE_BYTES)
 
 
-def measure(programs: Path, cases: list[Row], fusion: str) -> list[Row]:
-    columns = ["name", "kind", "dtype", "layout", "shape", "groups", "activation", "variant"]
+def measure(
+    programs: Path, cases: list[Row], fusion: str, passes: str = "forward,backward"
+) -> list[Row]:
     with tempfile.NamedTemporaryFile("w") as file:
-        writer = csv.DictWriter(file, columns)
+        writer = csv.DictWriter(file, COLUMNS)
         writer.writeheader()
         writer.writerows(case | {"variant": case["variant"] + fusion} for case in cases)
         file.flush()
-        return compare.rows_from([Path(file.name)], programs / "kernel_bench", "--cases")
+        return compare.rows_from(
+            [Path(file.name)], programs / "kernel_bench", "--passes", passes, "--cases"
+        )
 
 
-def table(title: str, rows: list[Row], baselines: list[str]) -> list[str]:
-    """Each baseline names a column of times."""
-
-    def ratio(row: Row, name: str) -> float | None:
-        time = row[f"{name}_us"]
-        return float(row["normd_us"]) / float(time) if time else None
-
-    def cell(value: float | None) -> str:
-        return "" if value is None else f"{value:.2f}"
-
-    lines = ["", f"## {title}", ""]
-    heads = ["case", "pass", "normd, µs", *(f"normd ÷ {name}" for name in baselines)]
-    lines += ["| " + " | ".join(heads) + " |", "|---|---|" + "--:|" * (len(heads) - 2)]
-    for name in PASSES:
-        chosen = [row for row in rows if row["pass"] == name]
-        for row in chosen:
-            cells = [f"{float(row['normd_us']):.1f}", *(cell(ratio(row, b)) for b in baselines)]
-            lines.append("| " + " | ".join([row["name"], name, *cells]) + " |")
-        known = [[one for row in chosen if (one := ratio(row, b))] for b in baselines]
-        means = [f"**{geometric_mean(some):.2f}**" if some else "" for some in known]
-        lines.append("| " + " | ".join(["**geometric mean**", name, "", *means]) + " |")
-    return lines
-
-
-def beside_plain(programs: Path, cases: list[Row], fusion: str) -> list[Row]:
-    pairs = zip(measure(programs, cases, fusion), measure(programs, cases, ""), strict=True)
-    return [fused | {"plain_us": plain["normd_us"]} for fused, plain in pairs]
+def table(title: str, rows: list[Row], baselines: list[Row] | None = None) -> list[str]:
+    """Gives each time divided by its baseline's, or else by its floor."""
+    ratios: dict[str, dict[str, float]] = {}
+    for i, row in enumerate(rows):
+        other = baselines[i]["normd_us"] if baselines else row["floor_us"]
+        ratios.setdefault(row["pass"], {})[row["name"]] = float(row["normd_us"]) / float(other)
+    lines = ["", f"## {title}", "", "| case | " + " | ".join(ratios) + " |"]
+    lines.append("|---|" + "--:|" * len(ratios))
+    for name in dict.fromkeys(row["name"] for row in rows):
+        lines.append(
+            f"| {name} | " + " | ".join(f"{one[name]:.2f}" for one in ratios.values()) + " |"
+        )
+    means = (f"**{geometric_mean(one.values()):.2f}**" for one in ratios.values())
+    return [*lines, "| **geometric mean** | " + " | ".join(means) + " |"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, required=True, help="where kernel_bench is")
     parser.add_argument("--out", type=Path, default=Path("docs/results"))
-    parser.add_argument("--no-peers", action="store_true")
     args = parser.parse_args()
-    cases = listed_cases()
+    run, cases = functools.partial(measure, args.bin), listed_cases()
     layers = [row for row in cases if row["kind"] in ("layer", "rms") and is_large(row)]
     groups = [row for row in cases if row["kind"] == "group"]
-    padded = list(
-        csv.DictReader(PADDED, [*[key for key in cases[0] if key != "variant"], "variant"])
-    )
-    skips = measure(args.bin, layers, "+skip")
-    peers: compare.Peers = {}
-    if not args.no_peers:
-        peers["compiled"] = functools.partial(torch_peers.on_gpu, compiled=True)
-        if importlib.util.find_spec("liger_kernel"):
-            peers["liger"] = torch_peers.with_liger
-        compare.time_gpu_peers(skips, peers)
+    per_sample = [row for row in cases if row["kind"] in ("group", "instance")]
+    images = [row for row in cases if row["name"].startswith(("bn_resnet", "bn_nchw"))]
+    padded = list(csv.DictReader(PADDED, COLUMNS))
     lines = [
-        f"# Fusions on {torch.cuda.get_device_name()}, PyTorch {torch.__version__}",
-        "",
-        "A ratio below 1 means that normd is the faster. A plain call lacks the addend or lengths.",
-        *table("A skip before layer or RMS norm, with the sum", skips, ["floor", *peers]),
+        f"# Fusions on {torch.cuda.get_device_name()}",
+        *table("A skip before layer or RMS norm, divided by its floor", run(layers, "+skip")),
         *table(
-            "A time embedding before group norm",
-            beside_plain(args.bin, groups, "+embedding"),
-            ["plain"],
+            "The halves of a sharded pass, each divided by its floor",
+            run(list(filter(is_large, per_sample)), "", HALVES),
         ),
-        *table("Lengths", beside_plain(args.bin, padded, "+lengths"), ["plain"]),
     ]
+    for title, some, fusion in [
+        ("A time embedding", groups, "+embedding"),
+        ("Parameters for each sample", per_sample, "+per_sample"),
+        ("Lengths", padded, "+lengths"),
+    ]:
+        lines += table(f"{title}, divided by the plain call", run(some, fusion), run(some, ""))
+    relu, relu6, hardswish = (
+        run([row | {"activation": name} for row in images], "")
+        for name in ("relu", "relu6", "hardswish")
+    )
+    lines += table("ReLU6, divided by ReLU", relu6, relu)
+    lines += table("Hard swish, divided by ReLU", hardswish, relu)
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "fusions.md").write_text("\n".join(lines) + "\n")
     print("\n".join(lines))

@@ -1,7 +1,6 @@
 """PyTorch's time for a layer: eager or compiled on the GPU, eager on the CPU."""
 
 import functools
-import importlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -68,17 +67,6 @@ def _normalize_sum(
     return _normalize(layer, total, None, *state), total
 
 
-def _liger(layer: Layer, x: torch.Tensor, addend: torch.Tensor, *state: torch.Tensor) -> Any:
-    """Liger-Kernel fuses the add with RMS norm, and leaves that before a layer norm to PyTorch."""
-    if layer.kind == "rms":
-        module = importlib.import_module("liger_kernel.ops.fused_add_rms_norm")
-        # Backward runs more than once, so it must not write over dy.
-        rest = (1e-5, 0.0, "llama", False)
-        return module.LigerFusedAddRMSNormFunction.apply(x, addend, state[0], *rest)
-    module, total = importlib.import_module("liger_kernel.ops.layer_norm"), x + addend
-    return module.LigerLayerNormFunction.apply(total, *state[:2], 1e-5), total
-
-
 def _eager(layer: Layer) -> Callable[..., Any]:
     return functools.partial(_normalize_sum if layer.skip else _normalize, layer)
 
@@ -98,7 +86,7 @@ def _compiled(layer: Layer) -> Callable[..., Any]:
     return torch.compile(_eager(layer), dynamic=False, fullgraph=True)
 
 
-def _calls(
+def calls_of(
     layer: Layer, backward: bool, device: str, function: Callable[..., Any], sets: int
 ) -> list[Call]:
     wide = layer.kind.startswith("batch") or layer.variant == "out32"
@@ -127,28 +115,12 @@ def _calls(
 
 def on_gpu(layer: Layer, backward: bool, compiled: bool) -> float:
     function = _compiled(layer) if compiled else _eager(layer)
-    return time_gpu(_calls(layer, backward, "cuda", function, layer.sets(backward)))
-
-
-def _suits_liger(layer: Layer) -> bool:
-    return layer.variant in ("", "qk")
-
-
-def with_liger(layer: Layer, backward: bool) -> float | None:
-    if not _suits_liger(layer):
-        return None
-    function = functools.partial(_liger, layer)
-    return time_gpu(_calls(layer, backward, "cuda", function, layer.sets(backward)))
-
-
-def warm_up_liger(layer: Layer) -> None:
-    if _suits_liger(layer):
-        _calls(layer, True, "cuda", functools.partial(_liger, layer), 1)[0]()
+    return time_gpu(calls_of(layer, backward, "cuda", function, layer.sets(backward)))
 
 
 def on_cpu(layer: Layer, backward: bool) -> float:
-    return time_cpu(_calls(layer, backward, "cpu", _eager(layer), 1)[0])
+    return time_cpu(calls_of(layer, backward, "cpu", _eager(layer), 1)[0])
 
 
 def warm_up(layer: Layer) -> None:
-    _calls(layer, True, "cuda", _compiled(layer), 1)[0]()
+    calls_of(layer, True, "cuda", _compiled(layer), 1)[0]()

@@ -266,7 +266,9 @@ def c_library(call, server, folder):
         }
     except ValueError:
         channels = call.inputs["x"].shape[-1 if call.norm.layout else 1]
-        outputs = main_output(call) or {"moments": np.zeros((channels, 3))}
+        samples = 1 if call.norm.kind == "batch" else len(call.inputs["x"])
+        rows = samples * (call.norm.groups or channels)
+        outputs = main_output(call) or {"moments": np.zeros((rows, 3))}
     outputs |= {name: inputs.pop(name) for name in RUNNING if name in outputs}
     listed = [
         *inputs.items(),

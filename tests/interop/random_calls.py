@@ -88,17 +88,17 @@ class _Drawing:
         return shapes.get(self.kind, self.parameter_shape())
 
     def shards(self):
-        counts = np.full((self.channels, 1), math.prod(self.shape) // self.channels)
-        return [
-            np.hstack([counts, self.values((self.channels, 2), np.float64, True)]) for _ in "ab"
-        ]
+        rows = math.prod(self.statistic_shape())
+        counts = np.full((rows, 1), math.prod(self.shape) // rows)
+        return [np.hstack([counts, self.values((rows, 2), np.float64, True)]) for _ in "ab"]
 
     def input(self, name):
         """A new operand needs a line here."""
         some_axes = tuple(self.pick(n, n, 1) for n in self.shape)
         return {
             **dict.fromkeys(
-                ("x", "dy", "residual", "dsum", "saved_y"), lambda: self.values(self.shape, self.dtype)
+                ("x", "dy", "residual", "dsum", "saved_y"),
+                lambda: self.values(self.shape, self.dtype),
             ),
             **dict.fromkeys(("scale", "bias"), lambda: self.values(self.scale_shape())),
             **dict.fromkeys(
@@ -128,6 +128,10 @@ class _Drawing:
         optional = set(names) - {"x", "dy", *RUNNING, *SAVED, *SHARDS}
         chosen = {"x", "dy", *statistics, *(name for name in sorted(optional) if self.chance())}
         chosen -= {self.pick("residual", "saved_y")}
+        if self.kind != "batch" and (
+            "shard" in self.names(False) or chosen & set(SHARDS) & set(names)
+        ):
+            chosen -= {"lengths"}
         return {name: self.input(name) for name in names if name in chosen}
 
     def norm(self, inputs):

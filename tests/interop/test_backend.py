@@ -70,6 +70,9 @@ ACTIVATIONS = [
     ("silu", F.silu),
     ("silu", lambda y: y * torch.sigmoid(y)),
     ("gelu_tanh", lambda y: F.gelu(y, approximate="tanh")),
+    ("relu6", nn.ReLU6()),
+    ("hardswish", F.hardswish),
+    (None, F.hardtanh),
     (None, torch.tanh),
 ]
 # Each of these comes between the norm and what follows it, and says if they may still be joined.
@@ -93,6 +96,7 @@ class RandomGraph(nn.Module):
         self.before = pick(["nothing", "bias", "embedding", "shared bias"])
         self.residual = pick([None, "y + r", "r + y", "y += r", "broadcast", "r += y"])
         self.casts = pick([False, True])
+        self.modulated = pick([False, True])
         self.convolution, self.other = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
         self.batch, self.group = nn.BatchNorm2d(4, momentum=0.3), nn.GroupNorm(2, 4)
         for parameter in self.parameters():
@@ -103,6 +107,7 @@ class RandomGraph(nn.Module):
         if self.kind not in ("layer", "rms") and self.before != "shared bias":
             embeds = self.before == "embedding" and self.kind != "batch"
             joined += ["bias"] * (embeds or self.before == "bias") + ["addend"] * embeds
+        joined += ["modulation"] * (self.modulated and self.kind in ("group", "instance"))
         adds = self.residual in ("y + r", "r + y", "y += r")
         gated = self.activate is ACTIVATIONS[4][1]
         if (
@@ -120,6 +125,9 @@ class RandomGraph(nn.Module):
             x = x + given.mean((2, 3), keepdim=True)
         residual = given.cos() * 1
         y = NORMS[self.kind](self, x)
+        if self.modulated and self.kind in ("group", "instance"):
+            gain, offset = given[:, :, :2, :1].chunk(2, 2)
+            y = offset + y * (1 + gain)
         if self.interruption == "another layer":
             residual = self.other(residual)
         elif self.interruption == "a write elsewhere":
@@ -284,6 +292,41 @@ def test_through_inductor(way, device, outcomes):
         "took group, with bias, silu",
         "took batch, with " + "bias, " * (way != "checkpoint") + "residual, relu",
     }
+
+
+def bytes_saved(model, x):
+    storages = {}
+
+    def keep(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        model(x)
+    return sum(storages.values())
+
+
+class Gated(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.first, self.gate, self.last = (nn.Conv2d(8, 8, 1) for _ in range(3))
+        self.norm, self.skip = norm, nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        y = F.silu(self.norm(self.first(x)))
+        y = y * self.gate(y.mean((2, 3), keepdim=True)).sigmoid()
+        return self.last(F.relu(self.skip(self.last(y)) + self.first(x)))
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d(8), nn.GroupNorm(2, 8)], ids=["batch", "group"])
+def test_it_keeps_no_more_than_inductor_for_a_gate_and_a_residual(norm, device, outcomes):
+    theirs, x = Gated(norm).to(device), torch.randn(4, 8, 32, 32, device=device)
+    ours = torch.compile(copy.deepcopy(theirs), backend="normd", fullgraph=True)
+    plain = torch.compile(copy.deepcopy(theirs), fullgraph=True)
+    actual, expected = step(ours, x), step(theirs, x)
+    assert max(error(actual[part], expected[part]) for part in (0, 1)) < 2e-3
+    assert [line[:4] for line in outcomes()] == ["took", "took"]
+    assert bytes_saved(ours, x) < bytes_saved(plain, x) + x.nbytes / 10
 
 
 def test_no_copy_is_made_between_channels_last_convolutions(device):

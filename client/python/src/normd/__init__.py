@@ -6,7 +6,7 @@ from ._client import Client
 from ._connection import Tls
 from ._errors import Error, InvalidArgumentError, NotFoundError
 from ._functions import batch_norm, default_client, group_norm, instance_norm, layer_norm, rms_norm
-from ._local import Local
+from ._local import Local, merge_shards
 from ._shared import SharedMemory
 from ._stream import Stream
 from ._tensors import Handle, InRegion
@@ -33,5 +33,6 @@ __all__ = [
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "merge_shards",
     "rms_norm",
 ]

@@ -167,7 +167,7 @@ def as_lengths(array: Array) -> Array:
 def as_shard(array: Array, name: str) -> Array:
     if array.ndim != 2 or array.shape[1] != 3:
         raise ValueError(
-            f"{name} has an entry of shape {array.shape}; expected [C, 3] for each rank"
+            f"{name} has an entry of shape {array.shape}; expected [statistics, 3] for each rank"
         )
     return array.astype(np.float64)
 

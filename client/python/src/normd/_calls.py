@@ -62,7 +62,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Sync:
-    """Makes a batch norm one rank of a group that meets on the server."""
+    """Makes a batch, group or instance norm one rank of a group that meets on the server."""
 
     group_id: str
     rank: int
@@ -86,7 +86,7 @@ class Arguments(TypedDict, total=False):
     saved_y: Tensor | None
     outputs: Sequence[str]
     sync: Sync | None
-    #: Each rank's [C, 3] array, from the method of that name.
+    #: Each rank's array from the method of that name, with three values for each statistic.
     moments: Sequence[Array]
     gradient_sums: Sequence[Array]
     #: The size of a step of an int8 x.
@@ -161,9 +161,26 @@ def tensors_of(response: Any) -> dict[str, Any]:
     return {field.name: value for field, value in response.ListFields() if isinstance(value, kind)}
 
 
-def _encode_shard(name: str, shard: Array) -> dict[str, Any]:
-    first, second = _SHARDS[name]
+class Shard(np.ndarray[Any, Any]):
+    """A group or instance norm's shard, by which a server can tell a rank of another shape."""
+
+    extents: Any = None
+
+
+def _decode_shard(name: str, message: Any) -> Array:
+    first, second = (list(getattr(message, part)) for part in _SHARDS[name])
+    array = np.array([[message.count] * len(first), first, second], np.float64).T
+    if not message.HasField("extents"):
+        return array
+    shard = array.view(Shard)
+    shard.extents = message.extents
+    return shard
+
+
+def _encode_shard(name: str, given: Any) -> dict[str, Any]:
+    (first, second), shard = _SHARDS[name], as_shard(on_host(given, name), name)
     return {
+        "extents": given.extents if isinstance(given, Shard) else None,
         "count": int(shard[0, 0]) if len(shard) else 0,
         first: shard[:, 1].tolist(),
         second: shard[:, 2].tolist(),
@@ -229,7 +246,7 @@ class Call:
         if name in _SHARDS:
             if len(value) == 0:
                 raise ValueError(f"{name} is empty; expected an entry for each rank")
-            return [_encode_shard(name, as_shard(on_host(shard, name), name)) for shard in value]
+            return [_encode_shard(name, shard) for shard in value]
         value = as_input(value, name)
         if isinstance(value, np.ndarray):
             value = self._places.locate(value) or value
@@ -331,10 +348,7 @@ class Call:
         for field, value in response.ListFields():
             name, target = field.name, self.targets.get(field.name)
             if name in _SHARDS:
-                first, second = (list(getattr(value, part)) for part in _SHARDS[name])
-                result.arrays[name] = np.array(
-                    [[value.count] * len(first), first, second], np.float64
-                ).T
+                result.arrays[name] = _decode_shard(name, value)
             elif name in ("timing", "applied"):
                 continue
             elif value.handle:

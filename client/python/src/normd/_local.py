@@ -31,7 +31,15 @@ _DEFAULT_MOMENTUM = 0.1
 
 
 def merge_shards(name: str, shards: Sequence[Any]) -> Any:
-    """Merges all ranks' "moments" or "gradient_sums", with operators that every library has."""
+    """Merges several "moments" or "gradient_sums" into one that stands for them all.
+
+    They are arrays of one library, such as NumPy or PyTorch.
+    """
+    if name not in _SHARDS.values() or len({tuple(shard.shape) for shard in shards}) != 1:
+        raise ValueError(
+            f"cannot merge these {name}; expected moments or gradient_sums from ranks that agree "
+            "in C, and for group and instance norm in N and groups"
+        )
     # This copy is row-major, whatever the first shard is.
     total = shards[0].reshape(-1).reshape(-1, 3) + 0
     for shard in shards[1:]:
@@ -176,8 +184,6 @@ class _Inputs:
         stay = all(map(self._stays_on_gpu, shards))
         if not stay:
             shards = [as_shard(self._read(shard, name), name) for shard in shards]
-        if len({tuple(shard.shape) for shard in shards}) > 1:
-            raise ValueError(f"{name} has entries of several shapes; expected one [C, 3] for all")
         return merge_shards(name, shards) if stay else self._from_host(merge_shards(name, shards))
 
     def updates_in_place(self, targets: Mapping[str, Target]) -> bool:

@@ -82,7 +82,7 @@ class Operations(ABC, Generic[ArrayT, ResultT]):
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> ArrayT:
-        """This rank's share of a synchronized batch norm's statistics."""
+        """This rank's share of a synchronized norm's statistics."""
         rest = {"addend": addend, "lengths": lengths, "timeout": timeout, "request_id": request_id}
         return self._array("ComputeMoments", "moments", norm, x, **rest)
 

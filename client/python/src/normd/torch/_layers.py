@@ -148,7 +148,7 @@ def run(
         return None
     weight, bias, *running = tensors_of(module, recipe.tensors)
     way, group = route(client, (x, weight, bias, *running)), group_of(module)
-    # The registered operators make no exchange.
+    # A traced model keeps PyTorch's own exchange.
     if composite or (way == "operator" and group is not None):
         way = "pytorch"
     if way == "pytorch" and lengths is None and not composite:
@@ -162,11 +162,12 @@ def run(
     if settings.axes == (1,):
         weight, bias = along_channels(weight, x), along_channels(bias, x)
     if recipe.kind in ("batch", "instance"):
-        settings = settings._replace(momentum=momentum_of(module, counter))
+        name = "" if group is None else group.group_name
+        settings = settings._replace(momentum=momentum_of(module, counter), group=name)
     inputs = (x, weight, bias, None, None, as_lengths(lengths, x))
     mean, variance = running if uses_running_pair(module, recipe) else (None, None)
     # A checkpoint's recomputation may stop inside the call, so the count comes first.
     if counter is not None:
         counter.add_(1)
-    y = normalize(way, settings, inputs, mean, variance, group)[0]
+    y = normalize(way, settings, inputs, mean, variance)[0]
     return y.squeeze(0) if unbatched else y

@@ -46,6 +46,8 @@ class Fusion(TypedDict, total=False):
     dtype: torch.dtype | None
     #: The default runs in this process.
     client: Client | Local | None
+    #: For batch, group and instance norm: its ranks each hold a part, and share the statistics.
+    process_group: "torch.distributed.ProcessGroup | None"
 
 
 def _fused(
@@ -67,6 +69,7 @@ def _fused(
     alpha: float = 0.01,
     dtype: torch.dtype | None = None,
     client: Client | Local | None = None,
+    process_group: Any = None,
 ) -> Any:
     if activation is not None and activation not in _ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}; expected one of {', '.join(_ACTIVATIONS)}")
@@ -83,8 +86,12 @@ def _fused(
         raise ValueError("return_sum is set and addend is None; expected a tensor to add")
     if scale_offset and weight is None:
         raise ValueError(f"scale_offset is {scale_offset} and weight is None; expected a weight")
-    if lengths is not None and kind in ("layer", "rms"):
-        raise ValueError(f"lengths was given; {kind} norm does not use it")
+    if kind in ("layer", "rms") and (lengths is not None or process_group is not None):
+        name = "lengths" if process_group is None else "process_group"
+        raise ValueError(f"{name} was given; {kind} norm does not use it")
+    shares = process_group is not None and not fields.get("frozen")
+    if shares and lengths is not None and kind != "batch":
+        raise ValueError(f"lengths was given; a synchronized {kind} norm takes none")
     if fields.get("frozen") and (running[0] is None or running[1] is None):
         raise ValueError(
             "running_mean and running_var are needed unless the input's statistics are used"
@@ -100,6 +107,7 @@ def _fused(
         alpha=float(alpha),
         scale_offset=float(scale_offset),
         sums=return_sum,
+        group=process_group.group_name if shares else "",
         **fields,
     )
     inputs = (x, weight, bias, residual, addend)

@@ -18,7 +18,6 @@ from ..._version import __version__
 from .._operator import native
 from .._operator.registered import backward_shapes, forward_shapes
 from .._operator.settings import (
-    BACKWARD_INPUTS,
     FORWARD_INPUTS,
     GRADIENTS,
     Settings,
@@ -26,7 +25,6 @@ from .._operator.settings import (
 )
 
 _PASS = "post_grad_custom_post_pass"
-_INPUTS = {"Forward": FORWARD_INPUTS[:-1], "Backward": BACKWARD_INPUTS}
 _OUTPUTS = {"Forward": ("y", "sum", "saved_mean", "saved_inv_variance"), "Backward": GRADIENTS}
 
 _LIBRARY = torch.library.Library("normd", "FRAGMENT")
@@ -45,8 +43,9 @@ def _plan(key: tuple[str, bool], *tensors: Any) -> tuple[Any, ...]:
     dtype = settings.dtype if method == "Forward" else gradient_dtype(x, tensors[3])
     outputs = [_OUTPUTS[method][index] for index in wanted]
     strides = torch.empty_like(x, device="meta").stride()
+    names = FORWARD_INPUTS[:-1] if method == "Forward" else settings.backward_inputs
     return native.plan(
-        method, settings, dtype, _INPUTS[method], tensors, outputs, strides, device_is_current=True
+        method, settings, dtype, names, tensors, outputs, strides, device_is_current=True
     )
 
 
@@ -87,10 +86,11 @@ def _has_fixed_strides(node: fx.Node) -> bool:
 
 
 def _trade(node: fx.Node, method: str) -> None:
-    count = len(_INPUTS[method])
+    count = 8 if method == "Forward" else 10
     settings = Settings(*node.args[count + (method == "Backward") :])  # type: ignore[arg-type]
     tracks = method == "Forward" and node.args[6] is not None and not settings.frozen
-    if tracks or settings.client != "local" or any(isinstance(one, fx.Node) for one in settings):
+    is_direct = settings.client == "local" and not settings.group
+    if tracks or not is_direct or any(isinstance(one, fx.Node) for one in settings):
         return
     if _has_fixed_strides(node) or any(user.target is not operator.getitem for user in node.users):
         return

@@ -22,6 +22,7 @@ from .._fusion import (
 from .._operator.settings import Settings, memory_format, rms_epsilon
 from .finding import PRODUCTS, Norm, norm_at
 from .nodes import arguments, can_wait, example, is_cast, is_plain_float
+from .recomputing import recomputable
 
 _CONVOLUTIONS = (
     torch.conv1d,
@@ -49,6 +50,8 @@ class _Call(Norm):
     addend: Any = None
     residual: Any = None
     activation: Activation = Activation()
+    #: What then multiplies or is added to each sample's channels, in order.
+    modulation: tuple[tuple[Any, fx.Node], ...] = ()
 
 
 def _size(extent: Any) -> int:
@@ -126,6 +129,25 @@ def _with_casts_after(call: _Call) -> _Call | None:
     return replace(call, nodes=[*call.nodes, user]) if casts and user else None
 
 
+def _with_modulation(call: _Call) -> _Call | None:
+    y, user = call.nodes[-1], sole_user(call.nodes[-1])
+    multiplies = (
+        user and is_call(user, *PRODUCTS) and len(user.all_input_nodes) == 2 and not user.kwargs
+    )
+    if call.kind not in ("group", "instance") or not user or not (multiplies or terms_of(user)):
+        return None
+    (other,) = (one for one in user.all_input_nodes if one is not y)
+    shape = example(y).shape
+    shapes = [(*n, shape[1], *[1] * (len(shape) - 2)) for n in ((), (1,), shape[:1])]
+    if not is_plain_float(other) or not any(
+        _same_shape(example(other).shape, one) for one in shapes
+    ):
+        return None
+    step = operator.mul if multiplies else operator.add, other
+    longer = replace(call, nodes=[*call.nodes, user], modulation=(*call.modulation, step))
+    return _with_modulation(longer) or longer
+
+
 def _with_ending(call: _Call) -> _Call | None:
     y = call.nodes[-1]
     nodes, activation, _, residual = ending_of(y)
@@ -149,6 +171,7 @@ def _joined(norm: Norm) -> _Call:
     call = _Call(**vars(norm))
     for join in (
         _with_casts_after,
+        _with_modulation,
         _with_ending,
         _with_casts_after,
         _with_cast_before,
@@ -206,6 +229,20 @@ def _drop_detours(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def _is_gated(call: _Call) -> bool:
+    """Whether only a product needs y for its gradient, as in a squeeze-and-excitation block."""
+    y = call.nodes[-1]
+    suits = call.kind not in ("layer", "rms") and call.residual is None and example(y).requires_grad
+    products = [user for user in y.users if is_call(user, *PRODUCTS)]
+    gates = any(
+        example(one).requires_grad
+        for user in products
+        for one in user.all_input_nodes
+        if one is not y and is_plain_float(one)
+    )
+    return suits and gates and not any(is_call(user, *_ROUNDING) for user in y.users)
+
+
 def _emit(graph: fx.Graph, call: _Call) -> fx.Node:
     tracer = fx.proxy.GraphAppendingTracer(graph)
 
@@ -231,6 +268,13 @@ def _emit(graph: fx.Graph, call: _Call) -> fx.Node:
             None if one is None else one.reshape(-1).expand(proxy(call.x).size(1))
             for one in (weight, bias)
         )
+    for step, node in call.modulation:
+        values = proxy(node).reshape(-1, proxy(call.x).size(1))
+        values = values.to(torch.promote_types(x.dtype, torch.float32))
+        if step is operator.mul:
+            weight = values if weight is None else weight * values
+        if bias is not None or step is operator.add:
+            bias = values if bias is None else step(bias, values)
     flows = not call.last_axes and _ends_channels_last(y)
     settings = Settings(
         "local",
@@ -250,6 +294,9 @@ def _emit(graph: fx.Graph, call: _Call) -> fx.Node:
     if call.running:
         _track(outputs[2], outputs[3], proxy(call.x), settings.epsilon, *map(proxy, call.running))
     result = outputs[0]
+    if _is_gated(call):
+        inputs = (result, proxy(call.x), weight, bias, addend, outputs[2], outputs[3])
+        result = tracer.create_proxy("call_function", recomputable, (*inputs, *settings), {})
     # A later view must find the strides that it was traced with.
     if not flows and not example(y).is_contiguous(memory_format=memory_format(settings, x)):
         order = sorted(range(x.dim()), key=lambda axis: -_size(example(y).stride(axis)))
@@ -291,7 +338,8 @@ def rewrite(graph: fx.Graph) -> Iterator[str]:
         replaced.update(call.nodes)
         for old in sorted(call.nodes, reverse=True):
             graph.erase_node(old)
-        parts = {"bias": call.convolution, "addend": call.addend, "residual": call.residual}
+        parts = {"bias": call.convolution, "addend": call.addend}
+        parts |= {"modulation": call.modulation, "residual": call.residual}
         parts[call.activation.name] = call.activation.name != "none"
         joined = ", ".join(part for part, one in parts.items() if one)
         yield f"took {name}, with {joined or 'nothing joined'}"

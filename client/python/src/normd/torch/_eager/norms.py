@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .. import _layers
 from .._fusion import Activation
 from .._operator import native, passes
-from .._operator.autograd import Outputs, record
+from .._operator.autograd import Outputs, needs_x, record
 from .._operator.composite import activate
 from .._operator.settings import DTYPE_NAMES, FORWARD_INPUTS, Settings
 from .entry import Entry, Options, all_are_observed, has_saving_hooks, is_observed
@@ -178,7 +178,8 @@ class NormEntry(Entry):
             counter.add_(1)
         if not records:
             return y, total
-        rest = (settings, None, None, y, total, mean, inv_variance)
+        rest = (settings, None, y, total, mean, inv_variance)
+        copies = copies and needs_x(settings, x, weight)
         y, total = record(x.clone() if copies and total is None else x, *inputs[1:], rest)
         return y, total.clone() if copies and total is not None else total
 

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any, Literal, cast
 
 import torch
-import torch.distributed as dist
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from . import composite, native, passes
 from .registered import backward_operator, forward_operator
-from .settings import DTYPE_NAMES, OptionalTensor, Settings
+from .settings import DTYPE_NAMES, OptionalTensor, Settings, gradient_dtype
 
 Route = Literal["kernels", "operator", "pytorch"]
 
@@ -71,32 +70,66 @@ def _is_traceable(tensor: torch.Tensor) -> bool:
     )
 
 
+def needs_x(settings: Settings, x: torch.Tensor, weight: OptionalTensor) -> bool:
+    """With frozen statistics, x matters only to the weight's gradient and to a slope."""
+    trains_weight = weight is not None and weight.requires_grad
+    plain = settings.activation in ("none", "relu") and x.dtype == settings.dtype
+    return not settings.frozen or trains_weight or not plain or settings.sums
+
+
 def _save(
-    ctx: Any, inputs: Sequence[Any], total: OptionalTensor, *statistics: OptionalTensor
+    ctx: Any,
+    inputs: Sequence[Any],
+    y: torch.Tensor,
+    total: OptionalTensor,
+    *statistics: OptionalTensor,
 ) -> None:
-    """Keeps the BACKWARD_INPUTS that come before dy."""
+    """Keeps the `backward_inputs` that come before dy, as far as the gradients need them."""
     x, weight, bias, residual, addend, lengths = inputs
+    settings, dtype = ctx.settings, gradient_dtype(x, residual)
     # The gradient of such an addend is dx, and the sum can take the place of it and of x.
     ctx.whole_addend = addend is not None and addend.shape == x.shape
     if total is not None:
         ctx.set_materialize_grads(False)
         if ctx.whole_addend:
             x, addend = total, None
-    ctx.save_for_backward(x, weight, bias, residual, addend, lengths, *statistics)
+    keeps_x = needs_x(settings, x, weight)
+    # The next layer keeps y anyway. PyTorch's ReLU does too, so no model overwrites it.
+    if settings.activation == "relu" and (residual is not None or not keeps_x):
+        if gradient_dtype(x, y) == dtype:
+            ctx.settings, residual = settings._replace(from_y=True), y
+        else:
+            keeps_x = True
+    elif settings.activation == "none" and dtype == x.dtype:
+        residual = None
+    ctx.keeps_x = keeps_x
+    ctx.save_for_backward(
+        x if keeps_x else None, weight, bias, residual, addend, lengths, *statistics
+    )
 
 
 def _differentiable_gradients(
     ctx: Any, tensors: Sequence[OptionalTensor], needed: Sequence[bool]
 ) -> list[OptionalTensor]:
     keeps_history = torch.is_grad_enabled()
+    settings, tensors = ctx.settings, list(tensors)
     dy, dsum = tensors[8:]
+    assert dy is not None
+    if settings.from_y and tensors[3] is not None:
+        dy, tensors[3] = dy.masked_fill(tensors[3] <= 0, 0), None
+        settings = settings._replace(activation="none")
+    if not ctx.keeps_x:
+        tensors[0] = torch.zeros_like(dy)
+    if needed[3] and tensors[3] is None:
+        tensors[3] = torch.zeros_like(dy)
     with torch.enable_grad():
         # Aliases keep each gradient to its own path, even if one input was computed from another.
         inputs = [None if one is None else one.view_as(one) for one in tensors[:6]]
-        if needed[0] and inputs[0] is not None and not inputs[0].requires_grad:
-            # Only the addend needs this gradient.
-            inputs[0].requires_grad_()
-        y, total = composite.differentiable(ctx.settings, inputs, tensors[6:8], ctx.group)
+        for one in itertools.compress(inputs, needed):
+            # This is so for a stand-in, and for an x whose gradient only the addend needs.
+            if one is not None and not one.requires_grad:
+                one.requires_grad_()
+        y, total = composite.differentiable(settings, inputs, tensors[6:8])
     outputs: list[Any] = [y, total] if dsum is not None and total.requires_grad else [y]
     arriving: list[Any] = [dy, dsum][: len(outputs)]
     wanted = cast(list[torch.Tensor], list(itertools.compress(inputs, needed)))
@@ -107,6 +140,9 @@ def _differentiable_gradients(
 def _gradients(ctx: Any, dy: OptionalTensor, dsum: OptionalTensor) -> Sequence[OptionalTensor]:
     """Those of the first five inputs, from what `_save` kept."""
     settings, needed, saved = ctx.settings, ctx.needs_input_grad[:5], ctx.saved_tensors
+    if not ctx.keeps_x:
+        # The kernels ask for an x, but its values then count for nothing.
+        saved = (saved[3] if settings.from_y else dy, *saved[1:])
     if ctx.whole_addend:
         needed = (needed[0] or needed[4], *needed[1:4], False)
     results = None
@@ -114,7 +150,7 @@ def _gradients(ctx: Any, dy: OptionalTensor, dsum: OptionalTensor) -> Sequence[O
     plain = not (
         torch.is_grad_enabled() or is_transformed() or torch._C._len_torch_dispatch_stack()
     )
-    if plain and dy is not None and settings.client == "local" and ctx.group is None:
+    if plain and dy is not None and settings.client == "local" and not settings.group:
         key = (settings, needed, native.is_distributed())
         results = native.call(native.plan_backward, key, None, *saved, dy, dsum)
     results = results[1:6] if results else _gradients_by_route(ctx, saved, dy, dsum, needed)
@@ -132,8 +168,8 @@ def _gradients_by_route(
     way = route(settings.client, (*tensors[:5], *tensors[6:]))
     if torch.is_grad_enabled() or way == "pytorch":
         return _differentiable_gradients(ctx, tensors, needed)
-    if way == "kernels" or ctx.group is not None:
-        return passes.backward(settings, tensors, ctx.group, needed)
+    if way == "kernels":
+        return passes.backward(settings, tensors, needed)
     given = backward_operator(*tensors, list(needed), *settings)
     return [result if one else None for result, one in zip(given, needed, strict=True)]
 
@@ -146,8 +182,8 @@ class Recorded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Outputs:
-        *inputs, (ctx.settings, ctx.group, lengths, y, total, mean, inv_variance) = arguments
-        _save(ctx, (*inputs, lengths), total, mean, inv_variance)
+        *inputs, (ctx.settings, lengths, y, total, mean, inv_variance) = arguments
+        _save(ctx, (*inputs, lengths), y, total, mean, inv_variance)
         return y, total
 
     @staticmethod
@@ -161,10 +197,10 @@ record: Any = super(torch.autograd.Function, Recorded).apply
 
 def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
     settings = Settings(*inputs[8:])
-    ctx.settings, ctx.group = settings.without_momentum(), None
-    _, total, mean, inv_variance, *_ = output
+    ctx.settings = settings.without_momentum()
+    y, total, mean, inv_variance, *_ = output
     statistics = None if settings.kind == "rms" else mean, inv_variance
-    _save(ctx, inputs[:6], total if settings.sums else None, *statistics)
+    _save(ctx, inputs[:6], y, total if settings.sums else None, *statistics)
     ctx.mark_non_differentiable(*output[2 if settings.sums else 1 :])
 
 
@@ -184,12 +220,11 @@ def normalize(
     inputs: tuple[OptionalTensor, ...],
     running_mean: OptionalTensor = None,
     running_var: OptionalTensor = None,
-    group: dist.ProcessGroup | None = None,
 ) -> Outputs:
-    """`inputs` are the INPUTS of settings.py. An operator cannot take a `group`."""
+    """`inputs` are the INPUTS of settings.py."""
     total: OptionalTensor
     if way == "pytorch":
-        y, total = composite.fallback(settings, inputs, running_mean, running_var, group)
+        y, total = composite.fallback(settings, inputs, running_mean, running_var)
     elif way == "operator":
         y, total, _, _, *new = forward_operator(*inputs, running_mean, running_var, *settings)
         if running_mean is not None and running_var is not None and not settings.frozen:
@@ -200,10 +235,8 @@ def normalize(
             one is not None and one.requires_grad for one in inputs
         )
         with torch.no_grad():
-            y, total, *saved = passes.forward(
-                settings, inputs, running_mean, running_var, group, records
-            )
+            y, total, *saved = passes.forward(settings, inputs, running_mean, running_var, records)
         if records:
-            rest = (settings.without_momentum(), group, inputs[5], y, total, *saved)
+            rest = (settings.without_momentum(), inputs[5], y, total, *saved)
             y, total = record(*inputs[:5], rest)
     return y, total if settings.sums else None

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from .ranks import group_of
 from .settings import OptionalTensor, Settings, memory_format
 
 
@@ -30,22 +31,19 @@ class _SumOverRanks(torch.autograd.Function):
 class _Average:
     """Averages over the elements of each statistic. `real` marks those that are not padding."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        x: torch.Tensor,
-        real: OptionalTensor,
-        group: dist.ProcessGroup | None,
-    ) -> None:
-        self._settings, self._group = settings, group
+    def __init__(self, settings: Settings, x: torch.Tensor, real: OptionalTensor) -> None:
+        self._settings, self._group = settings, group_of(settings) if settings.group else None
         self._real = None if real is None else self.grouped(real.expand_as(x))
-        x = self.grouped(x)
-        self._axes = settings.axes or (0,) * (settings.kind == "batch") + tuple(range(2, x.dim()))
+        self._x = self.grouped(x)
+        spatial = tuple(range(2, self._x.dim()))
+        self._axes = settings.axes or (0,) * (settings.kind == "batch") + spatial
+
+    def count(self) -> torch.Tensor:
         if self._real is not None:
-            self.count = self._sum(self._real.to(torch.int64))
-        elif group is not None:
-            count = x.new_full((), math.prod(x.shape[axis] for axis in self._axes))
-            self.count = _SumOverRanks.apply(count, group)
+            return self._sum(self._real.to(torch.int64))
+        own = math.prod(self._x.shape[axis] for axis in self._axes)
+        count = self._x.new_full((), own, dtype=torch.int64)
+        return count if self._group is None else _SumOverRanks.apply(count, self._group)
 
     def grouped(self, x: torch.Tensor) -> torch.Tensor:
         groups = self._settings.groups
@@ -58,7 +56,7 @@ class _Average:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if self._real is None and self._group is None:
             return x.mean(self._axes, keepdim=True)
-        return self._sum(_cleared(x, self._real)) / self.count.clamp(min=1)
+        return self._sum(_cleared(x, self._real)) / self.count().clamp(min=1)
 
 
 def _cleared(x: torch.Tensor, real: OptionalTensor) -> torch.Tensor:
@@ -109,7 +107,6 @@ def differentiable(
     settings: Settings,
     inputs: Sequence[OptionalTensor],
     statistics: Sequence[OptionalTensor],
-    group: dist.ProcessGroup | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Gives y and the sum again. `statistics` are the saved pair, which counts only if frozen."""
     weight, bias, residual = inputs[1:4]
@@ -122,7 +119,7 @@ def differentiable(
         )
         y = (wide - mean) * inv_variance
     else:
-        average = _Average(settings, wide, real, group)
+        average = _Average(settings, wide, real)
         wide = average.grouped(wide)
         if settings.kind != "rms":
             wide = wide - average(wide)
@@ -136,15 +133,15 @@ def differentiable(
 
 
 @torch.no_grad()
-def _track_padded(
+def _track(
     settings: Settings,
     inputs: Sequence[OptionalTensor],
     running: Sequence[torch.Tensor],
-    group: dist.ProcessGroup | None,
 ) -> None:
     x, real = _sum_and_mask(inputs)
-    average = _Average(settings, x, real, group)
-    mean, count = average(_widened(x)), average.count
+    average = _Average(settings, x, real)
+    mean = average(_widened(x))
+    count = average.count().expand_as(mean)
     variance = average((x - mean).square()) * count / (count - 1).clamp(min=1)
     # A sample with no elements has 0 for both, and stays out of instance norm's average.
     samples = (count > 0).sum(0).flatten()
@@ -158,11 +155,15 @@ def fallback(
     inputs: Sequence[OptionalTensor],
     running_mean: OptionalTensor,
     running_var: OptionalTensor,
-    group: dist.ProcessGroup | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The whole forward pass, for a call that the kernels cannot take."""
     _, weight, bias, residual, _, lengths = inputs
-    if settings.kind in ("batch", "instance") and lengths is None:
+    per_sample = any(one is not None and one.dim() > 1 for one in (weight, bias))
+    if (
+        settings.kind in ("batch", "instance")
+        and lengths is None
+        and not (per_sample or settings.group)
+    ):
         x, _ = _sum_and_mask(inputs)
         function = F.batch_norm if settings.kind == "batch" else F.instance_norm
         uses_input = not settings.frozen
@@ -182,7 +183,7 @@ def fallback(
         if settings.frozen:
             statistics = running_mean, torch.rsqrt(_widened(running_var) + settings.epsilon)
         else:
-            _track_padded(settings, inputs, (running_mean, running_var), group)
-    y, x = differentiable(settings, inputs, statistics, group)
+            _track(settings, inputs, (running_mean, running_var))
+    y, x = differentiable(settings, inputs, statistics)
     # Under vmap, PyTorch can make nothing but a contiguous tensor.
     return (y.contiguous() if memory_format(settings, x) == torch.contiguous_format else y), x

@@ -13,7 +13,6 @@ import torch.distributed as dist
 
 from ..._kernels import CPU, kernels
 from .settings import (
-    BACKWARD_INPUTS,
     DTYPE_NAMES,
     GRADIENTS,
     OptionalTensor,
@@ -119,11 +118,11 @@ def run(
 
 
 def plan_backward(key: tuple[Any, ...], *tensors: Any) -> tuple[Any, ...] | None:
-    """For a call on the BACKWARD_INPUTS, whose result has a place for each of the GRADIENTS."""
+    """For a call on the `backward_inputs`, whose result has a place for each of the GRADIENTS."""
     settings, needed, _ = key
     x, residual = tensors[0], tensors[3]
     if not (x.is_cuda or x.is_cpu):
         return None
     outputs = [name if one else None for name, one in zip(GRADIENTS, needed, strict=True)]
     strides, dtype = output_strides(settings, x, True), gradient_dtype(x, residual)
-    return plan("Backward", settings, dtype, BACKWARD_INPUTS, tensors, outputs, strides)
+    return plan("Backward", settings, dtype, settings.backward_inputs, tensors, outputs, strides)

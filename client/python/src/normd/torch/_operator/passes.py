@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 
 from ..._functions import default_client
-from ..._local import merge_shards
 from .._remote import calls
-from . import native
+from . import native, ranks
 from .settings import (
-    BACKWARD_INPUTS,
     FORWARD_INPUTS,
     GRADIENTS,
     INPUTS,
@@ -43,15 +40,6 @@ def is_local(client: str) -> bool:
     return (client or default_client()._key) in ("local", "local, shared")
 
 
-def _merged(name: str, shard: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    """Every rank merges in the same order, and so gets the same bits."""
-    shard = shard.contiguous()
-    shards = [torch.empty_like(shard) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(shards, shard, group)
-    merged: torch.Tensor = merge_shards(name, shards)
-    return merged
-
-
 def forward_outputs(settings: Settings, saves: bool) -> tuple[str | None, ...]:
     """The names of y, the sum and the saved pair, with None for each that the call lacks."""
     mean = "saved_mean" if saves and settings.kind != "rms" else None
@@ -63,15 +51,16 @@ def forward(
     inputs: Sequence[OptionalTensor],
     running_mean: OptionalTensor,
     running_var: OptionalTensor,
-    group: dist.ProcessGroup | None,
     saves: bool,
 ) -> tuple[torch.Tensor, OptionalTensor, OptionalTensor, OptionalTensor]:
     """Gives y, x + addend if the settings ask for it, and, if `saves`, the statistics."""
     moments = None
-    if group is not None:
+    if settings.group:
+        assert inputs[0] is not None
+        ranks.check_agreement(settings, inputs[0])
         only_x = (inputs[0], None, None, None, *inputs[4:])
         own = _call("ComputeMoments", settings, settings.dtype, INPUTS, only_x, ("shard",))
-        moments = _merged("moments", own["shard"], group)
+        moments = ranks.merged("moments", own["shard"], settings)
     results = _call(
         "Forward",
         settings,
@@ -88,17 +77,16 @@ def forward(
 def backward(
     settings: Settings,
     tensors: Sequence[OptionalTensor],
-    group: dist.ProcessGroup | None,
     needed: Sequence[bool],
 ) -> list[OptionalTensor]:
-    """Takes the BACKWARD_INPUTS, and gives the GRADIENTS that `needed` marks."""
+    """Takes the `backward_inputs`, and gives the GRADIENTS that `needed` marks."""
     assert tensors[0] is not None
-    names: tuple[str, ...] = BACKWARD_INPUTS
+    names = settings.backward_inputs
     dtype = gradient_dtype(tensors[0], tensors[3])
-    if group is not None:
+    if settings.group:
         own = _call("ComputeGradientSums", settings, dtype, names[:-1], tensors[:-1], ("shard",))
         names += ("gradient_sums",)
-        tensors = (*tensors, _merged("gradient_sums", own["shard"], group))
+        tensors = (*tensors, ranks.merged("gradient_sums", own["shard"], settings))
     wanted = tuple(name for name, one in zip(GRADIENTS, needed, strict=True) if one)
     results = _call("Backward", settings, dtype, names, tensors, wanted) if wanted else {}
     return [results.get(name) for name in GRADIENTS]

@@ -13,7 +13,12 @@ from .settings import OptionalTensor, Settings, gradient_dtype, memory_format
 _TYPES = {str: "str", float: "float", int: "int", bool: "bool", torch.dtype: "ScalarType"}
 _SETTINGS = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in Settings.__annotations__.items())
 # Programs that normd 0.1 exported end at `sums`.
-_SETTINGS = _SETTINGS.replace("bool contiguous", "bool contiguous=False")
+for _field, _default in {
+    "bool contiguous": "False",
+    "str group": '""',
+    "bool from_y": "False",
+}.items():
+    _SETTINGS = _SETTINGS.replace(_field, f"{_field}={_default}")
 _INPUTS = (
     "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? addend, Tensor? lengths"
 )
@@ -42,7 +47,7 @@ def forward_operator(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
     inputs, running, settings = (x, *rest[:5]), rest[5:7], Settings(*rest[7:])
     new = _copies_to_update(settings, *running)
     used = running if settings.frozen else new
-    return _or_empty(x, *passes.forward(settings, inputs, used[0], used[1], None, saves=True), *new)
+    return _or_empty(x, *passes.forward(settings, inputs, used[0], used[1], saves=True), *new)
 
 
 @forward_operator.register_fake
@@ -75,7 +80,7 @@ def forward_shapes(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
 def backward_operator(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
     """Gives the gradients of the first five inputs. That of the addend is only for a small one."""
     tensors, needed, settings = (x, *rest[:9]), rest[9], Settings(*rest[10:])
-    return _or_empty(x, *passes.backward(settings, tensors, None, needed))
+    return _or_empty(x, *passes.backward(settings, tensors, needed))
 
 
 @backward_operator.register_fake

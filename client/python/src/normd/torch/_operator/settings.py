@@ -13,7 +13,6 @@ OptionalTensor = torch.Tensor | None
 INPUTS = ("x", "scale", "bias", "residual", "addend", "lengths")
 GRADIENTS = ("dx", "dscale", "dbias", "dresidual", "daddend")
 FORWARD_INPUTS = (*INPUTS, "running_mean", "running_variance", "moments")
-BACKWARD_INPUTS = (*INPUTS, "saved_mean", "saved_inv_variance", "dy", "dsum")
 
 DTYPE_NAMES = {
     torch.float32: "float32",
@@ -80,6 +79,15 @@ class Settings(NamedTuple):
     sums: bool = False
     #: Whether y is contiguous even if x is channels-last.
     contiguous: bool = False
+    #: The name of the process group whose ranks share the statistics, or "".
+    group: str = ""
+    #: Whether the backward pass gets y in the place of the residual.
+    from_y: bool = False
+
+    @property
+    def backward_inputs(self) -> tuple[str, ...]:
+        fourth = "saved_y" if self.from_y else "residual"
+        return (*INPUTS[:3], fourth, *INPUTS[4:], "saved_mean", "saved_inv_variance", "dy", "dsum")
 
     @property
     def axes(self) -> tuple[int, ...] | None:

@@ -19,7 +19,7 @@ from .ipc import Buffer, Buffers, buffers_for
 _DTYPES = dict(
     zip((torch.float32, torch.float16, torch.bfloat16, torch.float64), DTYPES, strict=False)
 )
-_FULL_INPUTS = ("x", "dy", "residual", "addend", "dsum")
+_FULL_INPUTS = ("x", "dy", "residual", "saved_y", "addend", "dsum")
 _ALIGNMENT = 256
 
 
