@@ -12,18 +12,19 @@ namespace {
 
 absl::Status PrintTerms(const std::string& path) {
   NORMD_ASSIGN_OR_RETURN(const std::vector<SweptProblem> problems, ReadSweep(path));
+  const cuda::DeviceInfo& device = DeviceOfSweep(path);
   std::cout << "problem,plan,model,us";
   for (const auto& term : internal::kCostTerms) std::cout << ',' << term.name;
   std::cout << '\n';
   for (const SweptProblem& swept : problems) {
     const auto task = internal::FindTask(swept.problem.form());
     if (!task) return Invalid(swept.label, " has no tilings");
-    internal::ForEachTiling(*task, kH100, [&](const internal::Tiling& t) {
+    internal::ForEachTiling(*task, device, [&](const internal::Tiling& t) {
       const auto found = swept.microseconds.find(Describe(t));
       if (found == swept.microseconds.end() || t.As<internal::SlabTiling>() != nullptr) return;
       std::cout << swept.label << ',' << found->first << ',' << ModelOf(*task, t).name << ','
                 << found->second;
-      const internal::CostTerms terms = TermsOf(*task, t, kH100);
+      const internal::CostTerms terms = TermsOf(*task, t, device);
       for (const auto& term : internal::kCostTerms) std::cout << ',' << terms.*term.value;
       std::cout << '\n';
     });

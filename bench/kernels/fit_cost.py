@@ -1,17 +1,20 @@
-"""Fits the planner's cost weights to the output of kernel_bench --sweep on an H100."""
+"""Fits the planner's cost weights to the output of kernel_bench --sweep."""
 
 import argparse
 import csv
+import lzma
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-ROOT = Path(__file__).parents[2]
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
 HEADER = ROOT / "kernels/cuda/plan/cost_weights.h"
 TEMPLATE = """\
-// Written by bench/kernels/fit_cost.py from a sweep of random shapes on an H100.
+// Written by bench/kernels/fit_cost.py from bench/kernels/h200_sweep.csv.xz.
 
 #ifndef KERNELS_CUDA_PLAN_COST_WEIGHTS_H_
 #define KERNELS_CUDA_PLAN_COST_WEIGHTS_H_
@@ -31,7 +34,7 @@ namespace normd::internal {
 LEADING_COLUMNS = ["problem", "plan", "model", "us"]
 
 # A term is dropped from a model if it adds less than this share to nearly every time.
-NEGLIGIBLE = 0.004
+NEGLIGIBLE = 0.01
 
 Row = dict[str, str]
 
@@ -49,7 +52,10 @@ class Sweep(NamedTuple):
 
 def read(program: Path, path: Path) -> list[list[Row]]:
     """The tilings of each problem, with the terms that the planner has for them."""
-    text = subprocess.run([program, path], check=True, stdout=subprocess.PIPE, text=True).stdout
+    with tempfile.TemporaryDirectory() as folder:
+        plain, data = Path(folder) / path.name, path.read_bytes()
+        plain.write_bytes(lzma.decompress(data) if path.suffix == ".xz" else data)
+        text = subprocess.check_output([program, plain], text=True)
     problems: dict[str, list[Row]] = {}
     for row in csv.DictReader(text.splitlines()):
         problems.setdefault(row["problem"], []).append(row)
@@ -71,10 +77,12 @@ def fit(sweep: Sweep, used: torch.Tensor) -> torch.Tensor:
     near = real & (regret < 0.7)
     shared = torch.full(used.shape[1:], -2.0, requires_grad=True)
     own = torch.zeros(used.shape, requires_grad=True)
+    # The first term is the time that memory takes, which is not ours to weigh.
+    free = torch.arange(used.shape[1]) > 0
     optimizer = torch.optim.Adam([shared, own], lr=0.04)
     steps = 1500
     for step in range(steps):
-        cost = (sweep.costs((shared + own).exp() * used) + 1e-3).log()
+        cost = (sweep.costs(((shared + own) * free).exp() * used) + 1e-3).log()
         choice = (-cost * (15 + 135 * step / steps)).where(real, -torch.inf).softmax(1)
         # Staying close to the measured times, and to the other models, keeps it general.
         error = (cost[near] - sweep.times[near].log()).square().mean()
@@ -82,7 +90,7 @@ def fit(sweep: Sweep, used: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
         torch.autograd.backward(loss)
         optimizer.step()
-    return (shared + own).detach().exp() * used
+    return ((shared + own) * free).detach().exp() * used
 
 
 def terms_that_matter(sweep: Sweep, weights: torch.Tensor) -> torch.Tensor:
@@ -115,8 +123,14 @@ def definition(model: str, terms: list[str], weights: torch.Tensor) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sweeps", type=Path, nargs="+")
-    parser.add_argument("--check", type=Path, nargs="*", default=[], help="left out of the fit")
+    parser.add_argument("sweeps", type=Path, nargs="*", default=[HERE / "h200_sweep.csv.xz"])
+    parser.add_argument(
+        "--check",
+        type=Path,
+        nargs="*",
+        default=[HERE / "h100_sweep.csv"],
+        help="left out of the fit",
+    )
     parser.add_argument("--cost-terms", type=Path, default=ROOT / "build/bin/cost_terms")
     args = parser.parse_args()
     problems = [rows for path in args.sweeps for rows in read(args.cost_terms, path)]

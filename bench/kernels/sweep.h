@@ -11,9 +11,16 @@
 
 namespace normd::bench {
 
-// The device on which the committed weights and sweep were measured.
+// The devices on which the committed sweeps were measured.
 inline constexpr cuda::DeviceInfo kH100{132,  233472, 232448,           2048, 50 << 20, 16,
                                         true, true,   3'352'320'000'000};
+inline constexpr cuda::DeviceInfo kH200{132,  233472, 232448,           2048, 60 << 20, 16,
+                                        true, true,   4'814'304'000'000};
+
+// A sweep's file name says which of them it is from.
+inline const cuda::DeviceInfo& DeviceOfSweep(const std::string& path) {
+  return path.find("h100") != std::string::npos ? kH100 : kH200;
+}
 
 inline constexpr const char* kSweepColumns = "pass,us,plan";
 

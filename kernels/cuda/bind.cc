@@ -120,6 +120,7 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
       .out_multiplier = static_cast<float>(1 / settings.out_quant_scale),
       .x_unit = static_cast<float>(settings.x_quant_scale),
       .x_quant_scale = settings.x_quant_scale,
+      .exact_epsilon = settings.epsilon,
       .kept_middle = Divisor::Of(ExtentOf(form, axes.kept[1])),
       .kept_inner = Divisor::Of(ExtentOf(form, axes.kept[2])),
       .scale = bind.Small(kScale),

@@ -66,6 +66,7 @@ struct Operation {
   float out_multiplier;  // Turns y into int8 steps.
   float x_unit;          // The size of a step of an int8 x, and otherwise 1.
   double x_quant_scale;
+  double exact_epsilon;
 
   // These turn a statistic's number into its position on the kept axes.
   Divisor kept_middle, kept_inner;

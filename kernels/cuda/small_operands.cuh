@@ -8,6 +8,7 @@
 
 #include "kernels/cuda/arch.cuh"
 #include "kernels/cuda/operation.h"
+#include "kernels/general/formulas.h"
 
 namespace normd::internal {
 
@@ -91,9 +92,9 @@ struct PendingChannel {
   NORMD_DEVICE float InvVariance(const Operation& op) const {
     if (op.variance.data == nullptr) return spread.Get(op.inv_variance);
     if (op.count.data == nullptr) return FastInverseDeviation(spread.Get(op.variance), op.epsilon);
-    const double share = FastReciprocal(static_cast<float>(count));
-    return FastInverseDeviation(static_cast<float>(spread.Get<double>(op.variance) * share),
-                                op.epsilon);
+    // This repeats the general path's arithmetic, since ranks on any path must get the same bits.
+    return static_cast<float>(
+        InverseDeviation(spread.Get<double>(op.variance) / count, op.exact_epsilon));
   }
 };
 

@@ -77,13 +77,16 @@ inline std::span<const Variant> TileVariants(bool backward, bool frozen) {
 // around the loop. So it narrows its variant by these rows, and has a loop for each that suits it.
 inline constexpr Features kInAnyLoop =
     kAnyNorm | Features{kSmallAddend, kPartOfCall, kOddStatistics};
+inline constexpr Features kPiecewise = {Activation::kLeakyRelu, Activation::kRelu6,
+                                        Activation::kHardSwish};
 inline constexpr Variant kTileLoopVariants[] = {
     {{}, kInAnyLoop, kWithInt8 - kMixedTypes},
-    {{Activation::kRelu}, kInAnyLoop, kOneType},
+    {{Activation::kRelu}, kInAnyLoop, kWithInt8 - kMixedTypes},
     {{Activation::kSilu}, kInAnyLoop, kOneType},
+    {{}, kInAnyLoop | kPiecewise, kOneType},
     {{kFloatY}, kInAnyLoop, kMixedTypes},
     {{kFloatY, Activation::kSilu}, kInAnyLoop, kMixedTypes},
-    {{}, kInAnyLoop | kAnyActivation | kAutocast | Features{kEdges, kLengths}, kWithInt8},
+    {{kEdges}, kInAnyLoop | kAnyActivation | kAutocast | Features{kLengths}, kWithInt8},
 };
 
 inline constexpr Variant kSlabVariants[] = {

@@ -82,7 +82,7 @@ struct LeakyRelu {
 struct Silu {
   static constexpr Activation kActivation = Activation::kSilu;
   static constexpr const char* kName = "silu";
-  static constexpr Instructions kInstructions = {3, 9};
+  static constexpr Instructions kInstructions = {2, 9};
   static constexpr bool kOnlySelects = false;
 
   template <typename Math, typename Real>

@@ -225,10 +225,10 @@ TEST(PlannerTest, RepackingKeepsToItsLimit) {
   EXPECT_LT(ScheduleOf(broadcast).workspace_bytes, 64 << 20);
 }
 
-// The sweep holds times from an H100, of shapes that the cost weights were not fitted to.
+// The sweep holds times from an H100. The cost weights were fitted to other shapes on an H200.
 TEST(PlannerTest, TheChosenPlanIsNearTheFastestThatWasTimed) {
   // The tests run from the root of the checkout, or of a bundle.
-  const auto problems = bench::ReadSweep("bench/kernels/small_sweep.csv");
+  const auto problems = bench::ReadSweep("bench/kernels/h100_sweep.csv");
   ASSERT_OK(problems.status());
   double logs = 0;
   for (const bench::SweptProblem& swept : *problems) {

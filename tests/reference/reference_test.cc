@@ -35,6 +35,8 @@ TEST(ReferenceTest, GradientsMatchFiniteDifferences) {
     // A sum that was rounded would have no slope.
     example.spec.inputs[kX] = {DType::kFloat64};
     if (!example.inputs.contains(kAddend)) example.Remove(kDsum);
+    // A random y is not the one that these inputs give.
+    example.Remove(kSavedY);
     reference::Inputs inputs;
     for (const auto& [operand, tensor] : example.inputs) inputs[operand] = tensor.Values();
     const reference::Result gradients = reference::Compute(example.spec, inputs, false);

@@ -18,7 +18,8 @@ constexpr double kWarpInstructionsPerMicrosecond = 7e3;
 double Past(double value, double threshold) { return std::max(value - threshold, 0.0); }
 double If(bool condition, double value = 1) { return condition ? value : 0; }
 
-// What a plain copy moves in a microsecond. On an H100 that is 86.6% of the memory's peak.
+// What a plain copy moves in a microsecond. On an H100 or an H200 that is about 87% of the memory's
+// peak.
 double Bandwidth(const cuda::DeviceInfo& device) {
   // A DeviceInfo that was filled in by hand may lack the peak.
   if (device.memory_bytes_per_second == 0) return device.multiprocessors * 22e3;
@@ -27,30 +28,25 @@ double Bandwidth(const cuda::DeviceInfo& device) {
 
 // A tiling of any family, as the cost terms see it.
 struct Workload {
-  int steps = 1;                // Of the busiest thread.
-  int slots = 1;                // The steps that have a place on the chip.
-  int merges = 1;               // How often a block pools its sums.
-  double packets_per_step = 1;  // For one thread and one tensor.
-  double packets_in_flight;     // Likewise.
-  double step_overhead;         // The instructions of a step, apart from those of its packets.
-  double dropped;               // The share of the inputs that is read twice.
-  double segment_packets;       // What neighbouring threads read side by side.
-  double setup = 1;             // A block's set-up, against that of a plain tile.
-  double serial_setup = 1;      // Likewise for one of its threads.
-  double merge_length;          // The partials that one thread merges while memory waits.
-  double lane_use = 1;          // The share of a step's packets that exist.
-  double parameter_bytes;       // What is read of scale and bias for each element.
+  int steps = 1;                 // Of the busiest thread.
+  int slots = 1;                 // The steps that have a place on the chip.
+  int merges = 1;                // How often a block pools its sums.
+  double packets_per_step = 1;   // For one thread and one tensor.
+  double packets_in_flight = 1;  // Likewise.
+  double step_overhead = 0;      // The instructions of a step, apart from those of its packets.
+  double packet_overhead = 22;   // Those of a packet, apart from its elements'.
+  double dropped = 0;            // The share of the inputs that is read twice.
+  double segment_packets = 1;    // What neighbouring threads read side by side.
+  double serial_setup = 1;       // One thread's set-up, against that of a plain tile.
   int statistics_per_block = 1;
-  RegisterCache cache;
-  bool ragged;
-  bool splits_sectors;
-  bool rereads;
+  bool splits_sectors = false;
+  bool rereads = false;
 };
 
 Workload WorkloadOf(const Task& task, const TileTiling& t, const Tiling& tiling) {
   const Dense& d = t.dense;
   const int threads = tiling.grid.threads;
-  Workload w{.steps = t.steps, .slots = t.slots};
+  Workload w{.steps = t.steps, .slots = t.slots, .merges = task.reduces ? 1 : 0};
   w.packets_in_flight = std::min(t.steps, StepsInFlight(task.backward));
   if (task.reduces && task.applies && !t.frozen)
     w.dropped = tiling.tier == Tier::kSplit ? 1 : 1 - 1.0 * (t.slots + t.held) / t.steps;
@@ -64,11 +60,7 @@ Workload WorkloadOf(const Task& task, const TileTiling& t, const Tiling& tiling)
     w.splits_sectors = lanes % 2 != 0;
   }
   w.serial_setup = std::ceil(1.0 * t.width / threads);
-  w.merge_length =
-      If(task.reduces, t.slices * t.width / (1.0 * std::min(threads, kWarp * t.groups())));
   w.statistics_per_block = t.groups();
-  w.cache = RegisterCacheOf(t, threads);
-  w.ragged = t.ragged();
   return w;
 }
 
@@ -77,15 +69,12 @@ Workload WorkloadOf(const Task& /*task*/, const SlabTiling& /*t*/, const Tiling&
 }
 
 Workload WorkloadOf(const RowShare& t, const Tiling& tiling) {
-  const auto packets =
-      static_cast<double>(PacketsToCover(t.rows.width, t.rows.width, PacketElements(tiling.types)));
-  Workload w{};
+  const int64_t packets = PacketsToCover(t.rows.width, t.rows.width, PacketElements(tiling.types));
+  Workload w;
   w.packets_per_step = w.packets_in_flight = t.packets_per_thread;
   w.step_overhead = t.threads_per_row > kWarp ? 220 : 110 + 12 * std::log2(t.threads_per_row);
   w.segment_packets =
       t.threads_per_row >= packets && !t.rows.gapped ? tiling.grid.threads : t.threads_per_row;
-  w.lane_use = packets / (tiling.team() * t.threads_per_row * t.packets_per_thread);
-  w.ragged = !t.aligned || !t.parameters_packed;
   w.splits_sectors = t.threads_per_row == 1 && packets > 1;
   return w;
 }
@@ -96,16 +85,23 @@ Workload WorkloadOf(const Task& /*task*/, const RowsTiling& t, const Tiling& til
   w.slots = t.stages;
   w.packets_in_flight *= t.stages;
   w.dropped = If(tiling.tier == Tier::kSplit);
-  w.parameter_bytes = 8.0 / t.steps;
   w.rereads = t.rereads;
   return w;
 }
 
 Workload WorkloadOf(const Task& task, const DirectTiling& t, const Tiling& tiling) {
+  const int packet = PacketElements(tiling.types);
   Workload w = WorkloadOf(t, tiling);
+  w.packet_overhead = t.across ? 5 * packet : 8;
+  if (t.across) {
+    w.step_overhead = 350;
+    w.segment_packets = 1.0 * t.rows_per_step / packet;
+    w.splits_sectors = false;
+    return w;
+  }
+  if (!task.form.settings.centered) w.step_overhead /= 2;
   // With more packets, each one's parameters are waited for in turn.
   w.serial_setup = If(t.packets_per_thread > kDirectFewPackets, t.packets_per_thread);
-  w.parameter_bytes = task.Bytes(OperandSet(task.form.present) & OperandSet{kScale, kBias});
   return w;
 }
 
@@ -116,12 +112,6 @@ Workload WorkloadOf(const Task& task, const ColumnsTiling& t, const Tiling& tili
   w.segment_packets = t.width == t.columns.inner ? tiling.grid.threads
                                                  : 1.0 * t.width / PacketElements(tiling.types);
   w.serial_setup = std::ceil(static_cast<double>(t.columns.depth) / tiling.grid.threads);
-  w.merge_length =
-      t.rows_per_step * t.width / (1.0 * std::min(tiling.grid.threads, kWarp * t.width));
-  w.lane_use = static_cast<double>(t.columns.depth * t.columns.inner) /
-               static_cast<double>(t.tiles_per_outer() * t.steps * tiling.grid.threads *
-                                   PacketElements(tiling.types));
-  w.ragged = !t.aligned;
   w.splits_sectors = t.width < t.columns.inner &&
                      std::gcd<int64_t>(t.width, t.columns.inner) * task.x_bytes() % 32 != 0;
   return w;
@@ -134,8 +124,11 @@ double StepInstructions(const Task& task, const Tiling& tiling, const Workload& 
   WithActivation(task.form.settings.activation, [&](auto function) {
     per_element += task.backward ? function.kInstructions.gradient : function.kInstructions.value;
   });
+  const Features features = task.features() | tiling.features();
+  const Variant& variant = *FindVariant(VariantsOf(tiling, task.backward), tiling.types, features);
+  const bool learns_types = tiling.types == Types::kMixed && variant.maybe.has(kFloatX);
   const double per_packet =
-      (w.ragged ? 55 : 22) + If(tiling.types == Types::kMixed, task.backward ? 30 : 16);
+      w.packet_overhead + If(features.has(kEdges), 33) + If(learns_types, task.backward ? 30 : 24);
   return passes * w.packets_per_step * (per_element * PacketElements(tiling.types) + per_packet) +
          w.step_overhead;
 }
@@ -146,7 +139,8 @@ double StepInstructions(const Task& task, const Tiling& tiling, const Workload& 
   CostModel { #name, k##name }
 
 CostModel ModelOf(const Task& task, const Tiling& tiling) {
-  if (tiling.As<DirectTiling>() != nullptr) return NORMD_MODEL(Direct);
+  if (const auto* direct = tiling.As<DirectTiling>())
+    return direct->across ? NORMD_MODEL(DirectAcross) : NORMD_MODEL(Direct);
   if (tiling.As<ColumnsTiling>() != nullptr)
     return task.backward ? NORMD_MODEL(ColumnsBackward) : NORMD_MODEL(ColumnsForward);
   const auto* tile = tiling.As<TileTiling>();
@@ -168,7 +162,6 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
   const bool cooperative = tiling.tier == Tier::kGrid;
   const bool combines =
       tiling.tier == Tier::kSplit && task.reduces && !tiling.collects() && !tiling.frozen();
-  const bool narrow = w.cache == RegisterCache::kNarrowBlock;
   const double launches = (combines && task.applies) || tiling.collects() ? 2 : 1;
   const double chips = device.multiprocessors;
   const double bandwidth = Bandwidth(device);
@@ -201,51 +194,32 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
 
   return {
       .memory = memory,
-      .reread_from_dram =
+      .reread =
           again / bandwidth * std::min(1.0, again_live / static_cast<double>(device.l2_bytes)),
-      .idle_multiprocessors = moved * Past(chips / blocks, 1.1),
-      .uneven_multiprocessors = moved * std::min(1.0, turns * chips / blocks - 1),
-      .last_wave = If(waves > 1, moved * (waves * places / blocks - 1)),
-      .too_little_in_flight = moved * Past(48e3 / in_flight, 1),
-      .too_few_warps = moved / (together * warps),
+      .imbalance = moved * (turns * chips / blocks - 1),
       .single_stage = If(w.slots == 1 && w.steps > 1, moved),
-      .too_much_in_flight = moved * Past(std::log2(in_flight / 48e3), 0),
+      .queueing = moved * Past(std::log2(in_flight / 48e3), 0),
       .few_blocks_together = moved / together,
-      .long_tail = moved / std::sqrt(waves),
-      .many_steps = moved * std::log2(w.steps + 1) / 8,
-      .wide_blocks = moved * warps / 16,
-      .few_slots = If(w.slots < std::min(w.steps, 3), moved),
-      .long_blocks = moved * std::min(w.steps, 12) / 12,
+      .drift = moved * std::log2(w.steps + 1) / 8,
       .short_segments = moved * 16 / segment,
       .half_lines = moved * Past(64 / segment, 1),
       .split_sectors = If(w.splits_sectors, moved * 32 / segment),
-      .issue = issue,
       .unhidden_issue = Past(issue, moved * 0.5),
       .serial_steps = waves * w.steps * per_step / 1e3,
-      .block_setup = launches * turns * warps / 8 * w.setup,
+      .block_setup = launches * turns * warps / 8,
       .serial_setup = launches * waves * w.serial_setup,
-      .edges = If(w.ragged, moved),
-      .late_successor = If(!grid.admits_early),
-      .idle_while_merging = If(w.merge_length > 0, waves * w.merges / together),
-      .merge_length = waves * w.merges * w.merge_length,
-      .cluster_waves = If(clustered, waves * w.merges * cluster / 16),
+      .idle_while_merging = waves * w.merges / together,
+      .cluster_exchange = If(clustered, waves * w.merges * cluster / 16),
       .cluster_launch = If(clustered),
-      .cluster_size = If(clustered, moved * std::log2(cluster) / 4),
       .grid_barrier = If(cooperative),
-      .grid_merge = If(cooperative || tiling.collects(),
-                       together * tiling.team() * w.statistics_per_block / 1e3),
-      .combine_launch = If(combines),
-      .combine_partials =
-          If(combines, tiling.team() / 1e2 + blocks * w.statistics_per_block * 48 / bandwidth),
+      .team_partials = If(cooperative || tiling.collects(),
+                          together * tiling.team() * w.statistics_per_block / 1e3),
       .parameter_sums = 2 * parameter_sums / bandwidth,
-      .column_sum = If(w.rereads, memory + static_cast<double>(task.form.statistics) / 128),
-      .not_narrow = If(!narrow, moved),
-      .second_launch = If(tiling.collects()),
-      .idle_lanes = moved * (1 / w.lane_use - 1),
-      .parameter_loads = elements * w.parameter_bytes / bandwidth,
-      .round_trips = waves * w.steps * w.packets_per_step / w.packets_in_flight,
-      .column_sum_waves = If(w.rereads, static_cast<double>(task.form.count) / kWarp / chips),
-      .parameter_sum_launch = If(parameter_sums > 0),
+      .column_sum = If(w.rereads, memory + static_cast<double>(task.form.statistics) / 128 +
+                                      static_cast<double>(task.form.count) / kWarp / chips),
+      .late_successor = If(!grid.admits_early),
+      .combine_launch = If(combines),
+      .extra_launches = If(tiling.collects()) + If(parameter_sums > 0),
       .launch = 1,
   };
 }

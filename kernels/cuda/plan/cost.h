@@ -20,7 +20,8 @@ CostModel ModelOf(const Task& task, const Tiling& tiling);
 
 CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device);
 
-// This is roughly microseconds on an H100, and is only meant to rank the ways to run one problem.
+// This is roughly microseconds on the device, and is only meant to rank the ways to run one
+// problem.
 double Cost(const Task& task, const Tiling& tiling, const cuda::DeviceInfo& device);
 double CopyCost(const Copy& copy, const cuda::DeviceInfo& device);
 // For a launch that has no model of its own, and reads and writes `bytes` in all.

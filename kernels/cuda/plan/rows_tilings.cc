@@ -113,7 +113,7 @@ class RowsEnumerator {
           ForEachBlockSize(t, [&](int /*threads*/) { offer(t, kMaxThreads / kWarp); });
         continue;
       }
-      for (const int rows : {8, 16, 32, 64}) {
+      for (const int rows : {4, 8, 16, 32, 64}) {
         t.rows_per_step = rows;
         t.threads_per_row = RoundUp(CeilDiv(packets_, per_thread), CeilDiv(kWarp, rows));
         t.packets_per_thread = CeilDiv(packets_, t.threads_per_row);

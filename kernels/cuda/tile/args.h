@@ -60,7 +60,6 @@ struct TileArgs {
 
   const void* dy_on_way_back;
   Operation op;
-  double exact_epsilon;
   double exact_alpha;
   double exact_scale_offset;
 };

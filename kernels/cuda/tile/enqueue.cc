@@ -68,7 +68,6 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
   args.residual_on_way_back =
       args.op.applies && features.has(kResidual) && !features.has(kStoresGradient) && !t.frozen;
   args.dy_on_way_back = args.op[features.has(kStoresGradient) ? kDresidual : kDy].data;
-  args.exact_epsilon = bound.form.settings.epsilon;
   args.exact_alpha = bound.form.settings.alpha;
   args.exact_scale_offset = bound.form.settings.scale_offset;
 

@@ -49,7 +49,7 @@ NORMD_DEVICE void KeepChannel(const Tile& tile, const WalkT& walk, const Tile::C
                      pending.scale.Get(op.scale, 1.0) + tile.args.exact_scale_offset,
                      pending.bias.Get<double>(op.bias)};
   if (op.variance.data != nullptr) {
-    const double sum = pending.spread.Get<double>(op.variance) + tile.args.exact_epsilon;
+    const double sum = pending.spread.Get<double>(op.variance) + op.exact_epsilon;
     exact.inv_variance = sum > 0 && sum < INFINITY ? rsqrt(sum) : NAN;
   }
   SharedAt<ExactChannel>(tile.args.shared.exact_table)[channel.index] = exact;

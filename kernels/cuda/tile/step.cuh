@@ -99,9 +99,9 @@ class TileSteps {
       body(V());
     } else {
       constexpr Variant kLoop = kTileLoopVariants[kRow];
-      if constexpr (kLoop.Runs(V::kTypes, kLoop.always | Features(V::kAlways))) {
-        using Loop =
-            VariantOf<V::kTypes, kLoop.always.bits | V::kAlways, kLoop.maybe.bits & V::kMaybe>;
+      constexpr Features kLeast = kLoop.always | Features(V::kAlways);
+      if constexpr (kLoop.Runs(V::kTypes, kLeast) && V::Row().Runs(V::kTypes, kLeast)) {
+        using Loop = VariantOf<V::kTypes, kLeast.bits, kLoop.maybe.bits & V::kMaybe>;
         if ((tile_.op.features.bits & ~Loop::kMaybe) == Loop::kAlways && !bad_length_)
           return body(Loop());
       }

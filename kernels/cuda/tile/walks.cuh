@@ -256,26 +256,22 @@ class InterleavedWalk {
       const int left = rows - slice;
       const int longer_left = longer - slice;
       const float* from = scratch + slice * pitch + channel;
-      // All the loads come first, so that none waits for the merge before it.
-      P parts[kRowsPerSlice];
-#pragma unroll
-      for (int k = 0; k < kRowsPerSlice; ++k) {
-        const int row = k * args_.slices.value;
-        const int place = row < left ? row : 0;
-        const float count = kPadded ? counts[slice + place] : row < longer_left ? most : most - 1;
-        const float2 pair = {from[place * pitch], from[place * pitch + plane]};
-        parts[k] = P::FromPair(count, pair);
-      }
       typename P::Merger merger;
-      merger.Start(parts[0]);
+      const auto part = [&](int k) {
+        const int row = k * args_.slices.value;
+        const float count = kPadded ? counts[slice + row] : row < longer_left ? most : most - 1;
+        return P::FromPair(count, {from[0], from[plane]});
+      };
+      merger.Start(part(0));
 #pragma unroll
       for (int k = 1; k < kRowsPerSlice; ++k) {
-        if (k * args_.slices.value >= left) continue;
+        if (k * args_.slices.value >= left) break;
+        from += args_.slices.value * pitch;
         // Padding can leave the first rows empty.
         if (kPadded) {
-          merger.Add(parts[k]);
+          merger.Add(part(k));
         } else {
-          merger.AddAfterStart(parts[k]);
+          merger.AddAfterStart(part(k));
         }
       }
       post(item, channel, merger.Result());
