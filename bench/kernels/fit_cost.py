@@ -34,7 +34,7 @@ namespace normd::internal {
 LEADING_COLUMNS = ["problem", "plan", "model", "us"]
 
 # A term is dropped from a model if it adds less than this share to nearly every time.
-NEGLIGIBLE = 0.01
+NEGLIGIBLE = 0.004
 
 Row = dict[str, str]
 

@@ -102,6 +102,11 @@ class CaseDrawer {
     if (row.variant == "over_c") {
       if (!DrawImage(row, !OneIn(4))) return false;
       norm.layout = Layout::kChannelsFirst;
+      if (OneIn(2)) return true;
+      // The last stages of a network have few positions.
+      const int64_t side = Between(5, 20);
+      row.shape = {Between(2, 256), Round(Between(64, 2048), Pick({32, 96})), side, side};
+      norm.activation = Activation::kNone;
       return true;
     }
     norm.layout = Layout::kChannelsLast;

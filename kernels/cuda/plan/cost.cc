@@ -218,7 +218,7 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
       .column_sum = If(w.rereads, memory + static_cast<double>(task.form.statistics) / 128 +
                                       static_cast<double>(task.form.count) / kWarp / chips),
       .late_successor = If(!grid.admits_early),
-      .combine_launch = If(combines),
+      .combine_launch = If(combines, 1 + tiling.team() / 256.0),
       .extra_launches = If(tiling.collects()) + If(parameter_sums > 0),
       .launch = 1,
   };

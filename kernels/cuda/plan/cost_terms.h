@@ -51,7 +51,7 @@ struct CostTerms {
   double column_sum;
   // A grid that cannot let the next kernel start early.
   double late_successor;
-  // The general step that merges partials between two launches.
+  // The general step that merges partials between two launches. It slows with their number.
   double combine_launch;
   // Each other launch after the first.
   double extra_launches;

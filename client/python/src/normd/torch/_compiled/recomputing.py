@@ -30,6 +30,9 @@ def recomputable(y: torch.Tensor, x: torch.Tensor, *rest: Any) -> Any:
         if settings.groups:
             depth = x.shape[1] // settings.groups
             statistics = [one.repeat_interleave(depth, 1) for one in statistics]
-        inputs = (x, weight, bias, None, addend, None)
+        if addend is not None:
+            # The partitioner keeps what reads the addend after the operator, so that must be small.
+            x = (x - addend.neg()).to(x.dtype)
+        inputs = (x, weight, bias, None, None, None)
         values, _ = composite.differentiable(settings._replace(frozen=True), inputs, statistics)
     return _WithHistoryOf.apply(y, values)
