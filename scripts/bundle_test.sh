@@ -8,7 +8,7 @@ export NORMD_REQUIRE_GPU=${NORMD_REQUIRE_GPU:-1}
 
 sanitize() {
   compute-sanitizer --tool "$1" --error-exitcode 1 libexec/kernels_test --gtest_brief=1 \
-    --gtest_filter='GpuTest.*:RandomTest.*/Gpu:EdgesTest.*/Gpu:FusionsTest.*/Gpu'
+    --gtest_filter='GpuTest.*:RandomTest.*/Gpu:EdgesTest.*/Gpu:FusionsTest.*/Gpu:ShardsTest.*/Gpu'
 }
 
 if [[ ${1:-} == sanitize ]]; then

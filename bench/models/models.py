@@ -43,6 +43,27 @@ def resnet_50() -> nn.Module:
     return model
 
 
+class FrozenResNet(nn.Module):
+    """ResNet-50 as detectors train it, with nothing in its batch norms left to learn."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.resnet = resnet_50()
+        self.norms = [one for one in self.modules() if isinstance(one, nn.BatchNorm2d)]
+        for norm in self.norms:
+            norm.requires_grad_(False)
+
+    def train(self, mode: bool = True) -> "FrozenResNet":
+        super().train(mode)
+        for norm in self.norms:
+            norm.eval()
+        return self
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y: torch.Tensor = self.resnet(x)
+        return y
+
+
 class DiffusionStep(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -110,4 +131,5 @@ WORKLOADS = {
         from_timm("vit_base_patch16_224", depth=6), (128, 3, 224, 224), trains=True
     ),
     "One Llama token": Workload(Llama, (4, 1, 2048), trains=False),
+    "Frozen ResNet-50 training": Workload(FrozenResNet, (128, 3, 224, 224), trains=True),
 }

@@ -4,6 +4,7 @@
 # made here, from debootstrap and from this machine's micromamba.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
+dist=${NORMD_BUILD_DIR:-build}/dist
 work=$(mktemp -d -p "${TMPDIR:-/var/tmp}")
 buildah=(buildah --root "$work/storage" --runroot "$work/run" --storage-driver vfs)
 export BUILDAH_ISOLATION=chroot
@@ -43,7 +44,9 @@ entry=$("${buildah[@]}" inspect --format '{{range .OCIv1.Config.Entrypoint}}{{.}
   trap 'kill \$!' EXIT
   normctl bench --server unix:/tmp/normd.sock --retries 20 --sample 2x8x64 --kind instance --verify --seconds 0.2"
 # The folder runs by itself, so the image's own programs can be tried on a GPU host.
-mkdir -p "${NORMD_BUILD_DIR:-build}"
-tar -C "$root/opt" -czf "${NORMD_BUILD_DIR:-build}/normd-image.tar.gz" normd
+mkdir -p "$dist"
+tar -C "$root/opt" -czf "$dist/../normd-programs.tar.gz" normd
 tests/client/programs_test.sh "$root/opt/normd/bin"
+rm -f "$dist/normd-image.tar"
+"${buildah[@]}" push -q localhost/normd "docker-archive:$dist/normd-image.tar:normd:latest"
 echo 'image_test passed'
