@@ -7,9 +7,7 @@
 #include "normd/kernels/status.h"
 #include "server/gauges.h"
 #include "server/rpc/call.h"
-#include "server/rpc/inference/service.h"
-#include "server/rpc/norm/service.h"
-#include "server/rpc/reflection/reflection.h"
+#include "server/rpc/services.h"
 #include "wire/transport.h"
 
 namespace normd {
@@ -190,8 +188,8 @@ absl::Status Server::ListenForCalls() {
   if (config_.max_connection_age > Duration::zero())
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
                                Milliseconds(config_.max_connection_age));
-  rpc::AddService(*backend_, main_.router());
-  rpc::inference::AddService(*backend_, health_, main_.router());
+  rpc::AddNormService(*backend_, main_.router());
+  rpc::AddInferenceService(*backend_, health_, main_.router());
   health_.AddTo(main_.router());
   if (config_.reflection) rpc::AddReflection(main_.router());
   const int cores = UsableCores();

@@ -68,6 +68,17 @@ bool Call::MayLog(log::Level level) const {
          (authenticated_ ? backend_.log_limit : backend_.anonymous_log_limit).Allow(Now());
 }
 
+void Call::Log(log::Level level, std::string_view message, const Metrics::Method& method,
+               log::Fields fields) const {
+  log::Write(level, message,
+             {{"request_id", RequestId()},
+              {"trace_id", trace_id_},
+              {"method", method.name()},
+              {"peer", peer()},
+              {"identity", identity()}},
+             fields);
+}
+
 absl::StatusCode Call::Report(Metrics::Method& method, std::optional<Kind> kind,
                               absl::Status status, std::string_view part) const {
   // A caller cancels at its deadline, which is earlier than ours by the time its headers took.
@@ -81,15 +92,10 @@ absl::StatusCode Call::Report(Metrics::Method& method, std::optional<Kind> kind,
   if (usage_ != nullptr) usage_->CountCall(code);
   const log::Level level = routine && !late ? log::Level::debug : log::Level::warn;
   if (!MayLog(level)) return code;
-  log::Write(level, status.ok() ? "call done" : "call failed",
-             {{"request_id", RequestId()},
-              {"trace_id", trace_id_},
-              {"stream_call", part},
-              {"method", method.name()},
-              {"peer", peer()},
-              {"identity", identity()},
-              {"code", absl::StatusCodeToString(status.code())},
-              {"error", std::string(status.message())}});
+  Log(level, status.ok() ? "call done" : "call failed", method,
+      {{"stream_call", part},
+       {"code", absl::StatusCodeToString(status.code())},
+       {"error", std::string(status.message())}});
   return code;
 }
 
@@ -100,24 +106,20 @@ void Call::ReportIfSlow(const Metrics::Method& method, const engine::Reply& repl
   if (threshold == Duration::zero() || total <= threshold || !MayLog(log::Level::warn)) return;
   const Problem& problem = reply.plan->phases.back();
   const auto ms = [](Duration time) { return absl::StrFormat("%.3f", Seconds(time) * 1e3); };
-  log::Warn("slow call", {{"request_id", RequestId()},
-                          {"trace_id", trace_id_},
-                          {"method", method.name()},
-                          {"peer", peer()},
-                          {"identity", identity()},
-                          {"kind", Name(problem.kind())},
-                          {"shape", ToString(problem.spec(kX).shape)},
-                          {"dtype", Name(problem.spec(kX).dtype)},
-                          {"device", reply.timing.device},
-                          {"plan", reply.plan->kernels.back()->Describe()},
-                          {"batch_size", std::to_string(reply.timing.batch_size)},
-                          {"total_ms", ms(total)},
-                          {"arrive_ms", ms(stages[0])},
-                          {"decode_ms", ms(stages[1])},
-                          {"queue_ms", ms(stages[2])},
-                          {"gather_ms", ms(stages[3])},
-                          {"device_ms", ms(stages[4])},
-                          {"encode_ms", ms(stages[5])}});
+  Log(log::Level::warn, "slow call", method,
+      {{"kind", Name(problem.kind())},
+       {"shape", ToString(problem.spec(kX).shape)},
+       {"dtype", Name(problem.spec(kX).dtype)},
+       {"device", reply.timing.device},
+       {"plan", reply.plan->kernels.back()->Describe()},
+       {"batch_size", std::to_string(reply.timing.batch_size)},
+       {"total_ms", ms(total)},
+       {"arrive_ms", ms(stages[0])},
+       {"decode_ms", ms(stages[1])},
+       {"queue_ms", ms(stages[2])},
+       {"gather_ms", ms(stages[3])},
+       {"device_ms", ms(stages[4])},
+       {"encode_ms", ms(stages[5])}});
 }
 
 void Call::End(const absl::Status& status) {
@@ -171,13 +173,8 @@ void Call::OnAbort(const absl::Status& cause) {
   ReleaseStream();
   ReleaseNow(cause);
   backend_.metrics.CountAborted();
-  if (!MayLog(log::Level::warn)) return;
-  log::Warn("call aborted", {{"request_id", RequestId()},
-                             {"trace_id", trace_id_},
-                             {"method", method().name()},
-                             {"peer", peer()},
-                             {"identity", identity()},
-                             {"error", std::string(cause.message())}});
+  if (MayLog(log::Level::warn))
+    Log(log::Level::warn, "call aborted", method(), {{"error", std::string(cause.message())}});
 }
 
 void Call::OnDone() {

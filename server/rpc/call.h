@@ -64,13 +64,12 @@ class Call : public Reactor {
   // For calls that stay open.
   absl::Status TakeStream();
 
-  // Counts a message that has come, and runs `parse` on another thread if it would hold this one
-  // up.
+  // Counts message_, and runs `parse` on another thread if it would hold this one up.
   template <typename Parse>
-  void Receive(const grpc::ByteBuffer& message, Parse parse) {
-    usage_->CountReceived(message.Length());
-    if (wire::IsQuickToParse(message, request_type_)) return parse();
-    backend_.parsers.Post(caller_, message.Length(), [self = Self(this), parse] { parse(); });
+  void Receive(Parse parse) {
+    usage_->CountReceived(message_.Length());
+    if (wire::IsQuickToParse(message_, request_type_)) return parse();
+    backend_.parsers.Post(caller_, message_.Length(), [self = Self(this), parse] { parse(); });
   }
 
   std::optional<Kind> kind_;
@@ -80,6 +79,8 @@ class Call : public Reactor {
   void ReleaseStream();
   std::string RequestId() const;
   bool MayLog(log::Level level) const;
+  void Log(log::Level level, std::string_view message, const Metrics::Method& method,
+           log::Fields fields) const;
   absl::Status Authenticate() final;
   void OnRefusedAtStart(const absl::Status& cause) final { End(cause); }
   void OnAbort(const absl::Status& cause) final;

@@ -17,8 +17,8 @@ void GatedCall::Enter(size_t chunk_bytes) {
 void GatedCall::OnSlot() {
   backend().metrics.ObserveSlotWait(Now() - entered_);
   if (chunk_bytes_ > 0 && chunk_bytes_ < message_limit())
-    return StartRead(&message_, chunk_bytes_, "the limit for a chunk of this call's tensors");
-  StartRead(&message_, message_limit(), "--max-message-bytes");
+    return StartRead(chunk_bytes_, "the limit for a chunk of this call's tensors");
+  StartRead(message_limit(), "--max-message-bytes");
 }
 
 void GatedCall::OnRefused(const absl::Status& cause, bool had_slot) {
@@ -30,8 +30,7 @@ void GatedCall::OnRefused(const absl::Status& cause, bool had_slot) {
 
 void GatedCall::OnReadDone(bool ok) {
   if (!ok) return OnNoMoreMessages();
-  Receive(message_,
-          [this] { OnMessage(CheckSize(message_, message_limit(), "--max-message-bytes")); });
+  Receive([this] { OnMessage(CheckSize(message_limit(), "--max-message-bytes")); });
 }
 
 void GatedCall::OnNoMoreMessages() {

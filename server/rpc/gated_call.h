@@ -26,8 +26,6 @@ class GatedCall : public Call, public ArrivalGate::Reader {
   }
   void OnCancel() override;
 
-  grpc::ByteBuffer message_;
-
  private:
   void Enter(size_t chunk_bytes);
   size_t message_limit() const { return backend().engine.options().max_message_bytes; }

@@ -2,11 +2,10 @@
 
 namespace normd::rpc {
 
-engine::Engine::Ticket Submit(const std::shared_ptr<const Call>& call, Metrics::Method& method,
-                              Time started, Time deadline,
-                              absl::FunctionRef<absl::Status(Decoded&)> decode, Deliver deliver) {
+void Submitter::Submit(const std::shared_ptr<const Call>& call, Metrics::Method& method,
+                       Time started, Time deadline,
+                       absl::FunctionRef<absl::Status(Decoded&)> decode, Deliver deliver) {
   const Time arrived = Now();
-  Backend& backend = call->backend();
   Decoded decoded;
   const absl::Status status = Contained([&] { return decode(decoded); });
   engine::Request& request = decoded.request;
@@ -41,10 +40,26 @@ engine::Engine::Ticket Submit(const std::shared_ptr<const Call>& call, Metrics::
     metrics.ObserveCall(ended - started);
     deliver(kind, std::move(encoded));
   };
-  if (status.ok()) return backend.engine.Submit(std::move(request), std::move(done));
-  if (request.sync) backend.engine.Refuse(*request.sync, request.spec.pass, status);
-  done(status);
-  return {};
+  if (!status.ok() && request.sync) engine_.Refuse(*request.sync, request.spec.pass, status);
+  if (!status.ok()) return done(status);
+  const engine::Engine::Ticket ticket = engine_.Submit(std::move(request), std::move(done));
+  {
+    const MutexLock lock(mutex_);
+    if (tickets_.size() == tickets_.capacity())
+      std::erase_if(tickets_, [](const auto& one) { return one.expired(); });
+    if (!cancelled_) return tickets_.push_back(ticket);
+  }
+  engine_.Cancel(ticket);
+}
+
+void Submitter::Cancel() {
+  std::vector<engine::Engine::Ticket> tickets;
+  {
+    const MutexLock lock(mutex_);
+    cancelled_ = true;
+    tickets.swap(tickets_);
+  }
+  for (const auto& ticket : tickets) engine_.Cancel(ticket);
 }
 
 }  // namespace normd::rpc

@@ -19,13 +19,26 @@ struct Encoded {
   std::vector<engine::Output> outputs;
 };
 
-// Called once, on any thread, perhaps before Submit returns.
-using Deliver = std::function<void(std::optional<Kind>, absl::StatusOr<Encoded>)>;
+// Hands one call's requests to the engine. Thread-safe.
+class Submitter {
+ public:
+  // Called once, on any thread, perhaps before Submit returns.
+  using Deliver = std::function<void(std::optional<Kind>, absl::StatusOr<Encoded>)>;
 
-// `started` is when the request began to arrive.
-engine::Engine::Ticket Submit(const std::shared_ptr<const Call>& call, Metrics::Method& method,
-                              Time started, Time deadline,
-                              absl::FunctionRef<absl::Status(Decoded&)> decode, Deliver deliver);
+  explicit Submitter(engine::Engine& engine) : engine_(engine) {}
+
+  // `started` is when the request began to arrive.
+  void Submit(const std::shared_ptr<const Call>& call, Metrics::Method& method, Time started,
+              Time deadline, absl::FunctionRef<absl::Status(Decoded&)> decode, Deliver deliver);
+  // This holds for later requests too.
+  void Cancel();
+
+ private:
+  engine::Engine& engine_;
+  Mutex mutex_;
+  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<engine::Engine::Ticket> tickets_ ABSL_GUARDED_BY(mutex_);
+};
 
 // Turns a failed allocation into this call's error alone.
 template <typename Work>

@@ -16,11 +16,6 @@ void UnaryCall::OnMessage(const absl::Status& status) {
   keeps_slot_ ? message_.Clear() : LeaveGate();
 }
 
-void UnaryCall::Answer(const absl::Status& status, const google::protobuf::Message& response) {
-  if (!status.ok()) return End(status);
-  EndWith(wire::Serialize(response, {}));
-}
-
 void UnaryCall::Run(absl::FunctionRef<absl::Status(Decoded&)> decode) {
   const auto decode_and_note = [&](Decoded& decoded) {
     NORMD_RETURN_IF_ERROR(decode(decoded));
@@ -29,35 +24,18 @@ void UnaryCall::Run(absl::FunctionRef<absl::Status(Decoded&)> decode) {
     keeps_slot_ = !decoded.request.sync && backend().gate.KeepUntilAnswered(this);
     return absl::OkStatus();
   };
-  const engine::Engine::Ticket ticket =
-      Submit(Self(this), method(), started(), deadline(), decode_and_note,
-             [self = Self(this)](std::optional<Kind> kind, absl::StatusOr<Encoded> reply) {
-               self->Reply(kind, std::move(reply));
-             });
-  {
-    const MutexLock lock(ticket_mutex_);
-    ticket_ = ticket;
-    if (!cancelled_) return;
-  }
-  backend().engine.Cancel(ticket);
-}
-
-void UnaryCall::Reply(std::optional<Kind> kind, absl::StatusOr<Encoded> reply) {
-  kind_ = kind;
-  reply.ok() ? EndWith(reply->message, std::move(reply->lease)) : End(reply.status());
-  if (keeps_slot_) backend().gate.Leave(this);
+  const auto answer = [this](std::optional<Kind> kind, absl::StatusOr<Encoded> reply) {
+    kind_ = kind;
+    reply.ok() ? EndWith(reply->message, std::move(reply->lease)) : End(reply.status());
+    if (keeps_slot_) backend().gate.Leave(this);
+  };
+  submitter_.Submit(Self(this), method(), started(), deadline(), decode_and_note, answer);
 }
 
 // Whoever has the call still ends it: the gate, the read or the engine.
 void UnaryCall::OnCancel() {
   GatedCall::OnCancel();
-  engine::Engine::Ticket ticket;
-  {
-    const MutexLock lock(ticket_mutex_);
-    cancelled_ = true;
-    ticket = ticket_;
-  }
-  backend().engine.Cancel(ticket);
+  submitter_.Cancel();
 }
 
 }  // namespace normd::rpc

@@ -22,7 +22,9 @@ class UnaryCall : public GatedCall {
       : GatedCall(setting), handler_(handler), has_tensors_(has_tensors) {}
 
   using Call::End;
-  void Answer(const absl::Status& status, const google::protobuf::Message& response);
+  void Answer(const absl::Status& status, const google::protobuf::Message& response) {
+    status.ok() ? EndWith(wire::Serialize(response, {})) : End(status);
+  }
   // Has the engine run the request that `decode` fills, and answers with its reply.
   void Run(absl::FunctionRef<absl::Status(Decoded&)> decode);
 
@@ -30,15 +32,11 @@ class UnaryCall : public GatedCall {
   void OnStart() override;
   void OnMessage(const absl::Status& status) override;
   void OnCancel() override;
-  void Reply(std::optional<Kind> kind, absl::StatusOr<Encoded> reply);
 
   const Handler& handler_;
   const bool has_tensors_;
   bool keeps_slot_ = false;
-
-  Mutex ticket_mutex_;
-  bool cancelled_ ABSL_GUARDED_BY(ticket_mutex_) = false;
-  engine::Engine::Ticket ticket_ ABSL_GUARDED_BY(ticket_mutex_);
+  Submitter submitter_{backend().engine};
 };
 
 // A handler for a method whose request carries no tensor.

@@ -53,12 +53,14 @@ size_t DroppedLines() {
 
 bool Enabled(Level level) { return spdlog::should_log(level); }
 
-void Write(Level level, std::string_view message, Fields fields) {
+void Write(Level level, std::string_view message, Fields fields, Fields more) {
   std::string line = as_json ? "\"message\":" + Quoted(message) : std::string(message);
-  for (const auto& [key, value] : fields) {
-    if (!value.empty())
+  for (const Fields& list : {fields, more}) {
+    for (const auto& [key, value] : list) {
+      if (value.empty()) continue;
       absl::StrAppend(&line, as_json ? "," + Quoted(key) + ":" : " " + std::string(key) + "=",
                       Quoted(value));
+    }
   }
   spdlog::log(level, spdlog::string_view_t(line));
 }

@@ -27,7 +27,7 @@ void Flush();
 size_t DroppedLines();
 bool Enabled(Level level);
 // One line, whatever the fields hold. This never waits for standard error.
-void Write(Level level, std::string_view message, Fields fields = {});
+void Write(Level level, std::string_view message, Fields fields = {}, Fields more = {});
 
 inline void Info(std::string_view message, Fields fields = {}) {
   Write(Level::info, message, fields);

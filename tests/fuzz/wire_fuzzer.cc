@@ -8,7 +8,7 @@
 #include "kernels/cuda/plan/schedule.h"
 #include "server/engine/chunk_receiver.h"
 #include "server/engine/engine.h"
-#include "server/rpc/inference/infer.h"
+#include "server/rpc/inference/models.h"
 
 namespace normd {
 namespace {

@@ -29,17 +29,10 @@ class Health::Query : public Reactor {
   Query(const Health& health, bool list) : health_(health), list_(list) {}
 
  private:
-  void OnStart() override {
-    Linger();
-    StartRead(&message_);
-  }
-
   void OnReadDone(bool ok) override {
     Request request;
-    absl::Status status =
-        ok ? CheckSize(message_) : absl::CancelledError("the call has no request");
-    if (status.ok()) status = wire::ParseWhole(message_, request);
-    message_.Clear();
+    const absl::Status status =
+        ok ? TakeMessage(request) : absl::CancelledError("the call has no request");
     if (!status.ok()) return Finish(status);
     if (list_) {
       grpc::health::v1::HealthListResponse all;
@@ -56,7 +49,6 @@ class Health::Query : public Reactor {
 
   const Health& health_;
   const bool list_;
-  grpc::ByteBuffer message_;
 };
 
 class Health::Watch : public Reactor {
@@ -80,12 +72,11 @@ class Health::Watch : public Reactor {
 
  private:
   void OnStart() override {
-    Linger();
     {
       const MutexLock lock(health_.mutex_);
       health_.watches_.insert(Self(this));
     }
-    StartRead(&message_);
+    Reactor::OnStart();
   }
 
   void OnReadDone(bool ok) override {
@@ -94,13 +85,11 @@ class Health::Watch : public Reactor {
       Request request;
       if (ok == name_.has_value())
         end_.Update(absl::InvalidArgumentError("expected exactly one request"));
-      if (ok && end_.ok()) end_ = CheckSize(message_);
-      if (ok && end_.ok()) end_ = wire::ParseWhole(message_, request);
-      message_.Clear();
+      if (ok && end_.ok()) end_ = TakeMessage(request);
       if (ok && end_.ok()) {
         name_ = request.service();
         // This read finds the end of the caller's side, after which the call has no time limit.
-        StartRead(&message_);
+        StartRead();
       }
     }
     Step();
@@ -129,7 +118,6 @@ class Health::Watch : public Reactor {
   }
 
   Health& health_;
-  grpc::ByteBuffer message_;
   Mutex mutex_;
   std::optional<std::string> name_ ABSL_GUARDED_BY(mutex_);
   Response::ServingStatus sent_ ABSL_GUARDED_BY(mutex_) = Response::UNKNOWN;
@@ -149,22 +137,8 @@ std::optional<bool> Health::Serving(const std::string& name) const {
   return live_ && (ready_ || name == "liveness");
 }
 
-void Health::SetReady(bool ready) {
-  ready_ = ready;
-  Notify();
-}
-
-void Health::Fail() {
-  live_ = false;
-  Notify();
-}
-
-void Health::EndWatches() {
-  ending_ = true;
-  Notify();
-}
-
-void Health::Notify() {
+void Health::Set(std::atomic<bool>& state, bool value) {
+  state = value;
   std::set<std::shared_ptr<Watch>> watches;
   {
     const MutexLock lock(mutex_);

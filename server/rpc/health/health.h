@@ -19,11 +19,11 @@ class Health {
   // This must outlive the router's server. No method needs a token.
   void AddTo(Router& router);
 
-  void SetReady(bool ready);
+  void SetReady(bool ready) { Set(ready_, ready); }
   // For good: neither live nor ready.
-  void Fail();
+  void Fail() { Set(live_, false); }
   // Watches get the last word and end, as do later ones.
-  void EndWatches();
+  void EndWatches() { Set(ending_, true); }
 
   bool live() const { return Serving("liveness").value_or(false); }
   bool ready() const { return Serving("").value_or(false); }
@@ -34,7 +34,8 @@ class Health {
 
   // Nothing for a name that is unknown.
   std::optional<bool> Serving(const std::string& name) const;
-  void Notify();
+  // Also tells the watches.
+  void Set(std::atomic<bool>& state, bool value);
 
   std::atomic<bool> live_ = true;
   std::atomic<bool> ready_ = false;

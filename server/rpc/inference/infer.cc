@@ -1,5 +1,3 @@
-#include "server/rpc/inference/infer.h"
-
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
@@ -8,6 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "normd/kernels/status.h"
 #include "server/base/quote.h"
+#include "server/rpc/inference/models.h"
 #include "wire/codec.h"
 #include "wire/convert.h"
 

@@ -37,21 +37,9 @@ void ListOperands(Model& model) {
 }  // namespace
 
 const char* TypeName(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat32:
-      return "FP32";
-    case DType::kFloat16:
-      return "FP16";
-    case DType::kBFloat16:
-      return "BF16";
-    case DType::kFloat64:
-      return "FP64";
-    case DType::kInt64:
-      return "INT64";
-    case DType::kInt8:
-      return "INT8";
-  }
-  return "";
+  // These are in the order of DType.
+  constexpr std::array kNames = {"FP32", "FP16", "BF16", "FP64", "INT8", "INT64"};
+  return kNames.at(static_cast<size_t>(dtype));
 }
 
 Models::Models() {

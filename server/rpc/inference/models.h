@@ -8,9 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "inference.pb.h"
-#include "server/engine/request.h"
+#include "server/rpc/translate.h"
 
 namespace normd::rpc::inference {
 
@@ -52,6 +51,8 @@ class Models {
 
 // The protocol's name for a type.
 const char* TypeName(DType dtype);
+// As rpc::Decode, for a ModelInferRequest. `models` must outlive the call.
+absl::Status Decode(Models& models, const grpc::ByteBuffer& message, Decoded& decoded);
 
 }  // namespace normd::rpc::inference
 

@@ -1,97 +1,89 @@
-#include "server/rpc/inference/service.h"
-
 #include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "server/rpc/call_service.h"
-#include "server/rpc/inference/infer.h"
+#include "server/rpc/inference/models.h"
+#include "server/rpc/services.h"
 
-namespace normd::rpc::inference {
+namespace normd::rpc {
 namespace {
 
+namespace oip = inference::oip;
+using inference::Model;
 using CallPtr = UnaryCall::Ptr;
 
-// A method that is answered at once, by fill(request, response).
+// Adds the method that `Request` is named after. It is answered at once, by fill(request,
+// response).
 template <typename Request, typename Response, typename Fill>
-UnaryCall::Handler Immediate(const Fill& fill) {
-  return WithRequest<Request>([fill](const CallPtr& call, const Request& request) {
-    Response response;
-    const absl::Status status = fill(request, response);
-    call->Answer(status, response);
-  });
+void AddQuestion(CallService& service, const Fill& fill) {
+  const std::string method(absl::StripSuffix(Request::descriptor()->name(), "Request"));
+  service.AddUnary(method, WithRequest<Request>([fill](const CallPtr& call, const auto& request) {
+                     Response response;
+                     call->Answer(fill(request, response), response);
+                   }));
 }
 
 void AddServerMethods(CallService& service, const Health& health) {
-  service.AddUnary("ServerLive", Immediate<oip::ServerLiveRequest, oip::ServerLiveResponse>(
-                                     [&](const auto&, auto& response) {
-                                       response.set_live(health.live());
-                                       return absl::OkStatus();
-                                     }));
-  service.AddUnary("ServerReady", Immediate<oip::ServerReadyRequest, oip::ServerReadyResponse>(
-                                      [&](const auto&, auto& response) {
-                                        response.set_ready(health.ready());
-                                        return absl::OkStatus();
-                                      }));
-  service.AddUnary(
-      "ServerMetadata",
-      Immediate<oip::ServerMetadataRequest, oip::ServerMetadataResponse>(
-          [](const auto&, auto& response) {
-            response.set_name("normd");
-            response.set_version(NORMD_VERSION);
-            for (const char* extension : {"model_configuration", "statistics", "parameters",
-                                          "system_shared_memory", "cuda_shared_memory"})
-              response.add_extensions(extension);
-            return absl::OkStatus();
-          }));
+  AddQuestion<oip::ServerLiveRequest, oip::ServerLiveResponse>(service, [&](auto&, auto& response) {
+    response.set_live(health.live());
+    return absl::OkStatus();
+  });
+  AddQuestion<oip::ServerReadyRequest, oip::ServerReadyResponse>(
+      service, [&](auto&, auto& response) {
+        response.set_ready(health.ready());
+        return absl::OkStatus();
+      });
+  AddQuestion<oip::ServerMetadataRequest, oip::ServerMetadataResponse>(
+      service, [](auto&, auto& response) {
+        response.set_name("normd");
+        response.set_version(NORMD_VERSION);
+        for (const char* extension : {"model_configuration", "statistics", "parameters",
+                                      "system_shared_memory", "cuda_shared_memory"})
+          response.add_extensions(extension);
+        return absl::OkStatus();
+      });
 }
 
 void AddModelMethods(CallService& service, const Health& health) {
-  const auto models = std::make_shared<Models>();
+  const auto models = std::make_shared<inference::Models>();
   service.AddTensorCall("ModelInfer", [models](const grpc::ByteBuffer& message, Decoded& decoded) {
     return Decode(*models, message, decoded);
   });
-  service.AddUnary("ModelReady",
-                   Immediate<oip::ModelReadyRequest, oip::ModelReadyResponse>(
-                       [models, &health](const auto& request, auto& response) {
-                         response.set_ready(health.ready() &&
-                                            models->Find(request.name(), request.version()).ok());
-                         return absl::OkStatus();
-                       }));
-  service.AddUnary("ModelMetadata",
-                   Immediate<oip::ModelMetadataRequest, oip::ModelMetadataResponse>(
-                       [models](const auto& request, auto& response) {
-                         const auto model = models->Find(request.name(), request.version());
-                         if (model.ok()) (*model)->Describe(response);
-                         return model.status();
-                       }));
-  service.AddUnary("ModelConfig", Immediate<oip::ModelConfigRequest, oip::ModelConfigResponse>(
-                                      [models](const auto& request, auto& response) {
-                                        const auto model =
-                                            models->Find(request.name(), request.version());
-                                        if (model.ok())
-                                          (*model)->Describe(*response.mutable_config());
-                                        return model.status();
-                                      }));
-  service.AddUnary("ModelStatistics",
-                   Immediate<oip::ModelStatisticsRequest, oip::ModelStatisticsResponse>(
-                       [models](const auto& request, auto& response) {
-                         for (const Model& model : models->all()) {
-                           if (request.name().empty() || request.name() == model.name)
-                             model.Describe(*response.add_model_stats());
-                         }
-                         return request.name().empty()
-                                    ? absl::OkStatus()
-                                    : models->Find(request.name(), request.version()).status();
-                       }));
-  service.AddUnary("RepositoryIndex",
-                   Immediate<oip::RepositoryIndexRequest, oip::RepositoryIndexResponse>(
-                       [models](const auto&, auto& response) {
-                         for (const Model& model : models->all()) {
-                           auto& entry = *response.add_models();
-                           entry.set_name(model.name);
-                           entry.set_version("1");
-                           entry.set_state("READY");
-                         }
-                         return absl::OkStatus();
-                       }));
+  const auto find = [models](auto& query) { return models->Find(query.name(), query.version()); };
+  AddQuestion<oip::ModelReadyRequest, oip::ModelReadyResponse>(
+      service, [find, &health](auto& request, auto& response) {
+        response.set_ready(health.ready() && find(request).ok());
+        return absl::OkStatus();
+      });
+  AddQuestion<oip::ModelMetadataRequest, oip::ModelMetadataResponse>(
+      service, [find](auto& request, auto& response) {
+        const auto model = find(request);
+        if (model.ok()) (*model)->Describe(response);
+        return model.status();
+      });
+  AddQuestion<oip::ModelConfigRequest, oip::ModelConfigResponse>(
+      service, [find](auto& request, auto& response) {
+        const auto model = find(request);
+        if (model.ok()) (*model)->Describe(*response.mutable_config());
+        return model.status();
+      });
+  AddQuestion<oip::ModelStatisticsRequest, oip::ModelStatisticsResponse>(
+      service, [models, find](auto& request, auto& response) {
+        for (const Model& model : models->all()) {
+          if (request.name().empty() || request.name() == model.name)
+            model.Describe(*response.add_model_stats());
+        }
+        return request.name().empty() ? absl::OkStatus() : find(request).status();
+      });
+  AddQuestion<oip::RepositoryIndexRequest, oip::RepositoryIndexResponse>(
+      service, [models](auto&, auto& response) {
+        for (const Model& model : models->all()) {
+          auto& entry = *response.add_models();
+          entry.set_name(model.name);
+          entry.set_version("1");
+          entry.set_state("READY");
+        }
+        return absl::OkStatus();
+      });
 }
 
 std::vector<store::RegionPtr> Matching(const CallPtr& call, const std::string& name, bool cuda) {
@@ -160,7 +152,7 @@ void AddRegionMethods(CallService& service, const std::string& family) {
 
 }  // namespace
 
-void AddService(Backend& backend, const Health& health, Router& router) {
+void AddInferenceService(Backend& backend, const Health& health, Router& router) {
   CallService service("inference.GRPCInferenceService", backend, router);
   AddServerMethods(service, health);
   AddModelMethods(service, health);
@@ -172,4 +164,4 @@ void AddService(Backend& backend, const Health& health, Router& router) {
       service, "CudaSharedMemory");
 }
 
-}  // namespace normd::rpc::inference
+}  // namespace normd::rpc

@@ -11,7 +11,6 @@ namespace {
 
 // Results share a message up to here, well under gRPC's default receive limit.
 constexpr size_t kMessageBytes = size_t{1} << 20;
-constexpr const char* kSizeFlag = "--max-stream-message-bytes";
 
 // Results that are ready while a write is under way all go in the next one.
 class CallStream : public Call {
@@ -59,11 +58,10 @@ class CallStream : public Call {
       if (!ok) Close(absl::OkStatus());
     }
     if (!ok) return AfterMessage(absl::OkStatus());
-    Receive(message_, [this] { AfterMessage(Contained([this] { return SubmitAll(); })); });
+    Receive([this] { AfterMessage(Contained([this] { return SubmitAll(); })); });
   }
 
   void AfterMessage(const absl::Status& status) {
-    message_.Clear();
     {
       const MutexLock lock(mutex_);
       --unanswered_;
@@ -74,27 +72,17 @@ class CallStream : public Call {
   }
 
   absl::Status SubmitAll() {
-    NORMD_RETURN_IF_ERROR(
-        CheckSize(message_, backend().options.max_stream_message_bytes, kSizeFlag));
     v1::CallStreamRequest request;
-    NORMD_RETURN_IF_ERROR(wire::ParseWhole(message_, request));
+    NORMD_RETURN_IF_ERROR(TakeMessage(request));
     if (const int most = backend().options.max_stream_calls; request.calls_size() > most) {
       return absl::ResourceExhaustedError(absl::StrCat("the message has ", request.calls_size(),
                                                        " calls; --max-stream-calls is ", most));
     }
-    std::vector<engine::Engine::Ticket> tickets;
-    for (const v1::StreamCall& call : request.calls()) tickets.push_back(SubmitOne(call));
-    {
-      const MutexLock lock(mutex_);
-      std::erase_if(tickets_, [](const auto& ticket) { return ticket.expired(); });
-      tickets_.insert(tickets_.end(), tickets.begin(), tickets.end());
-      if (state_ != State::kCancelled) return absl::OkStatus();
-    }
-    OnCancel();
+    for (const v1::StreamCall& call : request.calls()) SubmitOne(call);
     return absl::OkStatus();
   }
 
-  engine::Engine::Ticket SubmitOne(const v1::StreamCall& call) {
+  void SubmitOne(const v1::StreamCall& call) {
     {
       const MutexLock lock(mutex_);
       ++unanswered_;
@@ -108,7 +96,7 @@ class CallStream : public Call {
     const auto load =
         backend().shedder.Admit(identity(), now, timed && !is_rank ? due : Time::max());
     Metrics::Method& method = call.has_backward() ? backward_ : forward_;
-    return Submit(
+    submitter_.Submit(
         Self(this), method, now, due,
         [&](Decoded& decoded) { return load.ok() ? Decode(call, decoded) : load.status(); },
         [self = Self(this), id = call.id(), backward = call.has_backward(), &method,
@@ -152,15 +140,13 @@ class CallStream : public Call {
   }
 
   void OnCancel() override {
-    std::vector<engine::Engine::Ticket> tickets;
     {
       const MutexLock lock(mutex_);
       if (state_ == State::kNew || state_ == State::kEnded) return;
       state_ = State::kCancelled;
       last_status_ = absl::CancelledError("the stream was cancelled");
-      tickets.swap(tickets_);
     }
-    for (const auto& ticket : tickets) backend().engine.Cancel(ticket);
+    submitter_.Cancel();
     Advance();
   }
 
@@ -185,7 +171,7 @@ class CallStream : public Call {
       }
       if (state_ == State::kPaused && unanswered_ < backend().options.max_stream_calls) {
         state_ = State::kReading;
-        StartRead(&message_, backend().options.max_stream_message_bytes, kSizeFlag);
+        StartRead(backend().options.max_stream_message_bytes, "--max-stream-message-bytes");
       }
       if (writing_ == 0 && !ready_.empty()) results = TakeResults();
       if ((state_ == State::kClosing || state_ == State::kCancelled) && unanswered_ == 0) {
@@ -213,11 +199,10 @@ class CallStream : public Call {
 
   Metrics::Method& forward_;
   Metrics::Method& backward_;
-  grpc::ByteBuffer message_;
+  Submitter submitter_{backend().engine};
 
   Mutex mutex_;
   std::deque<Result> ready_ ABSL_GUARDED_BY(mutex_);
-  std::vector<engine::Engine::Ticket> tickets_ ABSL_GUARDED_BY(mutex_);
   // Calls from their reading until their result is written, and those being written.
   int64_t unanswered_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t writing_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -23,17 +23,8 @@ void ChunkedCall::Start(const std::shared_ptr<const Call>& first,
     }
     return status;
   };
-  const engine::Engine::Ticket ticket =
-      Submit(first, first->method(), first->started(), first->deadline(), decode,
-             [self](std::optional<Kind> kind, absl::StatusOr<Encoded> result) {
-               self->OnResult(kind, std::move(result));
-             });
-  {
-    const MutexLock lock(mutex_);
-    ticket_ = ticket;
-    if (failure_.ok()) return;
-  }
-  backend_.engine.Cancel(ticket);
+  submitter_.Submit(first, first->method(), first->started(), first->deadline(), decode,
+                    std::bind_front(&ChunkedCall::OnResult, self));
 }
 
 void ChunkedCall::OnRoom(std::shared_ptr<engine::ChunkReceiver> receiver) {
@@ -89,18 +80,16 @@ void ChunkedCall::CloseInput() {
 
 void ChunkedCall::Fail(const absl::Status& cause) {
   std::shared_ptr<engine::ChunkReceiver> receiver;
-  engine::Engine::Ticket ticket;
   {
     const MutexLock lock(mutex_);
     if (!failure_.ok() || stage_ == Stage::kOver) return;
     failure_ = cause;
     receiver.swap(receiver_);
-    ticket = ticket_;
   }
   if (receiver) {
     std::exchange(receiver, nullptr)->Fail(cause);
   } else {
-    backend_.engine.Cancel(ticket);
+    submitter_.Cancel();
   }
   Advance();
 }

@@ -65,6 +65,7 @@ class ChunkedCall : public std::enable_shared_from_this<ChunkedCall> {
   void Advance() ABSL_LOCKS_EXCLUDED(mutex_);
 
   Backend& backend_;
+  Submitter submitter_{backend_.engine};
   const std::string identity_;
   const std::string id_ = RandomId();
   // Start sets these two before anything reads them.
@@ -77,7 +78,6 @@ class ChunkedCall : public std::enable_shared_from_this<ChunkedCall> {
   Stage stage_ ABSL_GUARDED_BY(mutex_) = Stage::kWaitingForMemory;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::pair<Stage, std::function<void()>>> waiting_ ABSL_GUARDED_BY(mutex_);
-  engine::Engine::Ticket ticket_ ABSL_GUARDED_BY(mutex_);
   std::optional<Kind> kind_ ABSL_GUARDED_BY(mutex_);
   Time limit_ ABSL_GUARDED_BY(mutex_) = Time::max();
   const char* limit_flag_ ABSL_GUARDED_BY(mutex_) = "";

@@ -1,8 +1,7 @@
-#include "server/rpc/norm/service.h"
-
 #include "normd/v1/service.pb.h"
 #include "server/rpc/call_service.h"
 #include "server/rpc/norm/streaming_calls.h"
+#include "server/rpc/services.h"
 
 namespace normd::rpc {
 namespace {
@@ -99,7 +98,7 @@ void Unregister(const UnaryCall::Ptr& call, const v1::UnregisterRegionRequest& r
 
 }  // namespace
 
-void AddService(Backend& backend, Router& router) {
+void AddNormService(Backend& backend, Router& router) {
   CallService service("normd.v1.NormService", backend, router);
   for (const Pass pass : {Pass::kForward, Pass::kBackward, Pass::kMoments, Pass::kGradientSums}) {
     service.AddTensorCall(Name(pass), [pass](const grpc::ByteBuffer& message, Decoded& decoded) {

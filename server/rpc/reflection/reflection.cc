@@ -1,10 +1,9 @@
-#include "server/rpc/reflection/reflection.h"
-
 #include <google/protobuf/descriptor.pb.h>
 
 #include "grpc/reflection/v1/reflection.pb.h"
 #include "grpc/reflection/v1alpha/reflection.pb.h"
 #include "server/base/quote.h"
+#include "server/rpc/services.h"
 #include "wire/codec.h"
 
 namespace normd::rpc {
@@ -63,18 +62,11 @@ class Reflection : public Reactor {
   explicit Reflection(const Router& router) : router_(router) {}
 
  private:
-  void OnStart() override {
-    Linger();
-    StartRead(&message_);
-  }
-
   void OnReadDone(bool ok) override {
     if (!ok) return Finish(absl::OkStatus());
     Response response;
     Request& request = *response.mutable_original_request();
-    absl::Status status = CheckSize(message_);
-    if (status.ok()) status = wire::ParseWhole(message_, request);
-    message_.Clear();
+    absl::Status status = TakeMessage(request);
     if (!status.ok()) return Finish(status);
     response.set_valid_host(request.host());
     if (status = Answer(router_, request, response); !status.ok()) {
@@ -84,12 +76,11 @@ class Reflection : public Reactor {
     StartWrite(wire::Serialize(response, {}));
   }
 
-  void OnWriteDone(bool ok) override { ok ? StartRead(&message_) : Finish(absl::CancelledError()); }
+  void OnWriteDone(bool ok) override { ok ? StartRead() : Finish(absl::CancelledError()); }
 
   void OnDrain() override { Abort(absl::UnavailableError("the server is stopping")); }
 
   const Router& router_;
-  grpc::ByteBuffer message_;
 };
 
 }  // namespace

@@ -1,7 +1,7 @@
 #include "server/rpc/transport/lent_socket.h"
 
-#include <arpa/inet.h>
 #include <linux/tcp.h>
+#include <netdb.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -23,16 +23,11 @@ void ResetPeekOffset(int descriptor) {
 }
 
 std::string AddressKey(const sockaddr_in6& peer) {
-  std::array<char, INET6_ADDRSTRLEN> host{};
-  if (peer.sin6_family == AF_INET) {
-    inet_ntop(AF_INET, &reinterpret_cast<const sockaddr_in&>(peer).sin_addr, host.data(),
-              host.size());
-  } else if (IN6_IS_ADDR_V4MAPPED(&peer.sin6_addr)) {
-    inet_ntop(AF_INET, &peer.sin6_addr.s6_addr[12], host.data(), host.size());
-  } else {
-    inet_ntop(AF_INET6, &peer.sin6_addr, host.data(), host.size());
-  }
-  return absl::StrCat(host.data(), ":", ntohs(peer.sin6_port));
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(reinterpret_cast<const sockaddr*>(&peer), sizeof(peer), text.data(), text.size(),
+              nullptr, 0, NI_NUMERICHOST);
+  const absl::string_view host = absl::StripPrefix(text.data(), "::ffff:");
+  return absl::StrCat(host.substr(0, host.find('%')), ":", ntohs(peer.sin6_port));
 }
 
 }  // namespace

@@ -4,20 +4,15 @@
 
 #include "absl/strings/str_cat.h"
 #include "server/base/quote.h"
+#include "wire/codec.h"
 
 namespace normd::rpc {
 namespace {
 
 class UnknownMethod : public Reactor {
- public:
-  explicit UnknownMethod(const std::string& path) : quoted_(Quote(path)) {}
-
- private:
   void OnStart() override {
-    Finish(absl::UnimplementedError("this port has no method " + quoted_));
+    Finish(absl::UnimplementedError("this port has no method " + Quote(context().method())));
   }
-
-  const std::string quoted_;
 };
 
 }  // namespace
@@ -82,10 +77,10 @@ class GrpcCall {
   }
 
   void Read(bool ok) {
-    if (ok) poller_.Moves(reading_->Length());
+    if (ok) poller_.Moves(reactor_->message_.Length());
     // A read ends in the same way for a caller that has sent all and for one that has gone.
     if (!ok && grpc_call_failed_before_recv_message(context_.c_call()) != 0) cancelled_ = true;
-    Connections::CountRead(*reactor_, ok ? reading_->Length() : 0);
+    Connections::CountRead(*reactor_, ok ? reactor_->message_.Length() : 0);
     if (!ok || reactor_->authenticated_) reactor_->read_limit_ = 0;
     reactor_->OnReadDone(ok);
     Release(ok);
@@ -127,7 +122,6 @@ class GrpcCall {
   Step wrote_{*this, &GrpcCall::Wrote};
   Step finished_{*this, &GrpcCall::Release};
   std::shared_ptr<Reactor> reactor_;
-  const grpc::ByteBuffer* reading_ = nullptr;
   bool started_ = false;
   // One for Meet, one for the finish, and one for each read or write under way.
   std::atomic<int> holds_ = 2;
@@ -139,15 +133,19 @@ class GrpcCall {
 Reactor::Reactor() = default;
 Reactor::~Reactor() = default;
 
+void Reactor::OnStart() {
+  Linger();
+  StartRead();
+}
+
 // Each of these holds the call: its event may end it on another thread before gRPC returns.
-void Reactor::StartRead(grpc::ByteBuffer* message, size_t limit, const char* flag) {
+void Reactor::StartRead(size_t limit, const char* flag) {
   const auto self = shared_from_this();
   read_flag_ = flag;
   read_since_ = Now();
-  read_limit_ = limit;
+  read_limit_ = message_limit_ = limit;
   ++call_->holds_;
-  call_->reading_ = message;
-  call_->stream_.Read(message, &call_->read_);
+  call_->stream_.Read(&message_, &call_->read_);
 }
 
 void Reactor::StartWrite(const grpc::ByteBuffer& message) {
@@ -186,15 +184,22 @@ void Reactor::Abort(const absl::Status& cause) {
                                ShortMessage(cause).c_str(), nullptr);
 }
 
-absl::Status Reactor::CheckSize(const grpc::ByteBuffer& message, size_t limit, const char* flag) {
-  if (message.Length() <= limit) return absl::OkStatus();
+absl::Status Reactor::CheckSize(size_t limit, const char* flag) const {
+  if (message_.Length() <= limit) return absl::OkStatus();
   return absl::ResourceExhaustedError(
-      absl::StrCat("the message has ", message.Length(), " bytes; ", flag, " is ", limit));
+      absl::StrCat("the message has ", message_.Length(), " bytes; ", flag, " is ", limit));
+}
+
+absl::Status Reactor::TakeMessage(google::protobuf::Message& parsed) {
+  absl::Status status = CheckSize(message_limit_, read_flag_);
+  if (status.ok()) status = wire::ParseWhole(message_, parsed);
+  message_.Clear();
+  return status;
 }
 
 void Reactor::Linger() { call_->Uncount(); }
 
-grpc::ServerContext& Reactor::context() const { return call_->context_; }
+grpc::GenericServerContext& Reactor::context() const { return call_->context_; }
 
 bool Reactor::cancelled() const { return call_->cancelled_; }
 
@@ -205,7 +210,7 @@ void Router::Add(const std::string& service, const std::string& method, Factory 
 
 std::shared_ptr<Reactor> Router::Make(const std::string& path) const {
   const auto found = by_path_.find(path);
-  return found == by_path_.end() ? std::make_shared<UnknownMethod>(path) : found->second();
+  return found == by_path_.end() ? std::make_shared<UnknownMethod>() : found->second();
 }
 
 void Router::Accept(Poller& poller, Connections& connections) {

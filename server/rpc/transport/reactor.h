@@ -6,6 +6,7 @@
 #ifndef SERVER_RPC_TRANSPORT_REACTOR_H_
 #define SERVER_RPC_TRANSPORT_REACTOR_H_
 
+#include <google/protobuf/message.h>
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/support/byte_buffer.h>
 
@@ -36,8 +37,8 @@ class Reactor : public WatchedCall, public std::enable_shared_from_this<Reactor>
  protected:
   // This comes first. A method that needs a token sets the identity and `authenticated_` here.
   virtual absl::Status Authenticate() { return absl::OkStatus(); }
-  // Then comes one of these two. The second must finish the call.
-  virtual void OnStart() = 0;
+  // Then comes one of these two. By default the first lingers and reads. The second must finish.
+  virtual void OnStart();
   virtual void OnRefusedAtStart(const absl::Status& cause) { Finish(cause); }
   virtual void OnReadDone(bool /*ok*/) {}
   virtual void OnWriteDone(bool /*ok*/) {}
@@ -47,20 +48,20 @@ class Reactor : public WatchedCall, public std::enable_shared_from_this<Reactor>
   // The last of them.
   virtual void OnDone() {}
 
-  // A message that runs well past the limit aborts the call, with an error that names `flag`. One
-  // that has arrived may still be too long, which CheckSize then says.
-  void StartRead(grpc::ByteBuffer* message, size_t limit = Connections::kAnonymousMessageBytes,
+  // Reads into message_. One that runs well past the limit aborts the call, with an error that
+  // names `flag`. One that has arrived may still be too long, which CheckSize then says.
+  void StartRead(size_t limit = Connections::kAnonymousMessageBytes,
                  const char* flag = kAnonymousLimit);
-  static absl::Status CheckSize(const grpc::ByteBuffer& message,
-                                size_t limit = Connections::kAnonymousMessageBytes,
-                                const char* flag = kAnonymousLimit);
+  absl::Status CheckSize(size_t limit, const char* flag) const;
+  // Checks message_ against the limit of its read, parses it and lets it go.
+  absl::Status TakeMessage(google::protobuf::Message& parsed);
   void StartWrite(const grpc::ByteBuffer& message);
   void StartWriteAndFinish(const grpc::ByteBuffer& message);
   void Finish(const absl::Status& status);
   // Says that the call may stay open for long, with nothing to do.
   void Linger();
 
-  grpc::ServerContext& context() const;
+  grpc::GenericServerContext& context() const;
   const std::string& peer() const { return peer_; }
   bool cancelled() const;
 
@@ -69,6 +70,8 @@ class Reactor : public WatchedCall, public std::enable_shared_from_this<Reactor>
     return {shared_from_this(), self};
   }
 
+  grpc::ByteBuffer message_;
+
  private:
   friend class GrpcCall;
 
@@ -76,6 +79,7 @@ class Reactor : public WatchedCall, public std::enable_shared_from_this<Reactor>
 
   std::unique_ptr<GrpcCall> call_;
   std::string peer_;
+  size_t message_limit_ = 0;
   std::atomic<bool> over_ = false;  // The call is done, or has been aborted.
 };
 
