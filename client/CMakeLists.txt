@@ -1,8 +1,10 @@
-add_library(normd_client cpp/chunked.cc cpp/client.cc cpp/connection.cc cpp/messages.cc cpp/streams.cc)
+find_package(OpenSSL REQUIRED)
+add_library(normd_client
+  cpp/affinity.cc cpp/chunked.cc cpp/client.cc cpp/connection.cc cpp/messages.cc cpp/streams.cc)
 add_library(normd::client ALIAS normd_client)
 target_include_directories(normd_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/cpp/include>)
 target_compile_features(normd_client PUBLIC cxx_std_20)
-target_link_libraries(normd_client PUBLIC normd_proto absl::span absl::statusor PRIVATE normd_wire)
+target_link_libraries(normd_client PUBLIC normd_proto absl::span absl::statusor PRIVATE normd_wire OpenSSL::Crypto)
 
 # Debian's CMake package for libzip needs its command-line tools too.
 find_library(NORMD_ZIP_LIBRARY zip REQUIRED)

@@ -12,6 +12,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
+#include "client/cpp/affinity.h"
 #include "normd/kernels/status.h"
 #include "wire/transport.h"
 
@@ -21,40 +22,7 @@ namespace {
 using grpc::internal::RpcMethod;
 using std::chrono::milliseconds;
 
-std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address, const Tls& tls, bool spread,
-                                           std::map<std::string, int> integers) {
-  for (const auto& argument : wire::TransportArguments()) integers.insert(argument);
-  integers.insert({
-      {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, -1},
-      // Otherwise all clients of one address would share a socket.
-      {GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1},
-      // By default a server that was away could stay unused for two minutes.
-      {GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100},
-      {GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000},
-      {GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000},
-      // Only pings and a limit on connecting show that a server has frozen.
-      {GRPC_ARG_KEEPALIVE_TIME_MS, 5000},
-      {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 8000},
-      {"grpc.http2.ping_timeout_ms", 8000},
-      {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
-      {GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5000},
-  });
-  // A proxy would take a loopback address to mean its own machine.
-  static const std::regex loopback(
-      R"((dns:(///)?|ipv[46]:)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?)");
-  // std::regex recurses for each character.
-  if (address.size() < 64 && std::regex_match(address, loopback))
-    integers.emplace(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  grpc::ChannelArguments arguments;
-  for (const auto& [name, value] : integers) arguments.SetInt(name, value);
-  if (spread) arguments.SetLoadBalancingPolicyName("round_robin");
-  if (!tls.server_name.empty()) arguments.SetSslTargetNameOverride(tls.server_name);
-  return grpc::CreateCustomChannel(address,
-                                   tls.enabled
-                                       ? grpc::SslCredentials({tls.ca, tls.key, tls.certificate})
-                                       : grpc::InsecureChannelCredentials(),
-                                   arguments);
-}
+constexpr std::chrono::seconds kLookupInterval(5);
 
 absl::Status Blame(const std::string& address, const absl::Status& status) {
   if (!absl::IsUnavailable(status)) return status;
@@ -90,7 +58,6 @@ Client::Connection::Connection(const std::string& address, const Options& option
     unusable_ = Invalid("TLS has a certificate or a key alone; expected both or neither");
   if (options.connections < 0 || options.connections > 16)
     unusable_ = Invalid("connections is ", options.connections, "; expected 0 to 16");
-  const Tls tls = unusable_.ok() ? options.tls : Tls();
   // gRPC's own ipv4: and ipv6: lists have commas too.
   const std::vector<std::string> addresses =
       absl::StrSplit(address, address.starts_with("ipv") ? '\n' : ',');
@@ -98,14 +65,69 @@ Client::Connection::Connection(const std::string& address, const Options& option
     Server& server = servers_.emplace_back();
     server.address = one;
     server.spread = one.starts_with("dns:");
-    server.channel =
-        MakeChannel(unusable_.ok() ? one : "unix:", tls, server.spread, options.channel_options);
+    server.channel = MakeChannel(server);
   }
-  home_.address = addresses[0];
-  home_.channel = servers_[0].spread
-                      ? MakeChannel(home_.address, tls, false, options.channel_options)
-                      : servers_[0].channel;
   turn_ = std::random_device()();
+}
+
+std::shared_ptr<grpc::Channel> Client::Connection::MakeChannel(const Server& server) const {
+  const std::string address = unusable_.ok() ? server.address : "unix:";
+  const Tls tls = unusable_.ok() ? options_.tls : Tls();
+  std::map<std::string, int> integers = options_.channel_options;
+  for (const auto& argument : wire::TransportArguments()) integers.insert(argument);
+  integers.insert({
+      {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, -1},
+      // Otherwise all clients of one address would share a socket.
+      {GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1},
+      // By default a server that was away could stay unused for two minutes.
+      {GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100},
+      {GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000},
+      {GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000},
+      // Only pings and a limit on connecting show that a server has frozen.
+      {GRPC_ARG_KEEPALIVE_TIME_MS, 5000},
+      {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 8000},
+      {"grpc.http2.ping_timeout_ms", 8000},
+      {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+      {GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5000},
+      // A replica that holds state must not be passed over because it is slow to connect.
+      {"grpc.happy_eyeballs_connection_attempt_delay_ms", 2000},
+  });
+  // A proxy would take a loopback address to mean its own machine.
+  static const std::regex loopback(
+      R"((dns:(///)?|ipv[46]:)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?)");
+  // std::regex recurses for each character.
+  if (!server.name.empty() || (address.size() < 64 && std::regex_match(address, loopback)))
+    integers.emplace(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : integers) arguments.SetInt(name, value);
+  if (server.spread) arguments.SetLoadBalancingPolicyName("round_robin");
+  const std::string& name = tls.server_name.empty() ? server.name : tls.server_name;
+  if (!name.empty()) arguments.SetSslTargetNameOverride(name);
+  return grpc::CreateCustomChannel(address,
+                                   tls.enabled
+                                       ? grpc::SslCredentials({tls.ca, tls.key, tls.certificate})
+                                       : grpc::InsecureChannelCredentials(),
+                                   arguments);
+}
+
+// It stays the same while the name lists it, so that a new replica takes no handles.
+const Client::Connection::Server& Client::Connection::Home() const {
+  const Server& first = servers_[0];
+  if (!first.spread) return first;
+  const std::scoped_lock lock(home_mutex_);
+  if (std::chrono::steady_clock::now() < next_lookup_) return homes_.back();
+  const std::optional<Ranking> ranking = RankAddresses(first.address, options_.affinity);
+  next_lookup_ = std::chrono::steady_clock::now() + kLookupInterval;
+  if (ranking ? std::ranges::count(ranking->addresses, home_address_) == 0 : homes_.empty()) {
+    Server& home = homes_.emplace_back();
+    home.address = ranking ? ranking->Target() : first.address;
+    if (ranking) {
+      home.name = ranking->host;
+      home_address_ = ranking->addresses[0];
+    }
+    home.channel = MakeChannel(home);
+  }
+  return homes_.back();
 }
 
 Client::Connection::Deadline Client::Connection::NewDeadline() const {
@@ -160,10 +182,10 @@ absl::Status Client::Connection::Retry(bool stateful,
                                        absl::FunctionRef<absl::Status(const Attempt&)> call) const {
   NORMD_RETURN_IF_ERROR(unusable_);
   const Deadline deadline = NewDeadline();
-  const std::vector<const Server*> servers = OrderServers();
+  const std::vector<const Server*> servers = stateful ? std::vector{&Home()} : OrderServers();
   for (size_t attempt = 1;; ++attempt) {
     if (attempt > 1 && options_.on_retry) options_.on_retry();
-    const Server& server = stateful ? home_ : *servers[(attempt - 1) % servers.size()];
+    const Server& server = *servers[(attempt - 1) % servers.size()];
     absl::Status status =
         Blame(server.address, call({server, deadline, stateful ? options_.affinity : ""}));
     // gRPC says CANCELLED of a call that meets a server as it stops, and the server says so of a
@@ -186,9 +208,7 @@ std::unique_ptr<Client::Connection::RawStream> Client::Connection::Open(
   const Server& server = attempt.server;
   if (connection > 0) {
     std::call_once(server.made_more, [&] {
-      for (int i = 1; i < options_.connections; ++i)
-        server.more.push_back(
-            MakeChannel(server.address, options_.tls, server.spread, options_.channel_options));
+      for (int i = 1; i < options_.connections; ++i) server.more.push_back(MakeChannel(server));
     });
   }
   Prepare(context, attempt);
@@ -200,12 +220,12 @@ std::unique_ptr<Client::Connection::RawStream> Client::Connection::Open(
 
 std::unique_ptr<Client::Connection::RawStream> Client::Connection::Open(
     const char* path, grpc::ClientContext& context, bool timed) const {
-  return Open({home_, timed ? NewDeadline() : Deadline::max(), options_.affinity}, 0, path,
+  return Open({Home(), timed ? NewDeadline() : Deadline::max(), options_.affinity}, 0, path,
               context);
 }
 
 absl::Status Client::Connection::Finish(RawStream& stream) const {
-  const absl::Status status = Blame(home_.address, FromGrpc(stream.Finish()));
+  const absl::Status status = Blame(servers_[0].address, FromGrpc(stream.Finish()));
   return unusable_.ok() ? status : unusable_;
 }
 

@@ -50,6 +50,8 @@ class Client::Connection {
 
   struct Server {
     std::string address;
+    // The name that its certificate must have, if the address does not give it.
+    std::string name;
     bool spread = false;
     std::shared_ptr<grpc::Channel> channel;
     // It has failed, and has not been seen to be ready since.
@@ -88,6 +90,9 @@ class Client::Connection {
 
  private:
   Deadline NewDeadline() const;
+  std::shared_ptr<grpc::Channel> MakeChannel(const Server& server) const;
+  // The first server, at the one of its addresses that holds this client's state.
+  const Server& Home() const;
   // Those that are up come first, in turn.
   std::vector<const Server*> OrderServers() const;
   void Prepare(grpc::ClientContext& context, const Attempt& attempt) const;
@@ -95,8 +100,11 @@ class Client::Connection {
   const Options options_;
   absl::Status unusable_;
   std::deque<Server> servers_;
-  // The first server, but at only one of its addresses.
-  Server home_;
+  mutable std::mutex home_mutex_;
+  // The last is the present one. Calls may still be using the others.
+  mutable std::deque<Server> homes_;
+  mutable std::string home_address_;
+  mutable std::chrono::steady_clock::time_point next_lookup_;
   mutable std::atomic<size_t> turn_ = 0;
 };
 

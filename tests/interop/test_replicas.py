@@ -3,8 +3,10 @@
 import contextlib
 import signal
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import normd
 import numpy as np
@@ -150,3 +152,15 @@ def test_channel_options_replace_our_own(replicas):
         pytest.raises(normd.Error, match="larger than max"),
     ):
         client.layer_norm(X, 2)
+
+
+@needs("unshare")
+def test_both_clients_hash_a_names_addresses_as_the_proto_says(tmp_path, certificate):
+    """A mount namespace of its own lets the test say what the name lists."""
+    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        pytest.skip("user namespaces are not allowed here")
+    hosts = tmp_path / "hosts"
+    hosts.touch()
+    script = 'mount --bind "$0" /etc/hosts && exec "$@"'
+    program = [sys.executable, Path(__file__).with_name("named_replicas.py"), certificate]
+    output_of("unshare", "-rm", "sh", "-c", script, hosts, *program)

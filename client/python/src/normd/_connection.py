@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import grpc
 
+from ._affinity import rank_addresses
+
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.http2.max_frame_size", 4 << 20),
@@ -33,8 +35,11 @@ _OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 8000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.min_reconnect_backoff_ms", 5000),
+    # A replica that holds state must not be passed over because it is slow to connect.
+    ("grpc.happy_eyeballs_connection_attempt_delay_ms", 2000),
 ]
 _AFFINITY = "normd-affinity"
+_LOOKUP_SECONDS = 5
 _LOOPBACK = re.compile(r"(dns:(///)?|ipv[46]:)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
 
 
@@ -128,6 +133,40 @@ class Server:
             return self._channels[connection]
 
 
+class Home:
+    """The replica that holds a client's state, of all those behind a dns: address."""
+
+    def __init__(
+        self, address: str, affinity: str, tls: Tls | None, options: Mapping[str, object]
+    ) -> None:
+        self._address, self._affinity, self._tls, self._options = address, affinity, tls, options
+        self._lock = threading.Lock()
+        self._next_lookup = 0.0
+        self._chosen = ""
+        # Calls may still be using the earlier ones.
+        self._servers = [Server(address, tls, False, options)]
+
+    def close(self) -> None:
+        with self._lock:
+            self._next_lookup = math.inf
+            for server in self._servers:
+                server.close()
+
+    def server(self) -> Server:
+        """It stays the same while the name lists it, so that a new replica takes no handles."""
+        with self._lock:
+            if time.monotonic() >= self._next_lookup:
+                ranking = rank_addresses(self._address, self._affinity)
+                self._next_lookup = time.monotonic() + _LOOKUP_SECONDS
+                if ranking and self._chosen not in ranking.addresses:
+                    self._chosen = ranking.addresses[0]
+                    name = (self._tls and self._tls.server_name) or ranking.host
+                    own = {"grpc.ssl_target_name_override": name, "grpc.enable_http_proxy": 0}
+                    options = {**own, **self._options}
+                    self._servers.append(Server(ranking.target, self._tls, False, options))
+            return self._servers[-1]
+
+
 class Attempt(NamedTuple):
     """One try at a call, which is to begin after `pause` seconds."""
 
@@ -177,11 +216,11 @@ class Connection:
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self._servers = [Server(one, tls, one.startswith("dns:"), options) for one in addresses]
         spread = addresses[0].startswith("dns:")
-        self._home = Server(addresses[0], tls, False, options) if spread else self._servers[0]
+        self._home = Home(addresses[0], affinity, tls, options) if spread else None
         self._turns = itertools.count(random.randrange(len(addresses)))
 
     def close(self) -> None:
-        for server in {self._home, *self._servers}:
+        for server in filter(None, (self._home, *self._servers)):
             server.close()
 
     def only_attempt(self, timeout: float | None = None) -> Attempt:
@@ -198,8 +237,9 @@ class Connection:
             metadata += (("x-request-id", request_id),)
         deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
         first = next(self._turns)
-        servers = [self._home] if stateful else self._servers
+        servers = self._servers
         if stateful:
+            servers = [self._home.server() if self._home else servers[0]]
             metadata += ((_AFFINITY, self._affinity),)
         elif len(servers) > 1:
             up = [one for one in servers if not one.is_down()]
