@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -53,27 +54,33 @@ def ask(pipe: Any, request: str) -> Any:
     return pipe.recv()
 
 
-def is_ready(pipe: Any) -> bool:
+def is_ready(pipe: Any, deadline: float) -> bool:
     """A process that fails has printed why."""
     with contextlib.suppress(EOFError):
-        return bool(pipe.recv())
+        return bool(pipe.poll(max(deadline - time.monotonic(), 0)) and pipe.recv())
     return False
 
 
 def measure(names: list[str], folder: Path, args: argparse.Namespace) -> list[Timing]:
-    """A model is left out if any of its variants fails."""
-    context, workers = multiprocessing.get_context("spawn"), []
+    """Variants that fail, or take too long to get ready, are left out."""
+    context, started = multiprocessing.get_context("spawn"), []
+    deadline = time.monotonic() + args.patience
     for name in names:
         for group in groups_of(name, args):
             pipe, theirs = context.Pipe()
-            context.Process(target=work, args=(name, group, folder, theirs), daemon=True).start()
+            process = context.Process(target=work, args=(name, group, folder, theirs), daemon=True)
+            process.start()
             theirs.close()
-            workers.append((name, group, pipe))
+            started.append((name, group, pipe, process))
     for name in names:
         save_reference(name, folder)
     release_memory()
-    failed = {name for name, _, pipe in workers if not is_ready(pipe)}
-    workers = [worker for worker in workers if worker[0] not in failed]
+    workers = []
+    for name, group, pipe, process in started:
+        if is_ready(pipe, deadline):
+            workers.append((name, group, pipe))
+        else:
+            process.kill()
     turns: dict[Any, list[list[float]]] = {pipe: [] for _, _, pipe in workers}
     for name in names:
         pipes = [pipe for own, _, pipe in workers if own == name]
@@ -109,6 +116,7 @@ def main() -> None:
         help="the models to compile in both layouts; the others are compiled channels-last",
     )
     parser.add_argument("--together", type=int, default=4, help="how many models get ready at once")
+    parser.add_argument("--patience", type=float, default=3600, help="seconds for getting ready")
     parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--baseline", type=Path, help="a folder with other builds of both packages")
     parser.add_argument("--out", type=Path, default=Path("docs/results/models.md"))
@@ -127,8 +135,9 @@ def main() -> None:
     print(page)
     if wrong := {one.model for one in timings if one.is_wrong}:
         parser.exit(1, f"normd's results are wrong for {', '.join(wrong)}\n")
-    if failed := set(args.models) - {one.model for one in timings}:
-        parser.exit(1, f"a variant failed for {', '.join(failed)}\n")
+    wanted = {(name, one) for name in args.models for own in groups_of(name, args) for one in own}
+    if missing := wanted - {(one.model, one.variant) for one in timings}:
+        parser.exit(1, f"these did not get ready: {missing}\n")
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ def _markdown(heads: list[str], rows: list[list[str]]) -> list[str]:
 def _speed_ups(timings: list[Timing], rows: list[str]) -> list[str]:
     columns: list[tuple[str, str, str, Callable[[Timing], float]]] = [
         ("`accelerate` with options, on eager", OPTIONS, EAGER, lambda one: one.milliseconds),
+        ("`accelerate`, on eager, in peak memory", PLAIN, EAGER, lambda one: one.facts.peak_bytes),
         ("The back end, on `torch.compile`", BACKEND, INDUCTOR, lambda one: one.milliseconds),
         ("The same, in GPU time", BACKEND, INDUCTOR, lambda one: one.facts.gpu_milliseconds),
         (
