@@ -9,6 +9,17 @@ services:
       context: ..
       dockerfile: deploy/Dockerfile
     command: [--device, cpu]
+    # These keep the server under mem_limit. docs/memory.md has the sum.
+    environment:
+      NORMD_HOST_MEMORY: 1GiB
+      NORMD_MAX_MESSAGE_BYTES: 66MiB
+      NORMD_MAX_QUEUED_BYTES: 512MiB
+      NORMD_MAX_INFLIGHT_BYTES: 1GiB
+      NORMD_MAX_RESIDENT_BYTES: 512MiB
+      NORMD_MAX_WAITING_CALLS: "256"
+      NORMD_MAX_STREAMS: "64"
+      NORMD_ARRIVAL_SLOTS: "8"
+    mem_limit: 7g
     ports: ["127.0.0.1:50051:50051"]
     read_only: true
     cap_drop: [ALL]

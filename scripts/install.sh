@@ -74,11 +74,15 @@ need_perf_analyzer() {
   PATH=$folder/wrapper:$PATH
 }
 
+need_cluster_tools() {
+  need_conda cluster grpcurl k6 etcd kubernetes-server kubernetes-client kubernetes-helm docker-compose
+}
+
 need_interop_tools() {
   need_packages curl git haproxy nginx prometheus nghttp2-client dpkg-dev file systemd golang-go golang-google-grpc-dev \
     golang-google-protobuf-dev golang-github-golang-protobuf-1-5-dev \
     protoc-gen-go protoc-gen-go-grpc ruby ruby-grpc ruby-grpc-tools
-  need_conda cluster grpcurl k6 etcd kubernetes-server kubernetes-client kubernetes-helm docker-compose || true
+  need_cluster_tools || true
   PATH=$PATH:$tools/cluster/bin
   need_python tests/interop/peers.txt
   python -m pip install -q --force-reinstall --no-deps ./client/python

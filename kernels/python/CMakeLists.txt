@@ -19,17 +19,5 @@ set_target_properties(normd_python PROPERTIES
 configure_file(src/normd_kernels/__init__.py ${package}/__init__.py COPYONLY)
 
 if(SKBUILD)
-  # The wheel carries Abseil's shared libraries, since the distributions' archives cannot go into a
-  # module. Only the older kind of search path also serves those libraries' own needs.
-  set_target_properties(normd_python PROPERTIES INSTALL_RPATH $ORIGIN/lib)
-  target_link_options(normd_python PRIVATE LINKER:--disable-new-dtags)
   install(TARGETS normd_python DESTINATION normd_kernels COMPONENT python)
-  install(CODE [[
-    file(GET_RUNTIME_DEPENDENCIES MODULES $<TARGET_FILE:normd_python> RESOLVED_DEPENDENCIES_VAR needed
-      PRE_INCLUDE_REGEXES ^libabsl PRE_EXCLUDE_REGEXES .)
-    foreach(library IN LISTS needed)
-      cmake_path(GET library FILENAME soname)
-      file(REAL_PATH ${library} real)
-      file(INSTALL ${real} DESTINATION ${CMAKE_INSTALL_PREFIX}/normd_kernels/lib RENAME ${soname})
-    endforeach()]] COMPONENT python)
 endif()

@@ -189,23 +189,36 @@ def containers():
     ]
 
 
+def most_memory(flags, devices=1):
+    flags = [*flags, "--listen=127.0.0.1:0", "--log-format=text", "--drain-delay=0"]
+    with start_server(*flags) as server, normd.Client(server.address) as client:
+        info = client.info()
+    limits = {field.name.replace("_", "-"): value for field, value in info.limits.ListFields()}
+    allowed = memory_budget(limits | {"host-memory": devices * info.devices[0].host_memory_bytes})
+    allowed += limits["max-inflight-bytes"]
+    allowed += limits["max-resident-bytes"] * ("--device=cpu" in flags)
+    return allowed + limits["max-region-bytes"] * ("shared_memory" in info.features)
+
+
 @needs("helm")
 def test_each_memory_limit_covers_what_the_flags_allow():
     for container in containers():
-        flags = [
-            *on_loopback(container["args"]),
-            "--listen=127.0.0.1:0",
-            "--log-format=text",
-            "--drain-delay=0",
-        ]
-        with start_server(*flags) as server, normd.Client(server.address) as client:
-            info = client.info()
-        limits = {field.name.replace("_", "-"): value for field, value in info.limits.ListFields()}
-        allowed = memory_budget(limits | {"host-memory": info.devices[0].host_memory_bytes})
-        allowed += limits["max-inflight-bytes"]
-        allowed += limits["max-resident-bytes"] * ("--device=cpu" in container["args"])
-        allowed += limits["max-region-bytes"] * ("shared_memory" in info.features)
-        assert allowed <= int(container["resources"]["limits"]["memory"].removesuffix("Gi")) << 30
+        limit = int(container["resources"]["limits"]["memory"].removesuffix("Gi")) << 30
+        assert most_memory(on_loopback(container["args"])) <= limit
+
+
+def test_the_memory_caps_of_compose_and_the_unit_cover_their_limits(tmp_path, monkeypatch):
+    cap = re.search(r"MemoryMax=(\d+)G", (ROOT / "deploy/systemd/normd.service").read_text())[1]
+    settings = (ROOT / "deploy/systemd/normd.conf").read_text().replace("/run/normd", str(tmp_path))
+    (tmp_path / "conf").write_text(settings)
+    flags = ["--device=cpu", "--config", tmp_path / "conf"]
+    assert most_memory(flags) <= 7 << 30
+    assert most_memory(flags, devices=8) <= int(cap) << 30
+
+    service = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]["normd"]
+    for name, value in service["environment"].items():
+        monkeypatch.setenv(name, value)
+    assert most_memory(["--device=cpu"]) <= int(service["mem_limit"].removesuffix("g")) << 30
 
 
 @needs("helm")

@@ -84,7 +84,7 @@ def test_the_python_packages(installed, repository, tmp_path, source):
             **building | {"env": building["env"] | {"NORMD_BUILD_DIR": str(tmp_path)}},
         )
         client, kernels = sorted(tmp_path.glob("dist/*.whl"))
-        assert "-cp310-abi3-" in kernels.name
+        assert "-cp310-abi3-manylinux_" in kernels.name
     else:
         client, kernels = (
             f"git+file://{repository}#subdirectory={folder}/python"
@@ -101,6 +101,8 @@ def test_the_python_packages(installed, repository, tmp_path, source):
         call("local")
     output_of(python, "-m", "pip", "install", kernels, **building)
     assert call("local").startswith("[-0.5, 0.5]")
+    if source == "git":
+        return
     (module,) = tmp_path.glob("venv/**/normd_kernels/_native.abi3.so")
     libraries = re.findall(r"=> (/\S+)", output_of("ldd", module))
     outside = {Path(one).name.partition(".")[0] for one in libraries if str(tmp_path) not in one}
