@@ -14,7 +14,7 @@ sanitize() {
 if [[ ${1:-} == sanitize ]]; then
   export LD_LIBRARY_PATH=$PWD/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
   NORMD_TEST_THINNING=4 sanitize memcheck
-  # synccheck misreports barriers past a cluster's eighth block; see docs/status.md.
+  # synccheck misreports barriers past a cluster's eighth block.
   NORMD_TEST_THINNING=4 NORMD_TEST_MAX_CLUSTER_BLOCKS=8 sanitize synccheck
   NORMD_TEST_THINNING=20 sanitize racecheck
   exit

@@ -56,7 +56,8 @@ void AddConnection(CLI::App& command, client::Options& options, std::vector<std:
       ->group(kGroup);
   command
       .add_option("--affinity", options.affinity,
-                  "Behind a proxy, the key that picks the replica for handles and sync groups")
+                  "Behind a proxy or a dns: name, the key that picks the replica for handles and "
+                  "sync groups")
       ->capture_default_str()
       ->group(kGroup);
   command.add_flag("--tls", options.tls.enabled, "Use TLS; the next four imply it")->group(kGroup);

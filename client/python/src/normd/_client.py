@@ -45,8 +45,9 @@ class Client(RemoteOperations[Array, Result]):
     A call whose request or reply could pass 4 MiB travels in chunks. From 8 MiB of inputs, those
     take `connections` connections to one server. With 0, every call is one message.
 
-    Behind a proxy, clients with the same `affinity` have their handles and sync groups on the same
-    replica. `channel_options` are gRPC's channel arguments, and replace normd's own.
+    Behind a proxy or such a name, clients with the same `affinity` have their handles and sync
+    groups on the same replica. `channel_options` are gRPC's channel arguments, and replace normd's
+    own.
     """
 
     def __init__(

@@ -55,8 +55,8 @@ struct Options {
   std::function<void()> on_retry;
   // If this is set, every call sends it as x-request-id, by which the server's log names the call.
   std::string request_id;
-  // Behind a proxy, clients with the same affinity have their handles and sync groups on the same
-  // replica.
+  // Behind a proxy or a dns: name, clients with the same affinity have their handles and sync
+  // groups on the same replica.
   std::string affinity = "default";
   // gRPC's channel arguments that are integers. They replace normd's own.
   std::map<std::string, int> channel_options;
