@@ -4,6 +4,7 @@ import contextlib
 import json
 import queue
 import re
+import signal
 import socket
 import time
 import urllib.request
@@ -107,6 +108,25 @@ def test_stalled_calls_hold_up_no_other_identity_even_without_a_share(start):
 
 
 @pytest.mark.skipif(not OLD_GRPC, reason="this gRPC gives all peers of a Unix socket one name")
+def test_a_flood_of_connections_does_not_put_the_thread_that_accepts_to_sleep(start):
+    """That thread also enforces time limits. At 2 ms each, these would take it 6 s."""
+    server = start()
+
+    def flood():
+        return misbehaving.open_calls(server.address, misbehaving.CHECK, 100)
+
+    with flood():
+        eventually(lambda: flood().close() or metric(server, "normd_closed_connections_total") > 0)
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        for _ in range(3000):
+            flood().close()
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    with normd.Client(server.address, token="the-token-of-team-b", timeout=4) as client:
+        assert client.layer_norm(X, 4) == pytest.approx(Y)
+
+
 def test_slots_are_counted_by_connection_on_a_unix_socket(start, tmp_path):
     server = start("--listen", f"unix:{tmp_path}/normd.sock")
     with misbehaving.WITH_A_TOKEN["8 paused uploads on one connection"](server.target):
