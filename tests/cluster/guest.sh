@@ -31,6 +31,7 @@ image_of() {
 
 trap 'echo "failed at ${BASH_SOURCE[0]}:$LINENO: $BASH_COMMAND"' ERR
 small=(--sample 2x8x64 --kind instance)
+# shellcheck disable=SC2034  # The parts use it.
 verified=(bench "${small[@]}" --verify --seconds 2)
 
 dpkg -i normd_*.deb >/dev/null

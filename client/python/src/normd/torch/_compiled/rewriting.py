@@ -268,8 +268,8 @@ def _emit(graph: fx.Graph, call: _Call) -> fx.Node:
             None if one is None else one.reshape(-1).expand(proxy(call.x).size(1))
             for one in (weight, bias)
         )
-    for step, node in call.modulation:
-        values = proxy(node).reshape(-1, proxy(call.x).size(1))
+    for step, given in call.modulation:
+        values = proxy(given).reshape(-1, proxy(call.x).size(1))
         values = values.to(torch.promote_types(x.dtype, torch.float32))
         if step is operator.mul:
             weight = values if weight is None else weight * values
