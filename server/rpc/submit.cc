@@ -45,8 +45,10 @@ void Submitter::Submit(const std::shared_ptr<const Call>& call, Metrics::Method&
   const engine::Engine::Ticket ticket = engine_.Submit(std::move(request), std::move(done));
   {
     const MutexLock lock(mutex_);
-    if (tickets_.size() == tickets_.capacity())
+    if (tickets_.size() == tickets_.capacity()) {
       std::erase_if(tickets_, [](const auto& one) { return one.expired(); });
+      tickets_.reserve(2 * tickets_.size());
+    }
     if (!cancelled_) return tickets_.push_back(ticket);
   }
   engine_.Cancel(ticket);
