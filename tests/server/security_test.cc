@@ -100,8 +100,8 @@ TEST_F(SecurityTest, AWeakOrExpiredIntermediateKeepsTheLastGoodChain) {
     const std::string name = files_.Path("intermediate");
     const std::string command =
         absl::StrCat("openssl req -newkey rsa:", bits, " -nodes -subj /CN=ca -keyout ", name,
-                     ".key 2>/dev/null | openssl x509 -req -days ", days, " -key ", name,
-                     ".key -out ", name, ".crt 2>/dev/null");
+                     ".key -out ", name, ".csr 2>/dev/null && openssl x509 -req -in ", name,
+                     ".csr -days ", days, " -key ", name, ".key -out ", name, ".crt 2>/dev/null");
     // NOLINTNEXTLINE(concurrency-mt-unsafe,bugprone-command-processor)
     ASSERT_EQ(std::system(command.c_str()), 0);
     files_.Write("live.crt", files_.Read("two.crt") + files_.Read("intermediate.crt"));
