@@ -37,8 +37,15 @@ class _Average:
         self._x = self.grouped(x)
         spatial = tuple(range(2, self._x.dim()))
         self._axes = settings.axes or (0,) * (settings.kind == "batch") + spatial
+        self._count: OptionalTensor = None
 
     def count(self) -> torch.Tensor:
+        """It is found once, because with ranks that takes an exchange."""
+        if self._count is None:
+            self._count = self._find_count()
+        return self._count
+
+    def _find_count(self) -> torch.Tensor:
         if self._real is not None:
             return self._sum(self._real.to(torch.int64))
         own = math.prod(self._x.shape[axis] for axis in self._axes)
