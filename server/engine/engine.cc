@@ -279,7 +279,7 @@ bool Engine::AwaitChunks(const JobPtr& job) {
                                           [this, job, began](const absl::Status& status) {
                                             job->waiting_since = options_.clock();
                                             if (!status.ok()) return Finish(job, status);
-                                            job->timing.receiver = job->waiting_since - began;
+                                            job->timing.chunks = job->waiting_since - began;
                                             job->executor->scheduler().Resume(job);
                                           }));
   return true;

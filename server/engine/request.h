@@ -107,7 +107,7 @@ struct Timing {
   std::string_view device;  // Valid as long as the engine.
   int batch_size = 0;
   Time admitted;
-  Duration receiver{};  // The time that a chunked request's inputs took to arrive.
+  Duration chunks{};  // The time that a chunked request's inputs took to arrive.
   Duration queue{};
   Duration gather{};
   Duration run{};

@@ -26,7 +26,7 @@ void Submitter::Submit(const std::shared_ptr<const Call>& call, Metrics::Method&
     Metrics& metrics = call->backend().metrics;
     if (encoded.ok()) {
       const engine::Timing& timing = reply->timing;
-      const Metrics::Stages stages = {arrived - started + timing.receiver,
+      const Metrics::Stages stages = {arrived - started + timing.chunks,
                                       timing.admitted - arrived,
                                       timing.queue,
                                       timing.gather,

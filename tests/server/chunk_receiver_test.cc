@@ -84,7 +84,7 @@ TEST_F(ChunkReceiverTest, AJobThatWaitsForChunksHoldsNoStreamAndCountsInTheBudge
   ASSERT_OK(Write(receiver, example, 0));
   receiver.reset();
   ASSERT_OK(chunked.call.status());
-  EXPECT_EQ(chunked.call.timing().receiver, std::chrono::seconds(3));
+  EXPECT_EQ(chunked.call.timing().chunks, std::chrono::seconds(3));
   EXPECT_EQ(chunked.call.timing().queue, std::chrono::seconds(0));
 }
 
