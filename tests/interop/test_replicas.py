@@ -1,9 +1,12 @@
 """Three replicas, behind the proxies' shipped configurations and in a client's own list."""
 
+import asyncio
 import contextlib
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -152,6 +155,24 @@ def test_channel_options_replace_our_own(replicas):
         pytest.raises(normd.Error, match="larger than max"),
     ):
         client.layer_norm(X, 2)
+
+
+def test_asyncio_goes_on_while_a_name_is_looked_up(replicas, monkeypatch):
+    threads, look_up = [], socket.getaddrinfo
+
+    def recorded(*arguments):
+        threads.append(threading.current_thread())
+        return look_up(*arguments)
+
+    async def keep_y():
+        async with normd.AsyncClient(f"dns:///{replicas[0].address}") as client:
+            result = await client.forward(normd.Norm("layer", epsilon=12), X, keep=["y"])
+            return await client.download(result.handles["y"])
+
+    monkeypatch.setattr(socket, "getaddrinfo", recorded)
+    assert asyncio.run(keep_y()).tolist() == [-0.5, 0.5]
+    assert threads
+    assert threading.main_thread() not in threads
 
 
 @needs("unshare")

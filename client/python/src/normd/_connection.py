@@ -152,10 +152,14 @@ class Home:
             for server in self._servers:
                 server.close()
 
+    def is_stale(self) -> bool:
+        """Whether `server` would wait for a name server."""
+        return time.monotonic() >= self._next_lookup
+
     def server(self) -> Server:
         """It stays the same while the name lists it, so that a new replica takes no handles."""
         with self._lock:
-            if time.monotonic() >= self._next_lookup:
+            if self.is_stale():
                 ranking = rank_addresses(self._address, self._affinity)
                 self._next_lookup = time.monotonic() + _LOOKUP_SECONDS
                 if ranking and self._chosen not in ranking.addresses:
@@ -216,11 +220,11 @@ class Connection:
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self._servers = [Server(one, tls, one.startswith("dns:"), options) for one in addresses]
         spread = addresses[0].startswith("dns:")
-        self._home = Home(addresses[0], affinity, tls, options) if spread else None
+        self.home = Home(addresses[0], affinity, tls, options) if spread else None
         self._turns = itertools.count(random.randrange(len(addresses)))
 
     def close(self) -> None:
-        for server in filter(None, (self._home, *self._servers)):
+        for server in filter(None, (self.home, *self._servers)):
             server.close()
 
     def only_attempt(self, timeout: float | None = None) -> Attempt:
@@ -239,7 +243,7 @@ class Connection:
         first = next(self._turns)
         servers = self._servers
         if stateful:
-            servers = [self._home.server() if self._home else servers[0]]
+            servers = [self.home.server() if self.home else servers[0]]
             metadata += ((_AFFINITY, self._affinity),)
         elif len(servers) > 1:
             up = [one for one in servers if not one.is_down()]

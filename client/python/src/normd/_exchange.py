@@ -81,6 +81,8 @@ async def exchange_async(connection: Connection, call: Call) -> Result:
     with TURNS.claim(call.targets) as earlier:
         for turn in earlier:
             await asyncio.wrap_future(turn)
+        if call.stateful and connection.home and connection.home.is_stale():
+            await asyncio.to_thread(connection.home.server)
         call.read_running_pair()
         for attempt in connection.attempts(call.stateful, call.timeout, call.request_id):
             await asyncio.sleep(attempt.pause)
