@@ -26,6 +26,8 @@ from .._operator.settings import (
 
 _PASS = "post_grad_custom_post_pass"
 _OUTPUTS = {"Forward": ("y", "sum", "saved_mean", "saved_inv_variance"), "Backward": GRADIENTS}
+# Each operator's arguments begin with its tensors.
+_TENSOR_COUNTS = {"Forward": 8, "Backward": 10}
 
 _LIBRARY = torch.library.Library("normd", "FRAGMENT")
 _LIBRARY.define("launch(Tensor?[] inputs, str call) -> Tensor[]", tags=[torch.Tag.flexible_layout])
@@ -86,7 +88,7 @@ def _has_fixed_strides(node: fx.Node) -> bool:
 
 
 def _trade(node: fx.Node, method: str) -> None:
-    count = 8 if method == "Forward" else 10
+    count = _TENSOR_COUNTS[method]
     settings = Settings(*node.args[count + (method == "Backward") :])  # type: ignore[arg-type]
     tracks = method == "Forward" and node.args[6] is not None and not settings.frozen
     is_direct = settings.client == "local" and not settings.group
