@@ -54,6 +54,11 @@ def by_hand(x, axes, weight=1.5):
     return weight * ((x - mean) / torch.sqrt((x - mean).pow(2).mean(axes, keepdim=True) + 1e-3))
 
 
+def by_var_mean(x, correction):
+    variance, mean = torch.var_mean(x, 1, keepdim=True, correction=correction)
+    return (x - mean) / (0.1 + variance) ** 0.5
+
+
 NORMS = {
     "batch": lambda m, x: m.batch(x),
     "group": lambda m, x: m.group(x),
@@ -211,6 +216,12 @@ def test_a_random_graph_around_a_norm(seed, outcomes):
             (3, 4, 5),
             None,
         ),
+        (lambda x: by_var_mean(x, 0).relu(), (3, 4, 5), "took layer, with relu"),
+        (lambda x: by_var_mean(x, 1), (3, 4, 5), None),
+        (lambda x: x * (x.square().mean(1, True) + 0.1).pow(-0.5), (3, 4, 5), "took rms"),
+        (lambda x: x * (x.square().mean(1, True) + 0.1).pow(0.5), (3, 4, 5), None),
+        (lambda x: x / torch.sqrt(input=x.square().mean(1, True) + 0.1), (3, 4, 5), None),
+        (lambda x: F.group_norm(x, 2, eps=0.0), (3, 4, 5), "left group, because no tuned kernel"),
         (lambda x: F.normalize(x, p=1), (3, 4, 5), None),
         (lambda x: F.layer_norm(x, [5]), (3, 4, 5), "left layer, because Inductor is as fast"),
         (

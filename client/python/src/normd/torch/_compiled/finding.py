@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from .._fusion import is_call, sole_user, terms_of
+from .._operator.settings import LEAST_EPSILON
 from .nodes import arguments, example, is_cast, is_plain_float
 
 _FUNCTIONS: dict[Any, tuple[str, str]] = {
@@ -32,10 +33,11 @@ _FUNCTIONS: dict[Any, tuple[str, str]] = {
     **dict.fromkeys((F.rms_norm, torch.rms_norm), ("rms", "input normalized_shape weight eps")),
 }
 PRODUCTS = (operator.mul, torch.mul, "mul")
-
-# F.normalize divides by the larger of a length and 1e-12. The least epsilon of the tuned kernels
-# differs from that only where all of a vector is below 1e-8.
-_LEAST_EPSILON = 1e-20
+_POWERS: dict[Any, float] = {
+    **dict.fromkeys((torch.square, "square"), 2),
+    **dict.fromkeys((torch.sqrt, "sqrt"), 0.5),
+    **dict.fromkeys((torch.rsqrt, "rsqrt"), -0.5),
+}
 
 
 @dataclass
@@ -78,10 +80,19 @@ def _axes(x: Node, dim: Any) -> list[int] | None:
     return sorted(one % example(x).dim() for one in dims) if constant else None
 
 
+def _var_mean_of(node: Any, index: int) -> Any:
+    """The call of var_mean, if the node takes this one of its two results."""
+    takes = is_call(node, operator.getitem) and is_call(node.args[0], torch.var_mean)
+    return node.args[0] if takes and node.args[1] == index else None
+
+
 def _mean_of(node: Any) -> tuple[Node, list[int] | None] | None:
-    if not is_call(node, torch.mean, "mean"):
+    if both := _var_mean_of(node, 1):
+        given = arguments(both, "input dim unbiased keepdim", dim=None)
+    elif is_call(node, torch.mean, "mean"):
+        given = arguments(node, "input dim keepdim", dim=None)
+    else:
         return None
-    given = arguments(node, "input dim keepdim", dim=None)
     kept = given.get("keepdim") or given.get("keepdims")
     return (
         (given["input"], _axes(given["input"], given["dim"]))
@@ -90,13 +101,16 @@ def _mean_of(node: Any) -> tuple[Node, list[int] | None] | None:
     )
 
 
-def _base_of_square(node: Any) -> Any:
-    squares = (
-        is_call(node, torch.square, "square")
-        or (is_call(node, operator.pow, torch.pow, "pow") and node.args[1:] == (2,))
-        or (is_call(node, *PRODUCTS) and node.args[1:] == node.args[:1])
+def _base_of(node: Any, exponent: float) -> Any:
+    """Gives x, if the node is x to this power."""
+    if not isinstance(node, Node) or not node.args or node.kwargs:
+        return None
+    raises = (
+        (is_call(node, *_POWERS) and _POWERS[node.target] == exponent)
+        or (is_call(node, operator.pow, torch.pow, "pow") and node.args[1:] == (exponent,))
+        or (is_call(node, *PRODUCTS) and exponent == 2 and node.args[1:] == node.args[:1])
     )
-    return node.args[0] if squares else None
+    return node.args[0] if raises else None
 
 
 def _uncentered(node: Any, axes: list[int] | None) -> tuple[Node, list[Node]] | None:
@@ -110,13 +124,13 @@ def _uncentered(node: Any, axes: list[int] | None) -> tuple[Node, list[Node]] | 
 
 def _spread(node: Any) -> tuple[str, Node, list[int] | None, list[Node]] | None:
     """Reads a biased variance or a mean square: the kind, x, the axes, and the nodes."""
-    if is_call(node, torch.var, "var"):
-        given = arguments(node, "input dim unbiased keepdim", dim=None)
+    if call := node if is_call(node, torch.var, "var") else _var_mean_of(node, 0):
+        given = arguments(call, "input dim unbiased keepdim", dim=None)
         if given.get("keepdim") and (
             given.get("unbiased") is False or given.get("correction") == 0
         ):
-            return "layer", given["input"], _axes(given["input"], given["dim"]), [node]
-    if (mean := _mean_of(node)) and isinstance(base := _base_of_square(mean[0]), Node):
+            return "layer", given["input"], _axes(given["input"], given["dim"]), [call, node]
+    if (mean := _mean_of(node)) and isinstance(base := _base_of(mean[0], 2), Node):
         x, nodes = _uncentered(base, mean[1]) or (base, [])
         return "layer" if nodes else "rms", x, mean[1], [*nodes, mean[0], node]
     return None
@@ -133,31 +147,33 @@ def _over(axes: list[int] | None, norm: Norm) -> Norm | None:
     return norm
 
 
+def _is_float(value: Any) -> bool:
+    return isinstance(example(value), float | torch.SymFloat)
+
+
 def _written_out(node: Node) -> Norm | None:
-    """Reads x / sqrt(spread + epsilon), or the same with rsqrt."""
+    """Reads x / sqrt(spread + epsilon), or the same as a product."""
     if is_call(node, F.normalize):
         given = arguments(node, "input p dim eps", p=2, dim=1, eps=1e-12)
         x, axes = given["input"], _axes(given["input"], given["dim"])
         if not axes or (given["p"], given["eps"], given.get("out")) != (2, 1e-12, None):
             return None
         count = math.prod(int(example(x).shape[axis]) for axis in axes)
-        return _over(axes, Norm([node], "rms", x, _LEAST_EPSILON, factors=[max(count, 1) ** -0.5]))
+        return _over(axes, Norm([node], "rms", x, LEAST_EPSILON, factors=[max(count, 1) ** -0.5]))
     divides = is_call(node, operator.truediv, torch.div, "div")
     if not (divides or is_call(node, *PRODUCTS)) or len(node.args) != 2 or node.kwargs:
         return None
     terms: Any = node.args
     for top, root in (terms, terms[::-1])[: 2 - divides]:
-        if not is_call(root, *((torch.sqrt, "sqrt") if divides else (torch.rsqrt, "rsqrt"))):
-            continue
-        total = root.args[0]
+        total = _base_of(root, 0.5 if divides else -0.5)
         if (
             not is_call(total, operator.add, torch.add, "add")
             or len(total.args) != 2
             or total.kwargs
         ):
             continue
-        spread, epsilon = total.args
-        if (found := _spread(spread)) and isinstance(example(epsilon), float | torch.SymFloat):
+        spread, epsilon = sorted(total.args, key=_is_float)
+        if (found := _spread(spread)) and _is_float(epsilon):
             kind, x, axes, nodes = found
             source, more = (_uncentered(top, axes) or (None, [])) if kind == "layer" else (top, [])
             # T5 widens x for its mean square alone.

@@ -19,7 +19,7 @@ from .._fusion import (
     sole_user,
     terms_of,
 )
-from .._operator.settings import Settings, memory_format, rms_epsilon
+from .._operator.settings import LEAST_EPSILON, Settings, memory_format, rms_epsilon
 from .finding import PRODUCTS, Norm, norm_at
 from .nodes import arguments, can_wait, example, is_cast, is_plain_float
 from .recomputing import recomputable
@@ -70,6 +70,8 @@ def _why_left(norm: Norm) -> str | None:
         return "with frozen statistics, Inductor fuses it into its neighbours"
     if x.is_cuda and x.dtype == torch.float64:
         return "the GPU has no tuned kernels for float64"
+    if rms_epsilon(example(norm.epsilon), x.dtype) < LEAST_EPSILON:
+        return "no tuned kernel takes so small an epsilon"
     shape = list(map(_size, x.shape))
     if math.prod(shape) * x.itemsize < (LEAST_GPU_BYTES if x.is_cuda else 1):
         return "it is too small to repay a call of its own"

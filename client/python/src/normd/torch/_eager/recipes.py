@@ -18,6 +18,7 @@ from torch import nn
 
 from .. import _layers
 from .._layers import TORCH_RECIPES, Recipe
+from .._operator.settings import LEAST_EPSILON
 from .entry import ATTRIBUTES
 from .origins import functions_are_known, is_constant, is_known, methods_of
 
@@ -28,10 +29,8 @@ _WEIGHTS = ("weight", "gamma", "scale")
 _BIASES = ("bias", "beta")
 _EPSILONS = ("eps", "variance_epsilon", "epsilon")
 
-# Some video VAEs divide by the larger of a length and 1e-12. The least epsilon of the tuned kernels
-# differs from that only where a pixel's channels are all below 1e-8.
+# These norms of some video VAEs call F.normalize.
 _LENGTH_NORM = re.compile("RMS_norm$")
-_LEAST_EPSILON = 1e-20
 
 _MOST_RECIPES = 1024
 _RECIPES: dict[object, Recipe | str] = {}
@@ -106,7 +105,7 @@ def _candidates(module: Any) -> Iterator[tuple[Recipe, tuple[int, ...]]]:
         yield Recipe("frozen", _layers.TRACKING, epsilon), tuple(module.running_var.shape)
         return
     if _LENGTH_NORM.search(type(module).__name__):
-        epsilon = _LEAST_EPSILON
+        epsilon = LEAST_EPSILON
     weight, bias = _tensor_named(module, _WEIGHTS), _tensor_named(module, _BIASES)
     shape = getattr(module, weight).shape if weight else getattr(module, "normalized_shape", ())
     extents = ((shape,) if isinstance(shape, int) else tuple(shape)) or (8,)

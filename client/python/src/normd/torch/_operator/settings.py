@@ -21,6 +21,10 @@ DTYPE_NAMES = {
     torch.float64: "float64",
 }
 
+#: The tuned kernels take no smaller one. F.normalize divides by the larger of a length and 1e-12,
+#: which differs from this epsilon only where all of a vector is below 1e-8.
+LEAST_EPSILON = 1e-20
+
 
 def rms_epsilon(eps: float | None, dtype: torch.dtype) -> float:
     """PyTorch's default is the spacing of the type that it computes in."""
