@@ -59,6 +59,21 @@ def by_var_mean(x, correction):
     return (x - mean) / (0.1 + variance) ** 0.5
 
 
+def around_itself(h):
+    return F.relu(F.group_norm(h, 2) + h)
+
+
+def shifted_back(x):
+    mean = x.mean((0, 2), keepdim=True)
+    return (x - mean) / (x.var((0, 2), correction=0, keepdim=True) + 0.1).sqrt() + mean
+
+
+def with_a_view_of_the_running_mean(x):
+    mean = torch.zeros(4)
+    view = mean.view(4, 1)
+    return F.relu(F.batch_norm(x, mean, torch.ones(4), training=True, momentum=1.0) + (x + view))
+
+
 NORMS = {
     "batch": lambda m, x: m.batch(x),
     "group": lambda m, x: m.group(x),
@@ -222,6 +237,10 @@ def test_a_random_graph_around_a_norm(seed, outcomes):
         (lambda x: x * (x.square().mean(1, True) + 0.1).pow(0.5), (3, 4, 5), None),
         (lambda x: x / torch.sqrt(input=x.square().mean(1, True) + 0.1), (3, 4, 5), None),
         (lambda x: F.group_norm(x, 2, eps=0.0), (3, 4, 5), "left group, because no tuned kernel"),
+        (lambda x: around_itself(x + x[:, :, :1]), (3, 4, 5), "took group, with residual, relu"),
+        (lambda x: around_itself(x.half().float()), (3, 4, 5), "took group, with residual, relu"),
+        (shifted_back, (3, 4, 5), "left batch, because its steps have other users"),
+        (with_a_view_of_the_running_mean, (3, 4, 5), "took batch, with nothing joined"),
         (lambda x: F.normalize(x, p=1), (3, 4, 5), None),
         (lambda x: F.layer_norm(x, [5]), (3, 4, 5), "left layer, because Inductor is as fast"),
         (

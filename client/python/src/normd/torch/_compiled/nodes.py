@@ -48,6 +48,16 @@ def _storages(values: Iterable[Any]) -> set[StorageWeakRef]:
     return {StorageWeakRef(one.untyped_storage()) for one in dense}
 
 
+def is_touched(values: Iterable[Any], after: Node, last: Node) -> bool:
+    """Whether a later node, up to the last, is given these tensors or views of them."""
+    storages, node = _storages(values), after
+    while node is not last:
+        node = node.next
+        if storages & _storages(node.all_input_nodes):
+            return True
+    return False
+
+
 def can_wait(nodes: Collection[Node], last: Node) -> bool:
     """Whether all these nodes would give the same if they ran when the last of them does."""
     read: set[StorageWeakRef] = set()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from .._fusion import (
     ACTIVATIONS,
@@ -21,7 +22,7 @@ from .._fusion import (
 )
 from .._operator.settings import LEAST_EPSILON, Settings, memory_format, rms_epsilon
 from .finding import PRODUCTS, Norm, norm_at
-from .nodes import arguments, can_wait, example, is_cast, is_plain_float
+from .nodes import arguments, can_wait, example, is_cast, is_plain_float, is_touched
 from .recomputing import recomputable
 
 _CONVOLUTIONS = (
@@ -85,7 +86,8 @@ def _why_left(norm: Norm) -> str | None:
 def _is_sound(norm: Norm) -> bool:
     inner, last = norm.nodes[:-1], norm.nodes[-1]
     closed = all(user in norm.nodes for node in inner for user in node.users)
-    return closed and can_wait(norm.nodes, last)
+    operands = tree_leaves(vars(replace(norm, nodes=[])))
+    return closed and not any(one in inner for one in operands) and can_wait(norm.nodes, last)
 
 
 def _same_shape(a: Any, b: Any) -> bool:
@@ -181,16 +183,13 @@ def _joined(norm: Norm) -> _Call:
         _with_bias,
     ):
         longer = join(call)
-        call = longer if longer and _is_sound(longer) and _can_track(longer) else call
+        call = longer if longer and _is_sound(longer) and _can_track(norm, longer) else call
     return call
 
 
-def _can_track(call: _Call) -> bool:
-    """The running pair is updated at the last node, so nothing may use it before that."""
-    users = [user for one in (call.running or ())[:2] for user in one.users]
-    return not any(
-        min(call.nodes) < user < call.nodes[-1] and user not in call.nodes for user in users
-    )
+def _can_track(norm: Norm, call: _Call) -> bool:
+    """The running pair is updated at the call's last node, so nothing may use it before that."""
+    return not is_touched((norm.running or ())[:2], norm.nodes[-1], call.nodes[-1])
 
 
 def _output_dtype(y: fx.Node) -> Any:
