@@ -22,7 +22,7 @@ DTYPE_NAMES = {
 }
 
 #: The tuned kernels take no smaller one. F.normalize divides by the larger of a length and 1e-12,
-#: which differs from this epsilon only where all of a vector is below 1e-8.
+#: which differs from this epsilon only where all of a vector is below 1e-7.
 LEAST_EPSILON = 1e-20
 
 
