@@ -241,6 +241,7 @@ def test_a_random_graph_around_a_norm(seed, outcomes):
         (lambda x: around_itself(x.half().float()), (3, 4, 5), "took group, with residual, relu"),
         (shifted_back, (3, 4, 5), "left batch, because its steps have other users"),
         (with_a_view_of_the_running_mean, (3, 4, 5), "took batch, with nothing joined"),
+        (lambda x: F.normalize(x * 1e-10), (2, 1 << 15), None),
         (lambda x: F.normalize(x, p=1), (3, 4, 5), None),
         (lambda x: F.layer_norm(x, [5]), (3, 4, 5), "left layer, because Inductor is as fast"),
         (

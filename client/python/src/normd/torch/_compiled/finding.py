@@ -1,6 +1,5 @@
 """Finds the norms in a graph: those that a function computes, and those written out by hand."""
 
-import math
 import operator
 from dataclasses import dataclass, field
 from typing import Any
@@ -151,15 +150,21 @@ def _is_float(value: Any) -> bool:
     return isinstance(example(value), float | torch.SymFloat)
 
 
+def _by_length(node: Node) -> Norm | None:
+    """Reads F.normalize over an image's channels.
+
+    A flattened vector is often a gradient, which may be so small that our epsilon would show.
+    """
+    given = arguments(node, "input p dim eps out", p=2, dim=1, eps=1e-12, out=None)
+    x, is_usual = given["input"], (given["p"], given["eps"], given["out"]) == (2, 1e-12, None)
+    if not is_usual or _axes(x, given["dim"]) != [1] or example(x).dim() < 3:
+        return None
+    channels = max(int(example(x).shape[1]), 1)
+    return Norm([node], "rms", x, LEAST_EPSILON, factors=[channels**-0.5])
+
+
 def _written_out(node: Node) -> Norm | None:
     """Reads x / sqrt(spread + epsilon), or the same as a product."""
-    if is_call(node, F.normalize):
-        given = arguments(node, "input p dim eps", p=2, dim=1, eps=1e-12)
-        x, axes = given["input"], _axes(given["input"], given["dim"])
-        if not axes or (given["p"], given["eps"], given.get("out")) != (2, 1e-12, None):
-            return None
-        count = math.prod(int(example(x).shape[axis]) for axis in axes)
-        return _over(axes, Norm([node], "rms", x, LEAST_EPSILON, factors=[max(count, 1) ** -0.5]))
     divides = is_call(node, operator.truediv, torch.div, "div")
     if not (divides or is_call(node, *PRODUCTS)) or len(node.args) != 2 or node.kwargs:
         return None
@@ -219,6 +224,6 @@ def _add_parameters(norm: Norm) -> None:
 def norm_at(node: Node) -> Norm | None:
     if is_call(node, *_FUNCTIONS):
         return _called(node)
-    if norm := _written_out(node):
+    if norm := _by_length(node) if is_call(node, F.normalize) else _written_out(node):
         _add_parameters(norm)
     return norm
