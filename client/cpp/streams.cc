@@ -12,7 +12,7 @@
 namespace normd::client {
 namespace {
 
-constexpr size_t kChunkBytes = size_t{4} << 20;
+constexpr size_t kUploadChunkBytes = size_t{4} << 20;
 
 absl::StatusOr<v1::Tensor> SendChunks(const Client::Connection& connection,
                                       const v1::UploadRequest& first, std::string_view data,
@@ -20,11 +20,11 @@ absl::StatusOr<v1::Tensor> SendChunks(const Client::Connection& connection,
   grpc::ClientContext context;
   const auto stream = connection.Open("/normd.v1.NormService/Upload", context, true);
   bool open = stream->Write(wire::Serialize(first, {}));
-  for (size_t sent = 0; open && sent < data.size(); sent += kChunkBytes) {
-    open = stream->Write(wire::Serialize(v1::UploadRequest(),
-                                         {{v1::UploadRequest::kTensorFieldNumber,
-                                           {},
-                                           wire::Lend(data.substr(sent, kChunkBytes), owner)}}));
+  for (size_t sent = 0; open && sent < data.size(); sent += kUploadChunkBytes) {
+    open = stream->Write(wire::Serialize(
+        v1::UploadRequest(), {{v1::UploadRequest::kTensorFieldNumber,
+                               {},
+                               wire::Lend(data.substr(sent, kUploadChunkBytes), owner)}}));
   }
   stream->WritesDone();
   grpc::ByteBuffer message;

@@ -11,7 +11,7 @@ namespace {
 
 using google::protobuf::FileDescriptor;
 // The two versions are the same on the wire.
-using Request = grpc::reflection::v1::ServerReflectionRequest;
+using Query = grpc::reflection::v1::ServerReflectionRequest;
 using Response = grpc::reflection::v1::ServerReflectionResponse;
 
 void AddWithImports(const FileDescriptor& file, std::set<const FileDescriptor*>& added,
@@ -25,7 +25,7 @@ void AddWithImports(const FileDescriptor& file, std::set<const FileDescriptor*>&
     AddWithImports(*file.dependency(i), added, response);
 }
 
-absl::Status Answer(const Router& router, const Request& request, Response& response) {
+absl::Status Answer(const Router& router, const Query& request, Response& response) {
   const auto& pool = *google::protobuf::DescriptorPool::generated_pool();
   const auto give = [&](const FileDescriptor* file, const std::string& name) {
     if (file == nullptr) return absl::NotFoundError("this server does not know " + Quote(name));
@@ -34,24 +34,24 @@ absl::Status Answer(const Router& router, const Request& request, Response& resp
     return absl::OkStatus();
   };
   switch (request.message_request_case()) {
-    case Request::kListServices:
+    case Query::kListServices:
       for (const std::string& service : router.services())
         response.mutable_list_services_response()->add_service()->set_name(service);
       return absl::OkStatus();
-    case Request::kFileByFilename:
+    case Query::kFileByFilename:
       return give(pool.FindFileByName(request.file_by_filename()), request.file_by_filename());
-    case Request::kFileContainingSymbol:
+    case Query::kFileContainingSymbol:
       return give(pool.FindFileContainingSymbol(request.file_containing_symbol()),
                   request.file_containing_symbol());
-    case Request::kFileContainingExtension:
+    case Query::kFileContainingExtension:
       return absl::NotFoundError("no message of this server has extensions");
-    case Request::kAllExtensionNumbersOfType: {
+    case Query::kAllExtensionNumbersOfType: {
       const std::string& type = request.all_extension_numbers_of_type();
       if (pool.FindMessageTypeByName(type) == nullptr) return give(nullptr, type);
       response.mutable_all_extension_numbers_response()->set_base_type_name(type);
       return absl::OkStatus();
     }
-    case Request::MESSAGE_REQUEST_NOT_SET:
+    case Query::MESSAGE_REQUEST_NOT_SET:
       break;
   }
   return absl::UnimplementedError("the request asks for nothing that this server knows");
@@ -65,7 +65,7 @@ class Reflection : public Reactor {
   void OnReadDone(bool ok) override {
     if (!ok) return Finish(absl::OkStatus());
     Response response;
-    Request& request = *response.mutable_original_request();
+    Query& request = *response.mutable_original_request();
     absl::Status status = TakeMessage(request);
     if (!status.ok()) return Finish(status);
     response.set_valid_host(request.host());
@@ -87,7 +87,7 @@ class Reflection : public Reactor {
 
 void AddReflection(Router& router) {
   for (const auto* request :
-       {Request::descriptor(), grpc::reflection::v1alpha::ServerReflectionRequest::descriptor()}) {
+       {Query::descriptor(), grpc::reflection::v1alpha::ServerReflectionRequest::descriptor()}) {
     router.Add(std::string(request->file()->service(0)->full_name()), "ServerReflectionInfo",
                [&router] { return std::make_shared<Reflection>(router); });
   }

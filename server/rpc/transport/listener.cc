@@ -2,8 +2,8 @@
 
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server_posix.h>
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
 
