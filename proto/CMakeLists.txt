@@ -17,6 +17,7 @@ add_custom_target(normd_generated DEPENDS ${headers})
 
 add_library(normd_proto ${sources})
 add_dependencies(normd_proto normd_generated)
+set_target_properties(normd_proto PROPERTIES UNITY_BUILD OFF)
 target_include_directories(normd_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
 target_link_libraries(normd_proto PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 target_compile_options(normd_proto PRIVATE -w)

@@ -7,7 +7,9 @@ other_build() {
   read -ra targets <<<"$2"
   shift 2
   need_build_packages
-  cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DNORMD_CUDA=OFF "$@" >&2
+  # With a file for each target, gRPC's and Abseil's headers are parsed far less often.
+  cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DNORMD_CUDA=OFF \
+    -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 "$@" >&2
   cmake --build "$folder" --parallel "$(nproc)" --target "${targets[@]}" >&2
 }
 
@@ -25,7 +27,7 @@ memory_checks='-fsanitize=address,undefined -fno-sanitize-recover=all'
 sanitize() {
   export NORMD_TEST_THINNING=${NORMD_TEST_THINNING:-2}
   clang_build asan all "$memory_checks"
-  ctest --test-dir "$build/asan" --output-on-failure --no-tests=error
+  ctest --test-dir "$build/asan" --parallel 2 --output-on-failure --no-tests=error
   clang_build tsan engine_test -fsanitize=thread
   # Its shadow memory does not fit some kernels' address randomization.
   TSAN_OPTIONS=suppressions=$PWD/tests/server/tsan.supp \

@@ -35,6 +35,7 @@ add_custom_command(OUTPUT ${sources} ${headers}
 add_custom_target(normd_server_generated DEPENDS ${headers})
 add_library(normd_server_proto ${sources})
 add_dependencies(normd_server_proto normd_server_generated)
+set_target_properties(normd_server_proto PROPERTIES UNITY_BUILD OFF)
 target_include_directories(normd_server_proto SYSTEM PUBLIC ${out})
 target_link_libraries(normd_server_proto PUBLIC protobuf::libprotobuf)
 target_compile_options(normd_server_proto PRIVATE -w -O1)
