@@ -166,14 +166,36 @@ absl::StatusOr<grpc::ByteBuffer> Client::Connection::Call(const char* path,
   return response;
 }
 
+bool Client::Connection::IsDown(const Server& server) const {
+  if (!server.failed || servers_.size() == 1) return false;
+  const std::scoped_lock lock(server.probe_mutex);
+  if (server.probe) {
+    if (server.probe->answered.wait_for(milliseconds(0)) != std::future_status::ready) return true;
+    if (server.probe->answered.get()) server.failed = false;
+    server.probe.reset();
+  }
+  if (!server.failed) return false;
+  server.probe = std::make_unique<Probe>();
+  grpc::ClientContext& context = server.probe->context;
+  Prepare(context, {server, Deadline::max()});
+  context.set_wait_for_ready(true);
+  server.probe->answered = std::async(std::launch::async, [&server, &context] {
+    const RpcMethod method("/normd.v1.NormService/GetServerInfo", RpcMethod::NORMAL_RPC);
+    const grpc::Slice nothing;
+    grpc::ByteBuffer response;
+    const grpc::Status status = grpc::internal::BlockingUnaryCall(
+        server.channel.get(), method, &context, grpc::ByteBuffer(&nothing, 1), &response);
+    return status.error_code() != grpc::UNAVAILABLE;
+  });
+  return true;
+}
+
 std::vector<const Client::Connection::Server*> Client::Connection::OrderServers() const {
   std::vector<const Server*> up;
   std::vector<const Server*> down;
-  for (const Server& server : servers_) {
-    if (server.down && server.channel->GetState(true) == GRPC_CHANNEL_READY) server.down = false;
-    (server.down ? down : up).push_back(&server);
-  }
-  if (!up.empty()) std::ranges::rotate(up, up.begin() + static_cast<int>(turn_++ % up.size()));
+  for (const Server& server : servers_) (IsDown(server) ? down : up).push_back(&server);
+  if (up.empty()) up.swap(down);
+  std::ranges::rotate(up, up.begin() + static_cast<int>(turn_++ % up.size()));
   up.insert(up.end(), down.begin(), down.end());
   return up;
 }
@@ -190,8 +212,10 @@ absl::Status Client::Connection::Retry(bool stateful,
         Blame(server.address, call({server, deadline, stateful ? options_.affinity : ""}));
     // gRPC says CANCELLED of a call that meets a server as it stops, and the server says so of a
     // chunked call that has lost a connection.
-    if (stateful || !(absl::IsUnavailable(status) || absl::IsCancelled(status))) return status;
-    server.down = true;
+    const bool may_retry = absl::IsUnavailable(status) || absl::IsCancelled(status);
+    // A short deadline passes before the pings can show that a server has frozen.
+    if (may_retry || absl::IsDeadlineExceeded(status)) server.failed = true;
+    if (stateful || !may_retry) return status;
     if (attempt % servers_.size() != 0) continue;
     const auto round = static_cast<int>(attempt / servers_.size());
     // Up to half as long again, so that callers do not all come back at once.

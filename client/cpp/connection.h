@@ -8,6 +8,7 @@
 
 #include <atomic>
 #include <deque>
+#include <future>
 #include <mutex>
 
 #include "absl/functional/function_ref.h"
@@ -48,14 +49,24 @@ class Client::Connection {
 
   using Deadline = std::chrono::system_clock::time_point;
 
+  // A call that waits in the background for a server to answer.
+  struct Probe {
+    ~Probe() { context.TryCancel(); }
+
+    grpc::ClientContext context;
+    std::future<bool> answered;
+  };
+
   struct Server {
     std::string address;
     // The name that its certificate must have, if the address does not give it.
     std::string name;
     bool spread = false;
     std::shared_ptr<grpc::Channel> channel;
-    // It has failed, and has not been seen to be ready since.
-    mutable std::atomic<bool> down = false;
+    // A call has failed or missed its deadline, and the server has not answered since.
+    mutable std::atomic<bool> failed = false;
+    mutable std::mutex probe_mutex;
+    mutable std::unique_ptr<Probe> probe;
     // These are for the other streams of chunked calls.
     mutable std::once_flag made_more;
     mutable std::vector<std::shared_ptr<grpc::Channel>> more;
@@ -93,6 +104,7 @@ class Client::Connection {
   std::shared_ptr<grpc::Channel> MakeChannel(const Server& server) const;
   // The first server, at the one of its addresses that holds this client's state.
   const Server& Home() const;
+  bool IsDown(const Server& server) const;
   // Those that are up come first, in turn.
   std::vector<const Server*> OrderServers() const;
   void Prepare(grpc::ClientContext& context, const Attempt& attempt) const;

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import socket
 import subprocess
@@ -110,42 +111,53 @@ def test_ranks_in_two_languages_meet(proxy):
     assert results[:2] == [(2, 3)] * 2
 
 
+@contextlib.contextmanager
+def frozen(server):
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        # Its other threads go on serving until one of them has taken the signal.
+        os.waitid(os.P_PID, server.process.pid, os.WSTOPPED)
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
 def test_a_frozen_replica_is_dropped_and_later_taken_back(replicas):
     """Each call that meets it waits for the pings, and then is tried elsewhere."""
-    addresses, frozen = ",".join(one.address for one in replicas), replicas[0].process
-    load = [
-        "bench",
-        "--server",
-        addresses,
-        *SAMPLE,
-        "--rate",
-        100,
-        "--seconds",
-        90,
-        "--timeout",
-        30,
-    ]
+    addresses = ",".join(one.address for one in replicas)
+    load = ["--server", addresses, *SAMPLE, "--rate", 100, "--seconds", 90, "--timeout", 30]
     with (
         normd.Client(addresses, timeout=30) as client,
-        running(BUILD / "bin/normctl", *load) as (other, _),
+        running(BUILD / "bin/normctl", "bench", *load) as (other, _),
     ):
         before = served(replicas)
         eventually(lambda: all(served(replicas) > before + 5))
         for _ in range(3):
             client.layer_norm(X, 2)
-        frozen.send_signal(signal.SIGSTOP)
-        try:
+        with frozen(replicas[0]):
             for _ in range(3):
                 client.layer_norm(X, 2)
             for _ in range(9):
                 assert client.layer_norm(X, 2, eps=12, timeout=3).tolist() == [-0.5, 0.5]
             before = served(replicas[1:])
             eventually(lambda: all(served(replicas[1:]) > before + 100), 15)
-        finally:
-            frozen.send_signal(signal.SIGCONT)
         before = served(replicas)[0]
         eventually(lambda: served(replicas)[0] > before + 10, 20)
         assert other.poll() is None
+
+
+def test_a_frozen_replica_costs_one_call_whose_deadline_comes_before_the_pings(replicas):
+    addresses, failures = ",".join(one.address for one in replicas), []
+    with normd.Client(addresses, timeout=2) as client:
+        with frozen(replicas[0]):
+            for _ in range(12):
+                try:
+                    client.layer_norm(X, 2)
+                except normd.Error as error:
+                    failures.append(error.code)
+        before = served(replicas)[0]
+        eventually(lambda: client.layer_norm(X, 2).size and served(replicas)[0] > before + 2, 20)
+    assert failures == ["DEADLINE_EXCEEDED"]
 
 
 def test_channel_options_replace_our_own(replicas):

@@ -162,6 +162,19 @@ TEST(ReplicaTest, CallsAreSpreadAndRetriedUnlessTheyNameState) {
   EXPECT_EQ(second.Metric("normd_request_duration_seconds_count"), 6);
 }
 
+TEST(ReplicaTest, ASilentServerCostsOneCallWhoseDeadlineComesBeforeThePings) {
+  const TestServer server("cpu");
+  const absl::StatusOr<Listening> silent = Listen("127.0.0.1:0");
+  ASSERT_OK(silent.status());
+  const client::Client client(silent->address + "," + server.address(), {std::chrono::seconds(2)});
+  std::vector<StatusCode> failures;
+  for (int call = 0; call < 8; ++call) {
+    const absl::Status status = client.Forward(SmallRequest()).status();
+    if (!status.ok()) failures.push_back(status.code());
+  }
+  EXPECT_THAT(failures, testing::ElementsAre(StatusCode::kDeadlineExceeded));
+}
+
 TEST(ReplicaTest, AnOldConnectionIsReplacedWithoutFailingACall) {
   const TestServer server("cpu", {.max_connection_age = milliseconds(200)});
   const auto channel = server.Channel();

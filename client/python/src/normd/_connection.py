@@ -91,6 +91,8 @@ class Server:
         if tls is not None and tls.server_name:
             self._options.append(("grpc.ssl_target_name_override", tls.server_name))
         self._options = list({**dict(self._options), **options}.items())
+        #: A call has failed or missed its deadline, and the server has not answered since.
+        self.failed = False
         self._probe: Any = None
         self._lock = threading.Lock()
         self._closed = False
@@ -103,14 +105,17 @@ class Server:
             for channel in self._channels.values():
                 channel.close()
 
-    def is_down(self) -> bool:
-        return self._probe is not None and not self._probe.done()
-
-    def mark_down(self, metadata: Sequence[tuple[str, str]]) -> None:
-        """It counts as down until it answers a call, which waits for it in the background."""
-        if not self.is_down():
+    def is_down(self, metadata: Sequence[tuple[str, str]]) -> bool:
+        """After a failure, it is down until it answers a call that waits in the background."""
+        probe = self._probe
+        if not self.failed or (probe and not probe.done()):
+            return self.failed
+        if probe and probe.code() != grpc.StatusCode.UNAVAILABLE:
+            self.failed, self._probe = False, None
+        else:
             ask = self.stub("unary_unary", "GetServerInfo", 0).future
             self._probe = ask(b"", metadata=metadata or None, wait_for_ready=True)
+        return self.failed
 
     def stub(self, shape: str, method: str, connection: int) -> Any:
         """It takes and gives messages as bytes. `shape` is such as "unary_unary"."""
@@ -246,8 +251,8 @@ class Connection:
             servers = [self.home.server() if self.home else servers[0]]
             metadata += ((_AFFINITY, self._affinity),)
         elif len(servers) > 1:
-            up = [one for one in servers if not one.is_down()]
-            first %= len(up) or 1
+            up = [one for one in servers if not one.is_down(self._metadata)] or servers
+            first %= len(up)
             servers = up[first:] + up[:first] + [one for one in servers if one not in up]
         for attempt in range(1 if stateful else len(servers) * (self._retries + 1)):
             rounds, place = divmod(attempt, len(servers))
@@ -257,5 +262,3 @@ class Connection:
             if attempt > 0 and time.monotonic() + pause >= deadline:
                 return
             yield Attempt(servers[place], pause, deadline, metadata)
-            if len(servers) > 1:
-                servers[place].mark_down(self._metadata)

@@ -23,12 +23,16 @@ T = TypeVar("T")
 MOST_MESSAGE_BYTES = (4 << 20) - (64 << 10)
 
 
-def _note_failure(error: Error | grpc.RpcError) -> Error:
+def _note_failure(attempt: Attempt, error: Error | grpc.RpcError) -> Error:
     """Raises the error unless another try might not meet it."""
     failure = error if isinstance(error, Error) else from_grpc(error)
     # gRPC says CANCELLED of a call that meets a server as it stops, and the server says so of a
     # chunked call that has lost a connection.
-    if failure.code not in ("UNAVAILABLE", "CANCELLED"):
+    may_retry = failure.code in ("UNAVAILABLE", "CANCELLED")
+    # A short deadline passes before the pings can show that a server has frozen.
+    if may_retry or failure.code == "DEADLINE_EXCEEDED":
+        attempt.server.failed = True
+    if not may_retry:
         raise failure from None
     return failure
 
@@ -40,7 +44,7 @@ def retry(attempts: Iterator[Attempt], work: Callable[[Attempt], T]) -> T:
         try:
             return work(attempt)
         except (Error, grpc.RpcError) as error:
-            failure = _note_failure(error)
+            failure = _note_failure(attempt, error)
     raise failure
 
 
@@ -89,7 +93,7 @@ async def exchange_async(connection: Connection, call: Call) -> Result:
             try:
                 return await _send_async(connection, attempt, call)
             except (Error, grpc.RpcError) as error:
-                failure = _note_failure(error)
+                failure = _note_failure(attempt, error)
     raise failure
 
 
