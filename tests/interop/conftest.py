@@ -1,6 +1,7 @@
 """Real server processes, called from Python with nothing but the proto files' descriptors."""
 
 import contextlib
+import gc
 import os
 import re
 import shutil
@@ -137,6 +138,13 @@ def start_server(*flags, program=BUILD / "bin/normd"):
         started.log, started.process = log, process
         yield started
     assert process.returncode == 0
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Going over what earlier files left could stop a test for longer than a caller may pause."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,11 +1,13 @@
 """Overload with deadlines, and callers that pause."""
 
 import contextlib
+import itertools
 import json
 import queue
 import re
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import misbehaving
@@ -136,7 +138,9 @@ class Chunked:
         self.sent += size
 
     def finish(self):
-        self.send(96 * MIB - self.sent)
+        # Encoding the rest as one message could take so long that it would count as a pause.
+        while self.sent < 96 * MIB:
+            self.send(min(MIB, 96 * MIB - self.sent))
         self.messages.put(None)
         with contextlib.suppress(grpc.RpcError):
             list(self.call)
@@ -161,19 +165,22 @@ def test_a_slow_steady_call_finishes_and_calls_that_fit_pass_those_behind_it(wit
         options = [("grpc.max_receive_message_length", -1)]
         steady = Chunked(server, grpc.insecure_channel(proxy.address, options))
         next(steady.call)
-        waiting = [Chunked(server) for _ in range(8)]
         if within_a_chunk:
-            proxy.should_cut = lambda _: time.sleep(0.2)
-            steady.send(32 * MIB)
-        with normd.Client(server.address, timeout=10) as client:
-            for turn in range(15):
+            proxy.should_cut = lambda _: time.sleep(0.1)
+            steady.send(48 * MIB)
+            eventually(lambda: proxy.carried[0][0] > MIB)
+        waiting = [Chunked(server) for _ in range(8)]
+        with normd.Client(server.address, timeout=10) as client, ThreadPoolExecutor() as pool:
+            for turn in itertools.count():
                 if not within_a_chunk:
                     steady.send(1024)
-                if turn == 10:
-                    assert client.layer_norm(np.ones((256, 1024), np.float32), 1024).max() == 0
-                time.sleep(0.2)
+                if turn == 20:
+                    small = pool.submit(client.layer_norm, np.ones((256, 1024), np.float32), 1024)
+                if turn >= 30 and small.done():
+                    break
+                time.sleep(0.1)
         proxy.should_cut = lambda _: False
-        assert steady.finish() == "OK"
+        assert (small.result().max(), steady.finish()) == (0, "OK")
         for other in waiting:
             other.call.cancel()
             other.messages.put(None)
