@@ -160,11 +160,11 @@ __global__ void __maxnreg__(RegistersFor(DirectResidentThreads(V::Row(), kPacket
     const float plain = scale.Get(op.scale, 1.0F);
     table[i] = {V::Has(op, kScaleOffset) ? plain + op.scale_offset : plain, bias.Get(op.bias)};
   }
-  if (V::Has(op, kAddend)) for_each_packet([&](int k) { Move::AddRaw(op, addend[k], x[k]); });
 
   // Converted packets would take twice the registers, so they are converted again later.
   const auto reduce = [&](const auto& add) {
     for_each_packet([&](int k) {
+      if (V::Has(op, kAddend)) Move::AddRaw(op, addend[k], x[k]);
       float values[kElements];
       Move::Unpack(op, kX, x[k], values);
       add(k, values);
