@@ -131,7 +131,8 @@ Operation BindOperation(const Program& program, const WalkLaunch& launch, void* 
   };
   bind.BindFull(op);
   BindStatistics(bind, form, launch, op);
-  op.given_sums = launch.reads_combined_sums ? bind.CombinedSums() : bind.Small(kGlobalSums);
+  op.shard = launch.reads_combined_sums ? bind.CombinedSums()
+                                        : bind.Small(launch.applies ? kGlobalSums : kShardOut);
   if (launch.writes_partials) op.partials = program.partials;
   if (launch.writes_parameter_sums) op.parameter_sums = parameter_sums;
   return op;

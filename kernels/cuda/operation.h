@@ -80,9 +80,9 @@ struct Operation {
   SmallOperand count;          // With this, `variance` has yet to be divided by it.
   SmallOperand dscale, dbias;  // Absent if a later launch adds up `parameter_sums`.
 
-  SmallOperand given_sums;  // Its elements are Partials.
-  Partial* partials;        // [statistic][member] if deferred, and otherwise [statistic].
-  void* parameter_sums;     // [split][outer][channel] of (dbias, dscale)
+  SmallOperand shard;    // Partials: given to a launch that applies, and written by any other.
+  Partial* partials;     // [statistic][member] if deferred, and otherwise [statistic].
+  void* parameter_sums;  // [split][outer][channel] of (dbias, dscale)
 
   // The running statistics that the launch updates.
   SmallOperand old_mean, old_variance, new_mean, new_variance;

@@ -98,9 +98,8 @@ struct PendingChannel {
   }
 };
 
-NORMD_DEVICE const Partial& GivenSums(const Operation& op, int statistic) {
-  return static_cast<const Partial*>(
-      op.given_sums.data)[Position(op, statistic, 0).In(op.given_sums)];
+NORMD_DEVICE Partial& ShardOf(const Operation& op, int statistic) {
+  return static_cast<Partial*>(op.shard.data)[Position(op, statistic, 0).In(op.shard)];
 }
 
 // Running statistics that are updated in place may have any float type.

@@ -44,7 +44,7 @@ inline constexpr Features kAnyNorm = kAnyScale | Features{kCentered, kBias, kDbi
 inline constexpr Features kAutocast = {kFloatX, kFloatY};
 inline constexpr Features kNoEdges = kAnything - Features{kEdges};
 
-// Only a tile kernel's last variant takes these.
+// Only a tile kernel that runs anything takes these.
 inline constexpr Features kExtended = {kLengths, kBadLength, kAddend, kDsum, kSum, kDaddend};
 inline constexpr Features kInAnyTile = kNoEdges - kExtended;
 
@@ -54,7 +54,10 @@ inline constexpr Variant kTileForwardVariants[] = {
     {{kEdges}, kAnything},
 };
 
+// With kGlobalSums, dx waits for none of the launch's own sums, so one pass does it all.
 inline constexpr Variant kTileBackwardVariants[] = {
+    {{kGlobalSums}, kInAnyTile},
+    {{kGlobalSums, kEdges}, kAnything},
     {{}, kInAnyTile - Features{kSmallAddend}},
     {{kSmallAddend}, kInAnyTile},
     {{kEdges}, kInAnyTile},
@@ -76,7 +79,7 @@ inline std::span<const Variant> TileVariants(bool backward, bool frozen) {
 // A tile kernel's step is so short that each test shows in its time, while most of its code lies
 // around the loop. So it narrows its variant by these rows, and has a loop for each that suits it.
 inline constexpr Features kInAnyLoop =
-    kAnyNorm | Features{kSmallAddend, kPartOfCall, kOddStatistics};
+    kAnyNorm | Features{kSmallAddend, kPartOfCall, kOddStatistics, kGlobalSums};
 inline constexpr Features kPiecewise = {Activation::kLeakyRelu, Activation::kRelu6,
                                         Activation::kHardSwish};
 inline constexpr Variant kTileLoopVariants[] = {

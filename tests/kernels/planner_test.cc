@@ -195,6 +195,16 @@ TEST(PlannerTest, AnAddendAndLengthsTakeNoPassOfTheirOwn) {
       ElementsAre("runs x y"));
 }
 
+TEST(PlannerTest, EachHalfOfAShardedPassReadsItsTensorsOnce) {
+  using cuda::Tier;
+  using testing::ElementsAre;
+  const char* row = "a,group,float16,channels_last,2x320x64x64,32,silu,";
+  EXPECT_THAT(LaunchesOf(row, "moments", Tier::kGrid), ElementsAre("interleaved x"));
+  EXPECT_THAT(LaunchesOf(row, "sums", Tier::kCluster), ElementsAre("interleaved x dy"));
+  EXPECT_THAT(LaunchesOf(row, "given_backward", Tier::kSplit),
+              ElementsAre("interleaved x dy dx", "sum"));
+}
+
 // Repacking x as well would allow the slab kernel, which saves far less than a copy costs.
 TEST(PlannerTest, NothingIsRepackedJustToReachTheSlabKernel) {
   ProblemSpec spec =

@@ -6,36 +6,35 @@
 namespace normd::test {
 namespace {
 
-// Runs a shard pass on every rank and gives each the merged result.
-void Exchange(bool gpu, Pass pass, std::vector<Example>& ranks) {
-  std::vector<Partial> total;
-  for (Example rank : ranks) {
-    rank.spec.pass = pass;
-    for (const Operand input : InputOperands()) {
-      if (!Uses(pass, input)) rank.Remove(input);
-    }
-    const auto outputs = Run({.gpu = gpu}, rank);
-    ASSERT_OK(outputs.status());
-    const HostTensor& shard = outputs->at(kShardOut);
-    total.resize(shard.spec.shape[0]);
-    MergeShard(pass, {reinterpret_cast<const Partial*>(shard.bytes.data()), total.size()},
-               absl::MakeSpan(total));
-  }
-  const HostTensor merged{
-      ShardSpec(std::ssize(total)),
-      std::string(reinterpret_cast<const char*>(total.data()), total.size() * sizeof(Partial))};
-  for (Example& rank : ranks)
-    rank.Set(pass == Pass::kMoments ? kGlobalMoments : kGlobalSums, merged);
-}
-
 class ShardsTest : public BackendTest {
  protected:
+  // Runs a shard pass on every rank and gives each the merged result. The seed picks the tier.
+  static void Exchange(Pass pass, std::vector<Example>& ranks, uint64_t seed) {
+    std::vector<Partial> total;
+    for (Example rank : ranks) {
+      rank.spec.pass = pass;
+      for (const Operand input : InputOperands()) {
+        if (!Uses(pass, input)) rank.Remove(input);
+      }
+      const std::vector<Tensors> tiers = RunAll(rank);
+      ASSERT_FALSE(tiers.empty());
+      const HostTensor& shard = tiers[seed % tiers.size()].at(kShardOut);
+      total.resize(shard.spec.shape[0]);
+      MergeShard(pass, {reinterpret_cast<const Partial*>(shard.bytes.data()), total.size()},
+                 absl::MakeSpan(total));
+    }
+    const HostTensor merged{
+        ShardSpec(std::ssize(total)),
+        std::string(reinterpret_cast<const char*>(total.data()), total.size() * sizeof(Partial))};
+    for (Example& rank : ranks)
+      rank.Set(pass == Pass::kMoments ? kGlobalMoments : kGlobalSums, merged);
+  }
+
   static void VerifySplit(const Example& joined, uint64_t seed = 0) {
     SCOPED_TRACE(joined.Describe());
     Ranks ranks(joined, seed);
-    if (!joined.inputs.contains(kSavedMean)) Exchange(GetParam(), Pass::kMoments, ranks.examples);
-    if (joined.spec.pass == Pass::kBackward)
-      Exchange(GetParam(), Pass::kGradientSums, ranks.examples);
+    if (!joined.inputs.contains(kSavedMean)) Exchange(Pass::kMoments, ranks.examples, seed);
+    if (joined.spec.pass == Pass::kBackward) Exchange(Pass::kGradientSums, ranks.examples, seed);
     std::vector<Tensors> outputs;
     outputs.reserve(ranks.examples.size());
     for (const Example& rank : ranks.examples) outputs.push_back(RunAll(rank).at(0));

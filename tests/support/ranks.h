@@ -110,6 +110,11 @@ class Ranks {
       example.Set(kRunningMean, {DType::kFloat32, {channels}}, Noise(3))
           .Set(kRunningVariance, {DType::kFloat32, {channels}}, Uniform(4, 1, 2));
     }
+    if (up_to(4) == 1) {
+      const bool last = example.spec.norm.layout == Layout::kChannelsLast;
+      example.Set(kAddend, {x.dtype, last ? Dims{1, 1, 1, channels} : Dims{1, channels, 1, 1}},
+                  Noise(seed + 3));
+    }
     if (up_to(2) == 1) return example;
     if (up_to(2) == 1) example.Saved();
     return example.Backward(seed + 2);

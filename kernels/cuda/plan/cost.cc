@@ -48,7 +48,7 @@ Workload WorkloadOf(const Task& task, const TileTiling& t, const Tiling& tiling)
   const int threads = tiling.grid.threads;
   Workload w{.steps = t.steps, .slots = t.slots, .merges = task.reduces ? 1 : 0};
   w.packets_in_flight = std::min(t.steps, StepsInFlight(task.backward));
-  if (task.reduces && task.applies && !t.frozen)
+  if (task.reduces && task.applies && !t.one_pass)
     w.dropped = tiling.tier == Tier::kSplit ? 1 : 1 - 1.0 * (t.slots + t.held) / t.steps;
   if (t.walk == TileWalk::kInterleaved) {
     w.segment_packets = t.width == d.channels() ? threads : t.interleaved.threads_per_row;
@@ -119,7 +119,7 @@ Workload WorkloadOf(const Task& task, const ColumnsTiling& t, const Tiling& tili
 
 // One thread's instructions for one step, counted from the disassembly.
 double StepInstructions(const Task& task, const Tiling& tiling, const Workload& w) {
-  const int passes = task.reduces && task.applies && !tiling.frozen() ? 2 : 1;
+  const int passes = task.reduces && task.applies && !tiling.one_pass() ? 2 : 1;
   double per_element = tiling.frozen() ? 12 : task.backward ? 6 : 4;
   WithActivation(task.form.settings.activation, [&](auto function) {
     per_element += task.backward ? function.kInstructions.gradient : function.kInstructions.value;
@@ -161,7 +161,7 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
   const bool clustered = tiling.tier == Tier::kCluster;
   const bool cooperative = tiling.tier == Tier::kGrid;
   const bool combines =
-      tiling.tier == Tier::kSplit && task.reduces && !tiling.collects() && !tiling.frozen();
+      tiling.tier == Tier::kSplit && task.reduces && !tiling.collects() && !tiling.one_pass();
   const double launches = (combines && task.applies) || tiling.collects() ? 2 : 1;
   const double chips = device.multiprocessors;
   const double bandwidth = Bandwidth(device);

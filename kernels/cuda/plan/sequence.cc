@@ -34,19 +34,19 @@ bool ParametersMatchStatistics(const Form& form) {
 
 // Whether one launch leaves partials for a step of the general path, and another applies.
 bool Defers(const Tiling& tiling) {
-  return tiling.tier == Tier::kSplit && !tiling.collects() && !tiling.frozen();
+  return tiling.tier == Tier::kSplit && !tiling.collects() && !tiling.one_pass();
 }
 
 bool LeavesParameterSums(const Task& task, const Tiling& tiling) {
   const Form& form = task.form;
   return task.backward && form.has_parameter_gradients() && !Rereads(tiling) &&
-         (Defers(tiling) || tiling.frozen() || tiling.As<TileTiling>() == nullptr ||
+         (Defers(tiling) || tiling.one_pass() || tiling.As<TileTiling>() == nullptr ||
           !form.settings.uniform_scale || !ParametersMatchStatistics(form));
 }
 
 bool StoresGradient(const Task& task, const Tiling& tiling) {
   const Form& form = task.form;
-  return tiling.As<TileTiling>() != nullptr && !tiling.frozen() && task.reduces &&
+  return tiling.As<TileTiling>() != nullptr && !tiling.one_pass() && task.reduces &&
          task.reads.has(kResidual) && form.has(kDx) && DresidualHoldsGradient(form);
 }
 
@@ -169,7 +169,7 @@ class Sequencer {
             task_.reduces,
             task_.applies,
             ExchangeOf(tiling_.tier),
-            task_.reads | task_.writes | kMakingX | kParameters | OperandSet{kDaddend}};
+            task_.reads | task_.writes | kMakingX | kParameters | OperandSet{kDaddend, kShardOut}};
   }
 
   // The same launch, made to end once each block has left its partials.

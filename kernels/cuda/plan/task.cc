@@ -51,6 +51,7 @@ Features Task::FeaturesOf(OperandSet operands) const {
   features.Set(kSlopeFromY, backward && settings.slope_from_y);
   features.Set(kFrozen, backward && settings.frozen);
   features.Set(kOmitsOutput, !form.has(form.out()) && (form.applies() || needs_frozen_kernel()));
+  features.Set(kGlobalSums, has_given_sums() && operands.has(kDy));
   features.Set(kPartOfCall, !reduces || !applies);
   for (const Operand operand : present& OperandsOf(OperandShape::kStatistic)) {
     const bool packed = std::all_of(form.axes, form.axes + form.rank, [&](const Axis& axis) {

@@ -36,6 +36,11 @@ struct Task {
   }
   // Whether frozen statistics call for float64, in the sums or in an activation's gradient.
   bool needs_frozen_kernel() const;
+  bool has_given_sums() const { return backward && reduces && applies && form.has(kGlobalSums); }
+  // Whether a tile kernel can write the shard itself. Under padding it lacks an exact count.
+  bool writes_shard() const {
+    return form.has(kShardOut) && backward == form.backward() && !form.has(kLengths);
+  }
 };
 
 // Empty if no tuned kernel can take the form as it is laid out.

@@ -20,8 +20,8 @@ class TileEnumerator {
         types_(task.tile_types()),
         packet_(PacketElements(types_)),
         in_flight_(StepsInFlight(task.backward)),
-        extended_(FindVariant(task.tile_variants(), types_, task.features() | Features{kEdges}) ==
-                  &task.tile_variants().back()) {}
+        extended_(FindVariant(task.tile_variants(), types_, task.features() | Features{kEdges})
+                      ->maybe.has(kLengths)) {}
 
   void Run() {
     Dense dense = *task_.layouts.dense;
@@ -45,6 +45,7 @@ class TileEnumerator {
   Draft Start(const Dense& dense, TileWalk walk, int64_t width) const {
     Draft t{{.dense = dense, .walk = walk, .width = static_cast<int>(width)}};
     t.frozen = task_.needs_frozen_kernel();
+    t.one_pass = t.frozen || task_.has_given_sums();
     t.extended = extended_;
     t.parts = static_cast<int>(CeilDiv(dense.depth, width));
     t.teams_per_outer =
@@ -161,12 +162,12 @@ class TileEnumerator {
       return tiles * t.splits <= kMaxCount;
     };
     const int64_t chips = device_.multiprocessors;
-    if (t.frozen) {
+    if (t.one_pass) {
       for (const int blocks_each : {1, 2, 4}) {
         if (chips * blocks_each >= tiles && cut(Tier::kSplit, chips * blocks_each / tiles))
           Offer(t, 0);
       }
-    } else if (task_.reduces && task_.applies) {
+    } else if (task_.reduces && (task_.applies || task_.writes_shard())) {
       if (t.parts == 1 && cut(Tier::kBlock, 1)) TryResidencies(t);
       for (int splits = 1; splits * t.parts <= device_.max_cluster_blocks && splits <= all_steps;
            splits *= 2) {
@@ -181,7 +182,7 @@ class TileEnumerator {
       }
       t.collects = true;
       for (const int blocks_each : {1, 2, 4, 8}) {
-        if (fills_chip(Tier::kSplit, blocks_each)) Offer(t, 0);
+        if (task_.applies && fills_chip(Tier::kSplit, blocks_each)) Offer(t, 0);
       }
       t.collects = false;
     }
@@ -207,7 +208,8 @@ class TileEnumerator {
     const int budget = wanted == 0 ? device_.shared_bytes_per_block : SharedBudget(device_, wanted);
     const int spare = budget - LayOut(t, least * slot_bytes);
     if (spare < 0) return 0;
-    t.slots = wanted == 0 ? least : std::min(t.steps, least + spare / slot_bytes);
+    const bool caches = wanted > 0 && task_.applies;
+    t.slots = caches ? std::min(t.steps, least + spare / slot_bytes) : least;
     const int shared_bytes = LayOut(t, t.slots * slot_bytes);
     const int resident = ResidentBlocks(
         device_, t.threads, shared_bytes,
@@ -217,7 +219,7 @@ class TileEnumerator {
     Grid grid = MakeGrid(task_, device_, t.blocks(), t.threads, shared_bytes, resident);
     grid.admits_early |= t.tier == Tier::kGrid;
     visit_({t.tier, types_, grid, TileTiling(t)});
-    if (wanted == 1 && CacheInRegisters(t)) visit_({t.tier, types_, grid, TileTiling(t)});
+    if (caches && wanted == 1 && CacheInRegisters(t)) visit_({t.tier, types_, grid, TileTiling(t)});
     return resident;
   }
 

@@ -5,21 +5,8 @@
 namespace normd::cuda {
 
 const char* Name(Tier tier) {
-  switch (tier) {
-    case Tier::kBlock:
-      return "block";
-    case Tier::kCluster:
-      return "cluster";
-    case Tier::kGrid:
-      return "grid";
-    case Tier::kSplit:
-      return "split";
-    case Tier::kGeneral:
-      return "general";
-    case Tier::kSmall:
-      return "small";
-  }
-  return "";
+  constexpr const char* kNames[] = {"block", "cluster", "grid", "split", "general", "small"};
+  return kNames[static_cast<int>(tier)];
 }
 
 }  // namespace normd::cuda

@@ -32,8 +32,9 @@ struct TileTiling {
   bool aligned;  // No packet straddles an edge.
   // On the split tier, the second launch merges the partials itself, so there is no third.
   bool collects;
-  bool frozen;    // The one-pass kernel for frozen statistics.
-  bool extended;  // Only the last of the kernel's variants can run it.
+  bool one_pass;  // Backward writes dx on the way down, since its statistics are frozen or summed.
+  bool frozen;    // The kernel for frozen statistics.
+  bool extended;  // Only a variant that runs anything can run it.
   struct {
     int threads_per_channel;
     int packets_per_run;
@@ -164,6 +165,7 @@ struct Tiling {
     return std::visit([](const auto& own) { return own.team(); }, family);
   }
   bool collects() const { return As<TileTiling>() != nullptr && As<TileTiling>()->collects; }
+  bool one_pass() const { return As<TileTiling>() != nullptr && As<TileTiling>()->one_pass; }
   bool frozen() const { return As<TileTiling>() != nullptr && As<TileTiling>()->frozen; }
   // What the tiling adds to the features of its task.
   Features features() const {

@@ -145,8 +145,8 @@ __global__ void __launch_bounds__(kMaxThreads, kRowsResidentThreads / kMaxThread
     ask(row.statistic + walk.StatisticStep());
     if (walk.reduces()) total = walk.MergeRow(row, total);
     if (!walk.applies() || !row.exists) return;
-    if (V::Can(kPartOfCall) && op.given_sums.data != nullptr) {
-      const Partial& sums = GivenSums(op, row.statistic);
+    if (V::Can(kPartOfCall) && op.shard.data != nullptr) {
+      const Partial& sums = ShardOf(op, row.statistic);
       total = {static_cast<float>(sums.first), static_cast<float>(sums.second)};
     }
     const float offset = V::Has(op, kCentered) ? total.gradient * -op.share : 0;

@@ -60,6 +60,7 @@ struct TileArgs {
 
   const void* dy_on_way_back;
   Operation op;
+  double exact_count;
   double exact_alpha;
   double exact_scale_offset;
 };

@@ -10,7 +10,7 @@ namespace {
 
 // With g the gradient at the activation's input,
 //   dx = g * gain + offset + (x - mean) * slope.
-// Offset and slope take over the columns of scale and inv_variance.
+// Offset and slope take over the columns of scale and mean.
 enum Column {
   kMeanColumn,
   kGainColumn,
@@ -18,7 +18,7 @@ enum Column {
   kScaleColumn,
   kInvVarianceColumn,
   kOffsetColumn = kScaleColumn,
-  kSlopeColumn = kInvVarianceColumn,
+  kSlopeColumn = kMeanColumn,
 };
 
 // A slice of a channel, as dscale and dbias need it and as dx does.
@@ -48,8 +48,8 @@ template <typename V, typename WalkT>
 NORMD_DEVICE void FinishChannel(const Tile& tile, const WalkT& walk, const Tile::Channel& channel,
                                 Sums total, float share) {
   const Operation& op = tile.op;
-  if (op.given_sums.data != nullptr) {
-    const Partial given = GivenSums(op, tile.first_statistic + channel.group);
+  if (op.shard.data != nullptr) {
+    const Partial given = ShardOf(op, tile.first_statistic + channel.group);
     total = {static_cast<float>(given.first), static_cast<float>(given.second)};
     share = FastReciprocal(static_cast<float>(given.count));
   }
@@ -84,6 +84,7 @@ __global__ void __launch_bounds__(MostThreads(kCache),
   using Cursor = typename WalkT::Cursor;
   constexpr int kElements = V::kElements;
   constexpr int kChannels = WalkT::kChannels;
+  constexpr bool kOnePass = V::Always(kGlobalSums);
   const Operation& op = args.op;
   const Tile tile(args);
   const WalkT walk(tile);
@@ -103,8 +104,28 @@ __global__ void __launch_bounds__(MostThreads(kCache),
   walk.ReadTable(kGainColumn, gain);
   walk.ReadTable(kBiasColumn, bias);
 
+  float offset[kChannels], slope[kChannels];
+  const auto finish = [&](const Sums* totals) {
+    // Every thread must have read the means, whose column the slopes take.
+    if (totals == nullptr) __syncthreads();
+    const Shares<V> shares(args);
+    tile.ForEachChannel([&](const Tile::Channel& channel) {
+      FinishChannel<V>(tile, walk, channel, totals != nullptr ? totals[channel.group] : Sums{},
+                       shares.Of(tile.first_statistic + channel.group));
+    });
+    __syncthreads();
+    walk.ReadTable(kOffsetColumn, offset);
+    walk.ReadTable(kSlopeColumn, slope);
+  };
+  AddendSums<V, WalkT> addend_sums;
+  const auto write = [&]<typename Loop>(Loop, const auto& step, auto& gap, auto& gradient) {
+    Standardize(gap, 0.0F, 1 / kSlopeScale<V::kTypes>);
+    WriteBackward<Loop>(op, step, gap, gain, slope, offset, 1.0F, gradient);
+    addend_sums.Add(step, gradient);
+  };
+  if (kOnePass) finish(nullptr);
+
   SlicePartial* partials = SharedAt<SlicePartial>(args.shared.partials);
-  const Sums* totals = nullptr;
   if (op.reduces) {
     Sums sums[kChannels] = {};
     const auto reduce = [&]<typename Loop>(Loop, const Cursor& at, Slot slot, Slot residual_slot) {
@@ -127,6 +148,7 @@ __global__ void __launch_bounds__(MostThreads(kCache),
       }
       if (kChannels == 1)
         sums[0] = {sums[0].gradient + subtotal.gradient, sums[0].moment + subtotal.moment};
+      if (kOnePass) write(Loop(), step, gap, gradient);
     };
     ring.Down(steps, reduce);
     walk.template Gather<Sums>(
@@ -136,21 +158,13 @@ __global__ void __launch_bounds__(MostThreads(kCache),
           const float weight = op.uniform_scale ? 1 : walk.Table(kScaleColumn, channel);
           partials[index] = {own, {own.gradient * weight, own.moment * weight}};
         });
-    tile.Post<Sums>(false, [&](int index) { return partials[index].weighted; });
+    if (kOnePass) __syncthreads();
+    if (!kOnePass) tile.Post<Sums>(false, [&](int index) { return partials[index].weighted; });
   }
-  if (tile.Pools()) totals = tile.Collect<Sums>(false);
+  const Sums* totals = !kOnePass && tile.Pools() ? tile.Collect<Sums>(false) : nullptr;
 
-  if (op.applies) {
-    const Shares<V> shares(args);
-    tile.ForEachChannel([&](const Tile::Channel& channel) {
-      FinishChannel<V>(tile, walk, channel, totals != nullptr ? totals[channel.group] : Sums{},
-                       shares.Of(tile.first_statistic + channel.group));
-    });
-    __syncthreads();
-    AddendSums<V, WalkT> addend_sums;
-    float offset[kChannels], slope[kChannels];
-    walk.ReadTable(kOffsetColumn, offset);
-    walk.ReadTable(kSlopeColumn, slope);
+  if (!kOnePass && op.applies) {
+    finish(totals);
     ring.Back(steps, [&]<typename Loop>(Loop, const Cursor& at, Slot slot, Slot residual_slot) {
       const auto step = steps.template At<Loop>(at, slot, residual_slot);
       float gap[kElements], gradient[kElements];
@@ -161,13 +175,12 @@ __global__ void __launch_bounds__(MostThreads(kCache),
       } else {
         ReadGradient<Loop>(op, step, gap, gain, bias, gradient);
       }
-      Standardize(gap, 0.0F, 1 / kSlopeScale<V::kTypes>);
-      WriteBackward<Loop>(op, step, gap, gain, slope, offset, 1.0F, gradient);
-      addend_sums.Add(step, gradient);
+      write(Loop(), step, gap, gradient);
     });
-    addend_sums.Report(tile, walk);
   }
+  if (op.applies) addend_sums.Report(tile, walk);
   ReportChannels(tile, partials);
+  if (!op.applies) return tile.WriteShard(totals);
   if (totals == nullptr) return;
   tile.ForEachOwnStatistic([&](const Tile::Channel& channel) {
     Put(op.dscale, tile.PositionOf(channel), totals[channel.group].moment);

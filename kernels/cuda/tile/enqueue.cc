@@ -66,8 +66,9 @@ absl::Status Enqueue(const TileTiling& t, BoundLaunch& bound) {
   args.op = bound.op;
   const Features features = args.op.features;
   args.residual_on_way_back =
-      args.op.applies && features.has(kResidual) && !features.has(kStoresGradient) && !t.frozen;
+      args.op.applies && features.has(kResidual) && !features.has(kStoresGradient) && !t.one_pass;
   args.dy_on_way_back = args.op[features.has(kStoresGradient) ? kDresidual : kDy].data;
+  args.exact_count = static_cast<double>(bound.form.count);
   args.exact_alpha = bound.form.settings.alpha;
   args.exact_scale_offset = bound.form.settings.scale_offset;
 

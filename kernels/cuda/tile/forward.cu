@@ -114,9 +114,9 @@ __global__ void __launch_bounds__(MostThreads(kCache),
         [&](int index, int, const Moments& partial) { partials[index] = partial; });
     tile.Post<Moments>(kChannels == 1, [&](int index) { return partials[index]; });
   }
-  if (!op.applies) return;
-  if (tile.Pools()) {
-    totals = tile.Collect<Moments>(kChannels == 1);
+  if (tile.Pools()) totals = tile.Collect<Moments>(kChannels == 1);
+  if (!op.applies) return tile.WriteShard(totals);
+  if (totals != nullptr) {
     tile.ForEachChannel([&](const Tile::Channel& channel) {
       const Moments total = totals[channel.group];
       walk.Table(kMeanColumn, channel.index) = V::Has(op, kCentered) ? total.mean : 0;

@@ -32,7 +32,7 @@ class Ring {
         first_(Move::FirstSlot()),
         last_(first_ + (args.slots - 1) * stride_),
         top_(last_),
-        first_kept_(op_.applies ? walk.steps - args.slots : walk.steps),
+        first_kept_(V::Always(kGlobalSums) ? 0 : walk.steps - (op_.applies ? args.slots : 0)),
         ahead_(walk.At(op_.reduces ? 0 : max(walk.steps - 1, 0))) {}
 
   // This comes before Enter. Asking for more steps gains nothing.

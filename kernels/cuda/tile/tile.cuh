@@ -184,6 +184,16 @@ struct Tile {
     return totals;
   }
 
+  // Ends a launch that does not apply. `totals` is null if a later launch finds them.
+  template <typename P>
+  NORMD_DEVICE void WriteShard(const P* totals) const {
+    if (totals == nullptr) return;
+    ForEachOwnStatistic([&](const Channel& channel) {
+      const Partial total = totals[channel.group].Widen(op.x_quant_scale);
+      ShardOf(op, first_statistic + channel.group) = {args.exact_count, total.first, total.second};
+    });
+  }
+
  private:
   NORMD_DEVICE int64_t FirstExchanged() const { return int64_t{first_statistic} * team(); }
   NORMD_DEVICE int team() const { return args.team.value; }

@@ -319,7 +319,7 @@ void ForEachTileShape(const Visit& visit) {
     visit.template operator()<TileWalk::kInterleaved, kCache>();
   };
   both_walks.template operator()<RegisterCache::kNone>();
-  if constexpr (CanCacheInRegisters(V::kTypes) && !V::Can(kEdges)) {
+  if constexpr (CanCacheInRegisters(V::kTypes) && !V::Can(kEdges) && !V::Always(kGlobalSums)) {
     both_walks.template operator()<RegisterCache::kWideBlock>();
     both_walks.template operator()<RegisterCache::kNarrowBlock>();
   }
