@@ -63,6 +63,12 @@ def with_patience(run: Callable[[], T]) -> T:
         release_memory()
 
 
+def _processor_seconds() -> float:
+    """Unlike the clock, this leaves out the wait for a core while other variants compile."""
+    used = os.times()
+    return used.user + used.system + used.children_user + used.children_system
+
+
 def _busy_milliseconds(run: Callable[[], object]) -> float:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
@@ -120,9 +126,9 @@ class Runner:
         return y.detach()
 
     def warm_up(self) -> None:
-        start = time.perf_counter()
+        start = _processor_seconds()
         with_patience(self.step)
-        self.first_step_seconds = time.perf_counter() - start
+        self.first_step_seconds = _processor_seconds() - start
         if self.variant.graphed:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
