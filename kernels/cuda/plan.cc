@@ -18,13 +18,6 @@ using internal::CheckWorkspace;
 using internal::RegisterCache;
 using internal::Types;
 
-std::vector<const void*> Distinct(std::vector<const void*> kernels) {
-  std::erase(kernels, nullptr);
-  std::sort(kernels.begin(), kernels.end());
-  kernels.erase(std::unique(kernels.begin(), kernels.end()), kernels.end());
-  return kernels;
-}
-
 // The kernels that take dynamic shared memory.
 std::vector<const void*> WalkKernels() {
   using namespace internal;  // NOLINT(google-build-using-namespace)
@@ -50,7 +43,8 @@ std::vector<const void*> OtherKernels() {
         kernels.push_back(internal::RepackKernel(SizeOf(dtype), reads_vectors, writes_vectors));
     }
   }
-  return Distinct(kernels);
+  std::erase(kernels, nullptr);
+  return kernels;
 }
 
 // Some devices that report cooperative launches refuse them, depending on how they are shared.

@@ -91,33 +91,35 @@ struct alignas(16) Moments {
 };
 
 // Backward's partial result.
-struct alignas(8) Sums {
-  float gradient;
-  float moment;  // Of the gradient about the mean of x.
+template <typename Real>
+struct alignas(2 * sizeof(Real)) SumsOf {
+  Real gradient;
+  Real moment;  // Of the gradient about the mean of x.
 
   struct Merger {
-    float gradient = 0, moment = 0;
+    Real gradient = 0, moment = 0;
 
-    NORMD_DEVICE void Add(const Sums& part) {
+    NORMD_DEVICE void Add(const SumsOf& part) {
       gradient += part.gradient;
       moment += part.moment;
     }
-    NORMD_DEVICE void Start(const Sums& part) { *this = {part.gradient, part.moment}; }
-    NORMD_DEVICE void AddAfterStart(const Sums& part) { Add(part); }
-    NORMD_DEVICE Sums Result() const { return {gradient, moment}; }
+    NORMD_DEVICE void Start(const SumsOf& part) { *this = {part.gradient, part.moment}; }
+    NORMD_DEVICE void AddAfterStart(const SumsOf& part) { Add(part); }
+    NORMD_DEVICE SumsOf Result() const { return {gradient, moment}; }
   };
 
-  NORMD_DEVICE static Sums FromPair(float, float2 pair) { return {pair.x, pair.y}; }
+  NORMD_DEVICE static SumsOf FromPair(float, float2 pair) { return {pair.x, pair.y}; }
   NORMD_DEVICE float2 Pair() const { return {gradient, moment}; }
   NORMD_DEVICE float Count() const { return 0; }
   NORMD_DEVICE Partial Widen(double) const { return {0, gradient, moment}; }
 
-  NORMD_DEVICE Sums MergeLanes(int shift) const {
-    Sums total = *this;
+  NORMD_DEVICE SumsOf MergeLanes(int shift) const {
+    SumsOf total = *this;
     AddLanes(shift, total.gradient, total.moment);
     return total;
   }
 };
+using Sums = SumsOf<float>;
 
 // A thread's running moments over its packets, for one channel or for one
 // channel per element.

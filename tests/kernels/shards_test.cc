@@ -39,6 +39,10 @@ class ShardsTest : public BackendTest {
     outputs.reserve(ranks.examples.size());
     for (const Example& rank : ranks.examples) outputs.push_back(RunAll(rank).at(0));
     EXPECT_OK(ranks.Check(outputs));
+    const auto misaligned = test::Run({.gpu = GetParam(), .shift = 1}, ranks.examples[2]);
+    ASSERT_OK(misaligned.status());
+    for (const auto& [operand, tensor] : *misaligned)
+      EXPECT_TRUE(tensor.bytes == outputs[2].at(operand).bytes) << Name(operand);
     for (const Tensors& tier : RunAll(ranks.examples[2]))
       EXPECT_OK(ranks.Check({outputs[0], outputs[1], tier}));
   }

@@ -171,6 +171,8 @@ class TileEnumerator {
       if (t.parts == 1 && cut(Tier::kBlock, 1)) TryResidencies(t);
       for (int splits = 1; splits * t.parts <= device_.max_cluster_blocks && splits <= all_steps;
            splits *= 2) {
+        // A launch that only reads has no writes to overlap, and more clusters only slow it.
+        if (!task_.applies && tiles * splits > 2 * chips) break;
         if (cut(Tier::kCluster, splits) && t.team() > 1) TryResidencies(t);
       }
       const auto fills_chip = [&](Tier tier, int blocks_each) {
@@ -196,8 +198,7 @@ class TileEnumerator {
   // Keeps everything on the chip if it fits. If not, it trades what is kept against the number of
   // blocks that overlap their reads and writes.
   void TryResidencies(const Draft& t) {
-    if (Offer(t, 1) > 1) return;
-    Offer(t, 2);
+    if (Offer(t, 1) <= 1) Offer(t, 2);
   }
 
   // Gives each of `wanted` blocks on a multiprocessor as many slots as fit; 0 asks for no more than

@@ -158,8 +158,11 @@ __global__ void __launch_bounds__(MostThreads(kCache),
           const float weight = op.uniform_scale ? 1 : walk.Table(kScaleColumn, channel);
           partials[index] = {own, {own.gradient * weight, own.moment * weight}};
         });
-    if (kOnePass) __syncthreads();
-    if (!kOnePass) tile.Post<Sums>(false, [&](int index) { return partials[index].weighted; });
+    if constexpr (kOnePass) {
+      __syncthreads();
+    } else {
+      tile.Post<Sums>(false, [&](int index) { return partials[index].weighted; });
+    }
   }
   const Sums* totals = !kOnePass && tile.Pools() ? tile.Collect<Sums>(false) : nullptr;
 

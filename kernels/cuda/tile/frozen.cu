@@ -13,26 +13,7 @@ namespace {
 enum Column { kMeanColumn, kGainColumn, kBiasColumn, kFarColumn };
 
 // The sums of the gradient, and of its product with x.
-struct alignas(16) WideSums {
-  double gradient;
-  double moment;
-
-  struct Merger {
-    double gradient = 0, moment = 0;
-
-    NORMD_DEVICE void Add(const WideSums& part) {
-      gradient += part.gradient;
-      moment += part.moment;
-    }
-    NORMD_DEVICE WideSums Result() const { return {gradient, moment}; }
-  };
-
-  NORMD_DEVICE WideSums MergeLanes(int shift) const {
-    WideSums total = *this;
-    AddLanes(shift, total.gradient, total.moment);
-    return total;
-  }
-};
+using WideSums = SumsOf<double>;
 
 struct ExactChannel {
   double mean;
