@@ -41,8 +41,7 @@ class ShardsTest : public BackendTest {
     EXPECT_OK(ranks.Check(outputs));
     const auto misaligned = test::Run({.gpu = GetParam(), .shift = 1}, ranks.examples[2]);
     ASSERT_OK(misaligned.status());
-    for (const auto& [operand, tensor] : *misaligned)
-      EXPECT_TRUE(tensor.bytes == outputs[2].at(operand).bytes) << Name(operand);
+    EXPECT_OK(CheckSameBits(outputs[2], *misaligned));
     for (const Tensors& tier : RunAll(ranks.examples[2]))
       EXPECT_OK(ranks.Check({outputs[0], outputs[1], tier}));
   }
