@@ -160,8 +160,7 @@ CostTerms TermsOf(const Task& task, const Tiling& tiling, const cuda::DeviceInfo
   const Grid& grid = tiling.grid;
   const bool clustered = tiling.tier == Tier::kCluster;
   const bool cooperative = tiling.tier == Tier::kGrid;
-  const bool combines =
-      tiling.tier == Tier::kSplit && task.reduces && !tiling.collects() && !tiling.one_pass();
+  const bool combines = task.reduces && tiling.defers();
   const double launches = (combines && task.applies) || tiling.collects() ? 2 : 1;
   const double chips = device.multiprocessors;
   const double bandwidth = Bandwidth(device);

@@ -32,15 +32,10 @@ bool ParametersMatchStatistics(const Form& form) {
   });
 }
 
-// Whether one launch leaves partials for a step of the general path, and another applies.
-bool Defers(const Tiling& tiling) {
-  return tiling.tier == Tier::kSplit && !tiling.collects() && !tiling.one_pass();
-}
-
 bool LeavesParameterSums(const Task& task, const Tiling& tiling) {
   const Form& form = task.form;
   return task.backward && form.has_parameter_gradients() && !Rereads(tiling) &&
-         (Defers(tiling) || tiling.one_pass() || tiling.As<TileTiling>() == nullptr ||
+         (tiling.defers() || tiling.one_pass() || tiling.As<TileTiling>() == nullptr ||
           !form.settings.uniform_scale || !ParametersMatchStatistics(form));
 }
 
@@ -101,7 +96,7 @@ class Sequencer {
       walk.operands |= kRunning | kSavedOut | OperandSet{kGlobalMoments};
       return Add(walk);
     }
-    if (!task_.reduces || Defers(tiling_)) {
+    if (!task_.reduces || tiling_.defers()) {
       if (task_.reduces) Add(Moments(tiling_));
       CombineMoments(tiling_.team());
       walk.reduces = false;
@@ -136,10 +131,10 @@ class Sequencer {
     walk.stores_gradient = StoresGradient(task_, tiling_);
     const bool leaves_sums = LeavesParameterSums(task_, tiling_);
     walk.writes_parameter_sums = leaves_sums;
-    if (task_.reduces && (Defers(tiling_) || tiling_.collects())) {
+    if (task_.reduces && (tiling_.defers() || tiling_.collects())) {
       Add(ReducingHalf(walk));
       walk.reduces = walk.writes_parameter_sums = false;
-      walk.reads_combined_sums = Defers(tiling_) && form_.sums_gradients();
+      walk.reads_combined_sums = tiling_.defers() && form_.sums_gradients();
       if (walk.reads_combined_sums)
         launches_.emplace_back(StepLaunch{Step::kCombineGradients, tiling_.team()});
       if (tiling_.collects()) walk.exchange = Exchange::kCollect;

@@ -167,6 +167,8 @@ struct Tiling {
   bool collects() const { return As<TileTiling>() != nullptr && As<TileTiling>()->collects; }
   bool one_pass() const { return As<TileTiling>() != nullptr && As<TileTiling>()->one_pass; }
   bool frozen() const { return As<TileTiling>() != nullptr && As<TileTiling>()->frozen; }
+  // Whether one launch leaves partials for a step of the general path, and another applies.
+  bool defers() const { return tier == cuda::Tier::kSplit && !collects() && !one_pass(); }
   // What the tiling adds to the features of its task.
   Features features() const {
     return std::visit([](const auto& own) { return own.features(); }, family);
