@@ -6,6 +6,7 @@ namespace normd::cuda {
 
 const char* Name(Tier tier) {
   constexpr const char* kNames[] = {"block", "cluster", "grid", "split", "general", "small"};
+  static_assert(std::size(kNames) == static_cast<size_t>(Tier::kSmall) + 1);
   return kNames[static_cast<int>(tier)];
 }
 
